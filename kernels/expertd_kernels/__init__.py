@@ -1,0 +1,41 @@
+"""The arithmetic of expertd: one interface, with a PyTorch reference and fast implementations."""
+
+from expertd_kernels.interface import (
+    BLOCK_TOKENS,
+    Activation,
+    Array,
+    Batch,
+    Expert,
+    ExpertShape,
+    ExpertTable,
+    Kernels,
+    KVCache,
+    KVShape,
+    Matrix,
+    Norm,
+    Sampling,
+    Scores,
+    Share,
+)
+from expertd_kernels.weights import Format, Host, Weight
+
+__all__ = [
+    "BLOCK_TOKENS",
+    "Activation",
+    "Array",
+    "Batch",
+    "Expert",
+    "ExpertShape",
+    "ExpertTable",
+    "Format",
+    "Host",
+    "KVCache",
+    "KVShape",
+    "Kernels",
+    "Matrix",
+    "Norm",
+    "Sampling",
+    "Scores",
+    "Share",
+    "Weight",
+]

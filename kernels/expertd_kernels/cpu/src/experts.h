@@ -1,0 +1,88 @@
+// The grouped expert FFN, and the weighted sum of its outputs.
+#pragma once
+
+#include "matmul.h"
+
+namespace expertd {
+namespace {
+
+EXPERTD_INLINE Floats activate(Activation activation, Floats x) {
+  const Floats positive = x < 0.f ? Floats{} : x;
+  switch (activation) {
+    case Activation::silu:
+      return x / (1.f + exp(-x));
+    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
+      return x / (1.f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case Activation::gelu:
+      for (int i = 0; i < kLanes; ++i) x[i] *= 0.5f * (1.f + erff(x[i] * 0.70710678f));
+      return x;
+    case Activation::relu2:
+      return positive * positive;
+    case Activation::relu:
+      break;
+  }
+  return positive;
+}
+
+void experts(Team& team, const ExpertsJob& job) {
+  const Expert& shape = job.groups[0].expert;
+  const Group& last = job.groups[job.group_count - 1];
+  const int64_t width = shape.up.cols, inner = shape.up.rows, out_width = shape.down.rows;
+  const int64_t x_stride = packed_stride(width), hidden_stride = packed_stride(inner);
+  const float* packed = pack_rows(team, job.x, job.x_rows, width, Norm{});
+  float* hidden = scratch(Scratch::hidden, (last.first + last.count) * hidden_stride);
+
+  // hidden = activation(gate x) * up x, written packed. Rows are gathered by address, not copied.
+  const int64_t inner_chunks = pieces(inner, kChunk);
+  team.each(job.group_count * inner_chunks, [&](int64_t task) {
+    const Group& group = job.groups[task / inner_chunks];
+    const bool gated = group.expert.gate.data;
+    const int64_t first = task % inner_chunks * kChunk, count = least(kChunk, inner - first);
+    const auto row = [&](int64_t i) { return packed + job.rows[group.first + i] * x_stride; };
+    each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
+      Products gate, up;
+      if (gated) multiply(x, group.expert.gate, first, count, gate);
+      multiply(x, group.expert.up, first, count, up);
+      for (int64_t r = 0; r < x.count; ++r) {
+        for (int64_t n = 0; n < count; n += kLanes) {
+          const Floats active = activate(job.activation, load_some((gated ? gate : up)[r] + n, count - n));
+          store(up[r] + n, gated ? active * load_some(up[r] + n, count - n) : active);
+        }
+        pack(up[r], count, hidden + (group.first + at + r) * hidden_stride + first);
+      }
+    });
+  });
+
+  // out = down hidden
+  const int64_t out_chunks = pieces(out_width, kChunk);
+  team.each(job.group_count * out_chunks, [&](int64_t task) {
+    const Group& group = job.groups[task / out_chunks];
+    const int64_t first = task % out_chunks * kChunk, count = least(kChunk, out_width - first);
+    const auto row = [&](int64_t i) { return hidden + (group.first + i) * hidden_stride; };
+    each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
+      Products y;
+      multiply(x, group.expert.down, first, count, y);
+      for (int64_t r = 0; r < x.count; ++r) {
+        float* out = job.out + job.pairs[group.first + at + r] * out_width + first;
+        for (int64_t n = 0; n < count; n += kLanes) store_some(out + n, load(y[r] + n), count - n);
+      }
+    });
+  });
+}
+
+void combine(Team& team, const CombineJob& job) {
+  team.each(pieces(job.tokens, kRowsPerTask), [&](int64_t task) {
+    for (int64_t t = task * kRowsPerTask; t < least(job.tokens, (task + 1) * kRowsPerTask); ++t) {
+      for (int64_t n = 0; n < job.width; n += kLanes) {
+        Floats y = {};
+        for (int64_t j = t * job.top_k; j < (t + 1) * job.top_k; ++j) {
+          if (job.sources[j]) y = fma(splat(job.weights[j]), load_some(job.sources[j] + n, job.width - n), y);
+        }
+        store_some(job.out + t * job.width + n, y, job.width - n);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace expertd

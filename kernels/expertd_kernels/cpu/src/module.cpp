@@ -1,0 +1,323 @@
+// The Python face of the kernels. Each function checks shapes and ids, then releases the GIL.
+// Arrays must already be packed and of the right type: nothing is converted or copied silently.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <span>
+#include <stdexcept>
+
+#include "kernels.h"
+#include "routing.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace expertd {
+namespace {
+
+template <class T, int Dims>
+using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
+using Rows = Array<const float, 2>;
+using OutRows = Array<float, 2>;
+using Vector = std::optional<Array<const float, 1>>;
+using Ids = Array<const int32_t, 1>;
+using IdRows = Array<const int32_t, 2>;
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+template <class A>
+int64_t dim(const A& array, int axis) {
+  return static_cast<int64_t>(array.shape(axis));
+}
+
+template <class A>
+void require_shape(const A& array, const char* name, int64_t rows, int64_t cols) {
+  if (dim(array, 0) == rows && dim(array, 1) == cols) return;
+  const auto shape = [](int64_t r, int64_t c) { return "[" + std::to_string(r) + ", " + std::to_string(c) + "]"; };
+  throw std::invalid_argument(std::string(name) + " has shape " + shape(dim(array, 0), dim(array, 1)) +
+                              ", expected " + shape(rows, cols));
+}
+
+// A checked copy. The array itself may lie in memory that another process can write.
+template <class A>
+std::vector<int32_t> in_range(const A& ids, const char* name, int64_t low, int64_t end) {
+  require(ids.size() <= INT32_MAX, "too many ids for one call");
+  std::vector<int32_t> copy(ids.data(), ids.data() + ids.size());
+  for (int32_t id : copy) {
+    if (id >= low && id < end) continue;
+    throw std::invalid_argument(std::string(name) + " " + std::to_string(id) + " is outside [" +
+                                std::to_string(low) + ", " + std::to_string(end) + ")");
+  }
+  return copy;
+}
+
+Norm norm_of(const Vector& weight, float eps, int64_t width) {
+  require(!weight || dim(*weight, 0) == width, "the norm's width differs from the rows'");
+  return {weight ? weight->data() : nullptr, eps};
+}
+
+// A matrix that keeps its memory alive.
+struct Bound : Matrix {
+  using Values = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  Values values;
+  Vector biases;
+
+  Bound(Values v, Format f, Vector b) : values(v), biases(b) {
+    require(v.itemsize() == (f == Format::float32 ? 4 : 2), "the weights' item size does not fit their format");
+    require(v.size() > 0, "a weight matrix cannot be empty");
+    require(!b || dim(*b, 0) == dim(v, 0), "the bias must have one value for each row of the weights");
+    static_cast<Matrix&>(*this) = {static_cast<const char*>(v.data()), f, dim(v, 0), dim(v, 1), b ? b->data() : nullptr};
+  }
+};
+
+// Where each expert of a layer is now. A running call keeps the entries that it uses.
+struct Table {
+  struct Entry {
+    std::optional<Bound> gate;
+    Bound up, down;
+  };
+  std::vector<std::shared_ptr<const Entry>> entries;
+  int64_t width, inner, out_width;
+  bool gated;
+  Activation activation;
+
+  Table(uint32_t experts, int64_t width, int64_t inner, int64_t out_width, bool gated, Activation activation)
+      : entries(experts), width(width), inner(inner), out_width(out_width), gated(gated), activation(activation) {}
+
+  void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
+    require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
+    if (gate) require_shape(gate->values, "gate", inner, width);
+    require_shape(up.values, "up", inner, width);
+    require_shape(down.values, "down", out_width, inner);
+    entries.at(expert) = std::make_shared<const Entry>(Entry{gate, up, down});
+  }
+};
+
+std::vector<std::pair<std::string, const Build*>> runnable_builds() {
+  std::vector<std::pair<std::string, const Build*>> builds;
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C too.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f")) builds.emplace_back("avx512", &avx512);
+  if (has_avx2) builds.emplace_back("avx2", &avx2);
+#endif
+  builds.emplace_back("portable", &portable);
+  return builds;
+}
+
+const Build& build_named(const std::string& name) {
+  for (const auto& [candidate, build] : runnable_builds()) {
+    if (candidate == name) return *build;
+  }
+  throw std::invalid_argument("this processor cannot run a build named '" + name + "'");
+}
+
+struct Processor {
+  const Build& build;
+  Team team;
+
+  Processor(const std::string& name, int threads, const std::vector<int>& cores)
+      : build(build_named(name)), team(threads, cores) {}
+
+  void embed(const Bound& table, Ids tokens, float scale, OutRows out) {
+    require_shape(out, "out", dim(tokens, 0), table.cols);
+    const auto rows = in_range(tokens, "token", 0, table.rows);
+    nb::gil_scoped_release release;
+    for (size_t t = 0; t < rows.size(); ++t) build.widen_row(table, rows[t], scale, out.data() + t * table.cols);
+  }
+
+  void linear(Rows x, const Bound& weight, Vector norm, float eps, float scale, bool accumulate, OutRows out) {
+    require_shape(x, "x", dim(x, 0), weight.cols);
+    require_shape(out, "out", dim(x, 0), weight.rows);
+    const LinearJob job{x.data(), dim(x, 0), norm_of(norm, eps, weight.cols), weight, scale, accumulate, out.data()};
+    nb::gil_scoped_release release;
+    build.linear(team, job);
+  }
+
+  void add(Rows x, float scale, OutRows out) {
+    require_shape(out, "out", dim(x, 0), dim(x, 1));
+    nb::gil_scoped_release release;
+    for (size_t i = 0, size = x.size(); i < size; ++i) out.data()[i] += x.data()[i] * scale;
+  }
+
+  void gate(Rows hidden, const Bound& weight, Array<const float, 1> norm, float eps, OutRows x,
+            Array<int32_t, 2> ids, OutRows weights) {
+    const int64_t tokens = dim(hidden, 0), width = weight.cols, top_k = dim(ids, 1);
+    require(top_k >= 1 && top_k <= weight.rows, "top_k must be between 1 and the number of experts");
+    require_shape(hidden, "hidden", tokens, width);
+    require_shape(x, "x", tokens, width);
+    require_shape(ids, "ids", tokens, top_k);
+    require_shape(weights, "weights", tokens, top_k);
+    const Norm checked = norm_of(norm, eps, width);
+    nb::gil_scoped_release release;
+    float* scores = scratch(Scratch::hidden, tokens * weight.rows);
+    team.each(tokens, [&](int64_t t) { build.normalize(hidden.data() + t * width, width, checked, x.data() + t * width); });
+    build.linear(team, {x.data(), tokens, Norm{}, weight, 1.f, false, scores});
+    for (int64_t t = 0; t < tokens; ++t) {
+      choose(scores + t * weight.rows, weight.rows, top_k, ids.data() + t * top_k, weights.data() + t * top_k);
+    }
+  }
+
+  void experts(Rows x, IdRows pairs, const Table& table, OutRows out) {
+    const int64_t count = dim(pairs, 1);
+    require_shape(x, "x", dim(x, 0), table.width);
+    require_shape(pairs, "pairs", 2, count);
+    require_shape(out, "out", count, table.out_width);
+    const auto row_of = in_range(std::span(pairs.data(), count), "row", 0, dim(x, 0));
+    const auto ids = in_range(std::span(pairs.data() + count, count), "expert", -1, table.entries.size());
+    const Buckets by_expert(ids, table.entries.size());
+
+    std::vector<std::shared_ptr<const Table::Entry>> held;
+    std::vector<Group> groups;
+    for (size_t e = 0; e < table.entries.size(); ++e) {
+      if (by_expert.size(e) == 0) continue;
+      const auto& entry = held.emplace_back(table.entries[e]);
+      if (!entry) throw std::invalid_argument("expert " + std::to_string(e) + " is not in the table");
+      const Expert expert{entry->gate ? Matrix(*entry->gate) : Matrix{}, entry->up, entry->down};
+      groups.push_back({expert, by_expert.starts[e], by_expert.size(e)});
+    }
+    nb::gil_scoped_release release;
+    std::vector<int32_t> rows;
+    for (int32_t pair : by_expert.order) rows.push_back(row_of[pair]);
+    for (int64_t p = 0; p < count; ++p) {
+      if (ids[p] < 0) std::fill_n(out.data() + p * table.out_width, table.out_width, 0.f);
+    }
+    if (groups.empty()) return;
+    build.experts(team, {x.data(), dim(x, 0), groups.data(), std::ssize(groups), rows.data(),
+                         by_expert.order.data(), table.activation, out.data()});
+  }
+
+  void attend(Rows qkv, Rows cos, Rows sin, Ids starts, Ids lengths, IdRows blocks,
+              nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu> cache, int64_t head_dim, int64_t window,
+              float scale, OutRows out) {
+    const int64_t tokens = dim(qkv, 0), sequences = dim(lengths, 0), kv_heads = dim(cache, 1);
+    require(head_dim >= 1 && head_dim <= kMaxHeadDim && window >= 0, "the head size or window is out of range");
+    const int64_t heads = dim(out, 1) / head_dim, padded = (head_dim + 15) / 16 * 16;
+    require(kv_heads >= 1 && heads >= 1 && heads % kv_heads == 0, "heads must be a multiple of key-value heads");
+    require(cache.dtype().code == uint8_t(nb::dlpack::dtype_code::Float) && (cache.itemsize() == 2 || cache.itemsize() == 4),
+            "the cache must be float16 or float32");
+    require(dim(cache, 2) == 2 && dim(cache, 3) == kBlockTokens * padded, "the cache was made for another head size");
+    require(2 * dim(cos, 1) <= head_dim, "more dimensions are rotated than a head has");
+    require_shape(qkv, "qkv", tokens, (heads + 2 * kv_heads) * head_dim);
+    require_shape(out, "out", tokens, heads * head_dim);
+    require_shape(cos, "cos", tokens, dim(cos, 1));
+    require_shape(sin, "sin", tokens, dim(cos, 1));
+    require_shape(blocks, "blocks", sequences, dim(blocks, 1));
+    const auto start = in_range(starts, "start", 0, tokens + 1);
+    const auto length = in_range(lengths, "length", 0, dim(blocks, 1) * kBlockTokens + 1);
+    const auto table = in_range(blocks, "block", 0, dim(cache, 0));
+    require(std::ssize(start) == sequences + 1 && start[0] == 0 && start.back() == tokens, "starts must run from 0 to the last row");
+    for (int64_t s = 0; s < sequences; ++s) {
+      require(start[s] <= start[s + 1] && start[s + 1] - start[s] <= length[s], "a sequence's rows do not fit its length");
+    }
+    const Cache layer{static_cast<char*>(cache.data()), cache.itemsize() == 2 ? Format::float16 : Format::float32,
+                      kv_heads, head_dim, padded};
+    nb::gil_scoped_release release;
+    build.attend(team, {qkv.data(), heads, cos.data(), sin.data(), dim(cos, 1), sequences, start.data(), length.data(),
+                        table.data(), dim(blocks, 1), layer, window, scale, out.data()});
+  }
+
+  void combine(const std::vector<Rows>& parts, IdRows slots, Rows weights, OutRows out) {
+    const int64_t tokens = dim(slots, 0), top_k = dim(slots, 1), width = dim(out, 1);
+    require_shape(weights, "weights", tokens, top_k);
+    require_shape(out, "out", tokens, width);
+    std::vector<const float*> rows, sources;
+    for (const Rows& part : parts) {
+      require_shape(part, "a part", dim(part, 0), width);
+      for (int64_t r = 0; r < dim(part, 0); ++r) rows.push_back(part.data() + r * width);
+    }
+    for (int32_t slot : in_range(slots, "slot", -1, rows.size())) sources.push_back(slot < 0 ? nullptr : rows[slot]);
+    nb::gil_scoped_release release;
+    build.combine(team, {sources.data(), weights.data(), tokens, top_k, width, out.data()});
+  }
+};
+
+// Deals the pairs out to workers. Each worker's rows follow the last one's in `rows`, and its
+// [2, count] pairs in `pairs`. Returns each worker's number of rows and of pairs.
+std::vector<std::pair<int64_t, int64_t>> split(Rows x, IdRows ids, Ids owners, uint16_t workers, OutRows rows,
+                                               Array<int32_t, 1> pairs, Array<int32_t, 2> slots) {
+  const int64_t tokens = dim(x, 0), width = dim(x, 1), top_k = dim(ids, 1);
+  require_shape(ids, "ids", tokens, top_k);
+  require_shape(slots, "slots", tokens, top_k);
+  require_shape(rows, "rows", tokens * std::min<int64_t>(top_k, workers), width);
+  require(dim(pairs, 0) == 2 * tokens * top_k, "pairs must hold two values for each id");
+  const auto owner = in_range(owners, "worker", 0, workers);
+  const auto expert = in_range(ids, "expert", -1, owner.size());
+  nb::gil_scoped_release release;
+
+  std::vector<int32_t> worker_of;
+  for (int32_t e : expert) worker_of.push_back(e < 0 ? -1 : owner[e]);
+  const Buckets by_worker(worker_of, workers);
+  std::fill_n(slots.data(), slots.size(), -1);
+  std::vector<std::pair<int64_t, int64_t>> sizes;
+  float* next_row = rows.data();
+  for (int64_t w = 0; w < workers; ++w) {
+    const int64_t first = by_worker.starts[w], count = by_worker.size(w);
+    int32_t *share = pairs.data() + 2 * first, sent = 0;
+    for (int64_t i = 0, last_token = -1; i < count; ++i) {
+      const int64_t pair = by_worker.order[first + i], token = pair / top_k;
+      if (token != last_token) next_row = std::copy_n(x.data() + token * width, width, next_row), ++sent;
+      last_token = token;
+      share[i] = sent - 1;
+      share[count + i] = expert[pair];
+      slots.data()[pair] = static_cast<int32_t>(first + i);
+    }
+    sizes.emplace_back(sent, count);
+  }
+  return sizes;
+}
+
+auto exact(const char* name) { return nb::arg(name).noconvert(); }
+
+}  // namespace
+}  // namespace expertd
+
+NB_MODULE(_native, m) {
+  using namespace expertd;
+  nb::set_leak_warnings(false);  // Daemon threads may hold objects at exit.
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2);
+  nb::class_<Bound>(m, "Matrix")
+      .def(nb::init<Bound::Values, Format, Vector>(), exact("values"), "format"_a, exact("bias").none())
+      .def_prop_ro("rows", [](const Bound& matrix) { return matrix.rows; })
+      .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
+  nb::class_<Table>(m, "Table")
+      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation>())
+      .def("put", &Table::put, "expert"_a, "gate"_a.none(), "up"_a, "down"_a)
+      .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
+  nb::class_<Processor>(m, "Processor")
+      .def(nb::init<const std::string&, int, const std::vector<int>&>())
+      .def("embed", &Processor::embed, "table"_a, exact("tokens"), "scale"_a, exact("out"))
+      .def("linear", &Processor::linear, exact("x"), "weight"_a, exact("norm").none(), "eps"_a, "scale"_a,
+           "accumulate"_a, exact("out"))
+      .def("add", &Processor::add, exact("x"), "scale"_a, exact("out"))
+      .def("gate", &Processor::gate, exact("hidden"), "weight"_a, exact("norm"), "eps"_a, exact("x"), exact("ids"),
+           exact("weights"))
+      .def("experts", &Processor::experts, exact("x"), exact("pairs"), "table"_a, exact("out"))
+      .def("attend", &Processor::attend, exact("qkv"), exact("cos"), exact("sin"), exact("starts"), exact("lengths"),
+           exact("blocks"), exact("cache"), "head_dim"_a, "window"_a, "scale"_a, exact("out"))
+      .def("combine", &Processor::combine, exact("parts"), exact("slots"), exact("weights"), exact("out"));
+  m.def("split", &split, exact("x"), exact("ids"), exact("owners"), "workers"_a, exact("rows"), exact("pairs"),
+        exact("slots"));
+  m.def("builds", [] {
+    std::vector<std::string> names;
+    for (const auto& build : runnable_builds()) names.push_back(build.first);
+    return names;
+  });
+}

@@ -1,0 +1,193 @@
+// Vectors of the width that this build was compiled for. All that differs between builds is here.
+//
+// Everything has internal linkage, and no template of the standard library is used: the linker
+// would be free to give the portable build an AVX-512 copy of it. Contraction is off, so a
+// multiply and an add fuse where `fma` says so and nowhere else.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define EXPERTD_INLINE inline __attribute__((always_inline))
+#define EXPERTD_UNROLL _Pragma("GCC unroll 32")
+
+namespace expertd {
+namespace {
+
+// A tile's accumulators fill three quarters of the registers.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 6, kTileCols = 4;
+#define EXPERTD_EVEN 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define EXPERTD_ODD 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 4, kTileCols = 3;
+#define EXPERTD_EVEN 0, 2, 4, 6, 8, 10, 12, 14
+#define EXPERTD_ODD 1, 3, 5, 7, 9, 11, 13, 15
+#else
+constexpr int kLanes = 4, kTileRows = 4, kTileCols = 3;
+#define EXPERTD_EVEN 0, 2, 4, 6
+#define EXPERTD_ODD 1, 3, 5, 7
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t pieces(int64_t n, int64_t size) { return (n + size - 1) / size; }
+constexpr int64_t round_up(int64_t n, int64_t size) { return pieces(n, size) * size; }
+constexpr int64_t bytes_of(Format format) { return format == Format::float32 ? 4 : 2; }
+
+template <class Vector = Floats>
+EXPERTD_INLINE Vector load(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class Vector>
+EXPERTD_INLINE void store(void* to, Vector v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// The first `count` floats, or a whole vector if there are more. Other lanes read as zero.
+EXPERTD_INLINE Floats load_some(const float* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  Floats v = {};
+  if (count > 0) std::memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+EXPERTD_INLINE void store_some(float* to, Floats v, int64_t count) {
+  if (count >= kLanes) return store(to, v);
+  std::memcpy(to, &v, count * sizeof(float));
+}
+
+EXPERTD_INLINE Floats splat(float value) { return value - Floats{}; }
+
+EXPERTD_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The even or odd lanes of a, then those of b.
+#ifdef __clang__
+EXPERTD_INLINE Floats even(Floats a, Floats b) { return __builtin_shufflevector(a, b, EXPERTD_EVEN); }
+EXPERTD_INLINE Floats odd(Floats a, Floats b) { return __builtin_shufflevector(a, b, EXPERTD_ODD); }
+#else
+EXPERTD_INLINE Floats even(Floats a, Floats b) { return __builtin_shuffle(a, b, Ints{EXPERTD_EVEN}); }
+EXPERTD_INLINE Floats odd(Floats a, Floats b) { return __builtin_shuffle(a, b, Ints{EXPERTD_ODD}); }
+#endif
+
+// Sums the lanes of each of N vectors, by a tree that is the same for every N and every position.
+template <int N, int Lanes = kLanes>
+EXPERTD_INLINE void sum_each(const Floats (&v)[N], float* sums) {
+  if constexpr (Lanes == 1) {
+    std::memcpy(sums, v, sizeof v);
+  } else {
+    Floats halved[(N + 1) / 2];
+    EXPERTD_UNROLL for (int i = 0; i < N; i += 2) {
+      const Floats a = v[i], b = v[least(i + 1, N - 1)];
+      halved[i / 2] = even(a, b) + odd(a, b);
+    }
+    sum_each<(N + 1) / 2, Lanes / 2>(halved, sums);
+  }
+}
+
+EXPERTD_INLINE float sum(Floats v) {
+  float sums[kLanes];
+  sum_each({v}, sums);
+  return sums[0];
+}
+
+EXPERTD_INLINE Floats from_float16(Halves h) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)h);
+#else
+  const Words bits = __builtin_convertvector(h, Words), size = (bits & 0x7fff) << 13;
+  const Words finite = (Words)((Floats)size * 0x1p112f);  // moves the exponent's bias
+  return (Floats)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+#endif
+}
+
+// Rounds to the nearest, ties to even. What is too large becomes the largest finite value.
+EXPERTD_INLINE Halves to_float16(Floats v) {
+  v = v > 65504.f ? splat(65504.f) : v < -65504.f ? splat(-65504.f) : v;
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const Words size = (Words)v & 0x7fffffff;
+  const Words normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words tiny = (Words)((Floats)size + 0.5f) - 0x3f000000;  // the addition rounds to 2^-24
+  const Words bits = v != v ? Words{} + 0x7e00 : size < 0x38800000 ? tiny : normal;
+  return __builtin_convertvector(bits | ((Words)v >> 16 & 0x8000), Halves);
+#endif
+}
+
+// kLanes stored values, in order.
+template <Format F>
+EXPERTD_INLINE Floats widen(const char* from) {
+  if constexpr (F == Format::float32) return load(from);
+  if constexpr (F == Format::float16) return from_float16(load<Halves>(from));
+  return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+}
+
+// The even or odd ones of 2 * kLanes stored values. For bfloat16 that is one instruction.
+template <Format F, bool Odd>
+EXPERTD_INLINE Floats widen_alternate(const char* from) {
+  if constexpr (F == Format::bfloat16) {
+    const Words both = load<Words>(from);
+    return (Floats)(Odd ? both & 0xffff0000 : both << 16);
+  } else {
+    const Floats a = widen<F>(from), b = widen<F>(from + kLanes * bytes_of(F));
+    return Odd ? odd(a, b) : even(a, b);
+  }
+}
+
+// e^x to about 2 ulp: 2^n times a Taylor series on [-ln 2 / 2, ln 2 / 2]. Zero below -87.
+EXPERTD_INLINE Floats exp(Floats x) {
+  const Floats bounded = x > 88.f ? splat(88.f) : x < -87.f ? splat(-87.f) : x;
+  const Floats shifted = fma(bounded, splat(1.44269504f), splat(0x1.8p23f));  // n in the low bits
+  const Floats n = shifted - 0x1.8p23f;
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+  constexpr float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  Floats series = splat(1.f / 5040);
+  EXPERTD_UNROLL for (float term : terms) series = fma(series, r, splat(term));
+  return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+// Calls body.operator()<N>() with N = count, for a count from 1 to Max.
+template <int Max, class Body>
+EXPERTD_INLINE void with_count(int64_t count, const Body& body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_count<Max - 1>(count, body);
+  }
+  body.template operator()<Max>();
+}
+
+template <class Body>
+EXPERTD_INLINE void with_format(Format format, const Body& body) {
+  if (format == Format::bfloat16) return body.template operator()<Format::bfloat16>();
+  if (format == Format::float16) return body.template operator()<Format::float16>();
+  body.template operator()<Format::float32>();
+}
+
+}  // namespace
+}  // namespace expertd

@@ -1,0 +1,108 @@
+#include "team.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+namespace expertd {
+namespace {
+
+// How long a helper looks for the next job before it sleeps: enough to bridge the Python between
+// two kernels. It yields meanwhile, since a plain spin would starve the next process in line.
+const auto kLinger = std::chrono::microseconds(getenv("X_LINGER") ? atoi(getenv("X_LINGER")) : 200);
+
+void pin(std::thread& thread, int core) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(core, &set);
+  pthread_setaffinity_np(thread.native_handle(), sizeof set, &set);  // A refusal costs only speed.
+}
+
+}  // namespace
+
+Team::Team(int threads, const std::vector<int>& cores) {
+  for (int i = 1; i < threads; ++i) {
+    helpers_.emplace_back([this] { help(); });
+    if (!cores.empty()) pin(helpers_.back(), cores[i % cores.size()]);
+  }
+}
+
+Team::~Team() {
+  {
+    std::lock_guard lock(bed_);
+    closing_ = true;
+  }
+  alarm_.notify_all();
+  for (auto& helper : helpers_) helper.join();
+}
+
+void Team::run(int64_t tasks, Call call, const void* body) {
+  if (tasks <= 1 || helpers_.empty()) {
+    for (int64_t task = 0; task < tasks; ++task) call(body, task);
+    return;
+  }
+  std::lock_guard job(one_job_);
+  call_ = call;
+  body_ = body;
+  tasks_ = tasks;
+  unfinished_ = tasks;
+  unclaimed_ = tasks;
+  if (sleepers_ > 0) {
+    { std::lock_guard lock(bed_); }  // A helper on its way to sleep has now got there.
+    alarm_.notify_all();
+  }
+  drain();
+  while (unfinished_ > 0) sched_yield();
+  if (out_of_memory_.exchange(false)) throw std::bad_alloc();
+}
+
+void Team::drain() {
+  for (int64_t left = unclaimed_; left > 0;) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    // The job cannot end while this task is unfinished, so its fields are safe to read.
+    try {
+      call_(body_, tasks_ - left);
+    } catch (const std::bad_alloc&) {
+      out_of_memory_ = true;
+    }
+    --unfinished_;
+    left = unclaimed_;
+  }
+}
+
+void Team::help() {
+  if (getenv("X_BATCH")) { sched_param p{}; pthread_setschedparam(pthread_self(), SCHED_BATCH, &p); }
+  const auto wanted = [this] { return unclaimed_ > 0 || closing_; };
+  while (!closing_) {
+    drain();
+    const auto bedtime = std::chrono::steady_clock::now() + kLinger;
+    while (!wanted() && std::chrono::steady_clock::now() < bedtime) sched_yield();
+    if (wanted()) continue;
+    std::unique_lock lock(bed_);
+    ++sleepers_;
+    if (!wanted()) alarm_.wait(lock);
+    --sleepers_;
+  }
+}
+
+float* scratch(Scratch name, int64_t floats) {
+  struct Buffer {
+    std::unique_ptr<float, decltype(&std::free)> data{nullptr, &std::free};
+    int64_t floats = 0;
+  };
+  thread_local Buffer buffers[static_cast<int>(Scratch::count)];
+  Buffer& buffer = buffers[static_cast<int>(name)];
+  if (buffer.floats < floats) {
+    const int64_t room = (floats + floats / 4 + 15) / 16 * 16;
+    buffer.data.reset(static_cast<float*>(std::aligned_alloc(64, room * sizeof(float))));
+    buffer.floats = buffer.data ? room : 0;
+    if (!buffer.data) throw std::bad_alloc();
+  }
+  return buffer.data.get();
+}
+
+}  // namespace expertd

@@ -1,0 +1,50 @@
+// The threads that run a kernel, and their scratch memory.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace expertd {
+
+// The caller and `threads - 1` helpers take tasks from one counter. A job ends when its tasks are
+// done, whether or not every helper came. So several processes can each keep a helper on every
+// core: the process that still has work gets the cores that the others have left.
+class Team {
+ public:
+  // With `cores`, helper i is pinned to cores[i + 1]; cores[0] is left for the caller.
+  Team(int threads, const std::vector<int>& cores);
+  ~Team();
+
+  template <class Body>
+  void each(int64_t tasks, const Body& body) {
+    run(tasks, [](const void* b, int64_t task) { (*static_cast<const Body*>(b))(task); }, &body);
+  }
+
+ private:
+  using Call = void (*)(const void*, int64_t);
+  void run(int64_t tasks, Call call, const void* body);
+  void drain();
+  void help();
+
+  std::vector<std::thread> helpers_;
+  std::mutex one_job_, bed_;
+  std::condition_variable alarm_;
+  Call call_ = nullptr;
+  const void* body_ = nullptr;
+  int64_t tasks_ = 0;
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> closing_{false}, out_of_memory_{false};
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+};
+
+enum class Scratch { packed, hidden, task, count };
+
+// This thread's buffer of that name: aligned to 64 bytes, and valid until the next request for it.
+float* scratch(Scratch name, int64_t floats);
+
+}  // namespace expertd

@@ -1,0 +1,169 @@
+"""The signatures that every implementation of the kernels shares.
+
+Shapes: T tokens, D model width, E experts, k experts a token, R rows sent to a worker, P (row, expert)
+pairs, O an expert's output width, S sequences, V vocabulary.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from expertd_kernels.weights import Format, Host, Weight
+
+BLOCK_TOKENS = 16
+
+# An implementation's own array: NumPy for the CPU kernels, where a call to torch would cost more than a
+# small kernel, and torch otherwise. Callers only slice and reshape one, and ask for its shape.
+Array: TypeAlias = Any
+# A `Weight` as `Kernels.matrix` has bound it.
+Matrix: TypeAlias = Any
+
+
+class Activation(StrEnum):
+    SILU = "silu"
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
+    RELU = "relu"
+    RELU2 = "relu2"
+
+
+class Norm(NamedTuple):
+    """An RMS norm with a float32 `weight[D]`."""
+
+    weight: Array
+    eps: float
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """A layer's experts: `down(activation(gate x) * up x)` if gated, else `down(activation(up x))`."""
+
+    experts: int
+    width: int
+    inner: int
+    out_width: int
+    gated: bool
+    activation: Activation
+
+
+class Expert(NamedTuple):
+    gate: Weight | None
+    up: Weight
+    down: Weight
+
+
+class ExpertTable(Protocol):
+    """Where a layer's experts are. Only those that a call names have to be present."""
+
+    shape: ExpertShape
+
+    def put(self, index: int, expert: Expert) -> None: ...
+
+    def drop(self, index: int) -> None: ...
+
+
+class Share(NamedTuple):
+    """Work for experts: `x[R, D]`, and int32 `pairs[2, P]` with each pair's row and its expert."""
+
+    x: Array
+    pairs: Array
+
+
+@dataclass(frozen=True)
+class KVShape:
+    """What a layer caches for each token, and how many tokens back it looks (None: all)."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
+
+class KVCache(NamedTuple):
+    shape: KVShape
+    blocks: Array
+
+
+class Batch(NamedTuple):
+    """Where the rows of one step belong. Sequence s has rows `starts[s]:starts[s + 1]`, its last tokens."""
+
+    starts: Array  # int32 [S + 1]
+    lengths: Array  # int32 [S], the new tokens included
+    blocks: Array  # int32 [S, longest], each sequence's cache blocks, padded with any valid block
+    cos: Array  # float32 [T, rotated dimensions / 2]
+    sin: Array
+
+
+class Sampling(NamedTuple):
+    """How to draw one token. Temperature applies first, then top_k (0: off), then top_p."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    draw: float  # uniform in [0, 1)
+
+
+class Scores(NamedTuple):
+    """Log-probabilities on the host: of one token a row `[T]`, and of each row's best `[T, count]`."""
+
+    chosen: Host
+    top_tokens: Host
+    top: Host
+
+
+class Kernels(Protocol):
+    """Floating inputs may have any strides and any of the three formats. Sums are in float32."""
+
+    device: str
+
+    def upload(self, values: Host) -> Array: ...
+
+    def download(self, values: Array) -> Host: ...
+
+    def matrix(self, weight: Weight) -> Matrix: ...
+
+    def embed(self, table: Matrix, tokens: Array, scale: float) -> Array:
+        """`scale * table[tokens]` in float32, `[T, D]`."""
+
+    def linear(self, x: Array, weight: Matrix, norm: Norm | None = None, scale: float = 1.0) -> Array:
+        """`scale * (norm(x) @ weight.T + bias)`."""
+
+    def linear_add(self, hidden: Array, x: Array, weight: Matrix, scale: float) -> None:
+        """`hidden += scale * (x @ weight.T + bias)`."""
+
+    def add(self, hidden: Array, y: Array, scale: float) -> None:
+        """`hidden += scale * y`."""
+
+    def kv_block_bytes(self, shape: KVShape, weights: Format) -> int: ...
+
+    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
+        """A layer's cache, at the precision that suits weights of this format."""
+
+    def attend(self, qkv: Array, cache: KVCache, batch: Batch, scale: float) -> Array:
+        """Rotates queries and keys, stores keys and values, and attends causally.
+
+        `qkv[T, (heads + 2 * kv_heads) * head_dim]` gives `[T, heads * head_dim]`.
+        """
+
+    def gate(self, hidden: Array, weight: Matrix, norm: Norm, top_k: int) -> tuple[Array, Array, Array]:
+        """`x = norm(hidden)`, its best experts `ids[T, k]`, best first, and their softmax `weights[T, k]`.
+
+        Ties go to the lowest id. A row with a NaN score still gets distinct ids, and NaN weights.
+        """
+
+    def split(self, x: Array, ids: Array, owners: Array, workers: int) -> tuple[list[Share], Array]:
+        """Each worker's share, given `owners[E]`, and `slots[T, k]` for `combine`. Id -1 is dropped."""
+
+    def expert_table(self, shape: ExpertShape) -> ExpertTable: ...
+
+    def experts(self, share: Share, table: ExpertTable, out: Array | None = None) -> Array:
+        """Each pair's expert applied to its row, `[P, O]`. Expert -1 gives zeros."""
+
+    def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int) -> Array:
+        """`y[t] = sum over j of weights[t, j] * concatenate(parts)[slots[t, j]]`, in order, without slot -1."""
+
+    def sample(self, logits: Array, rows: Sequence[Sampling]) -> list[int]:
+        """One token for each row of `logits[T, V]`, or -1 where the row has no finite maximum."""
+
+    def score(self, logits: Array, tokens: Sequence[int], count: int) -> Scores:
+        """The log-softmax at `tokens`, and at each row's `count` best, best first."""

@@ -1,0 +1,180 @@
+"""The kernels in plain PyTorch: slow and obvious. Tests compare every fast kernel with these."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from expertd_kernels.interface import (
+    BLOCK_TOKENS,
+    Activation,
+    Batch,
+    Expert,
+    ExpertShape,
+    ExpertTable,
+    KVCache,
+    KVShape,
+    Norm,
+    Sampling,
+    Scores,
+    Share,
+)
+from expertd_kernels.weights import Format, Host, Weight
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.RELU: functional.relu,
+    Activation.RELU2: lambda x: functional.relu(x).square(),
+}
+
+
+class Dense(NamedTuple):
+    values: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, weight: Weight) -> "Dense":
+        bias = None if weight.bias is None else torch.tensor(weight.bias)
+        return cls(torch.tensor(weight.format.widen(weight.values)), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return functional.linear(x.float(), self.values, self.bias)
+
+
+class Table:
+    def __init__(self, shape: ExpertShape) -> None:
+        self.shape = shape
+        self.experts: dict[int, Expert] = {}
+
+    def put(self, index: int, expert: Expert) -> None:
+        self.experts[index] = expert
+
+    def drop(self, index: int) -> None:
+        del self.experts[index]
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
+
+
+def rotate(heads: Tensor, batch: Batch) -> Tensor:
+    half = batch.cos.shape[1]
+    a, b, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    cos, sin = batch.cos[:, None], batch.sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+class ReferenceKernels:
+    device = "cpu"
+
+    def upload(self, values: Host) -> Tensor:
+        return torch.tensor(values)
+
+    def download(self, values: Tensor) -> Host:
+        return values.numpy()
+
+    def matrix(self, weight: Weight) -> Dense:
+        return Dense.of(weight)
+
+    def embed(self, table: Dense, tokens: Tensor, scale: float) -> Tensor:
+        return table.values[tokens] * scale
+
+    def linear(self, x: Tensor, weight: Dense, norm: Norm | None = None, scale: float = 1.0) -> Tensor:
+        return weight(normalize(x, norm) if norm else x) * scale
+
+    def linear_add(self, hidden: Tensor, x: Tensor, weight: Dense, scale: float) -> None:
+        hidden += weight(x) * scale
+
+    def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
+        hidden += y.float() * scale
+
+    def kv_block_bytes(self, shape: KVShape, weights: Format) -> int:
+        return int(self.kv_cache(shape, weights, 1).blocks.nbytes)
+
+    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
+        dtype = torch.float32 if weights is Format.FLOAT32 else torch.float16
+        return KVCache(shape, torch.zeros(2, blocks, BLOCK_TOKENS, shape.kv_heads, shape.head_dim, dtype=dtype))
+
+    def attend(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        shape = cache.shape
+        heads = qkv.float().unflatten(1, (-1, shape.head_dim))
+        q, k, v = heads.split([heads.shape[1] - 2 * shape.kv_heads, shape.kv_heads, shape.kv_heads], dim=1)
+        q, new = rotate(q, batch), torch.stack([rotate(k, batch), v])
+        largest = torch.finfo(cache.blocks.dtype).max
+        out = torch.empty_like(q)
+        for s, length in enumerate(batch.lengths.tolist()):
+            start, end = batch.starts[s : s + 2].tolist()
+            positions = torch.arange(length)
+            blocks, offsets = batch.blocks[s, positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+            fresh = positions[length - (end - start) :]
+            stored = new[:, start:end].clamp(-largest, largest).to(cache.blocks.dtype)
+            cache.blocks[:, blocks[fresh], offsets[fresh]] = stored
+            keys, values = cache.blocks[:, blocks, offsets].float().repeat_interleave(q.shape[1] // shape.kv_heads, 2)
+            age = fresh[:, None] - positions
+            scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * scale
+            scores = scores.masked_fill((age < 0) | (age >= (shape.window or length)), -torch.inf)
+            out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        return out.flatten(1)
+
+    def gate(self, hidden: Tensor, weight: Dense, norm: Norm, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+        x = normalize(hidden, norm)
+        scores = weight(x)
+        ranked = scores.masked_fill(scores.isnan(), -torch.inf)
+        ids = ranked.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = scores.gather(1, ids).softmax(1).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)
+        return x, ids.int(), weights
+
+    def split(self, x: Tensor, ids: Tensor, owners: Tensor, workers: int) -> tuple[list[Share], Tensor]:
+        shares, slots, dealt = [], torch.full_like(ids, -1), 0
+        for worker in range(workers):
+            mine = (ids >= 0) & (owners[ids] == worker)
+            tokens, rows = mine.nonzero()[:, 0].unique(return_inverse=True)
+            shares.append(Share(x[tokens].float(), torch.stack([rows.int(), ids[mine]])))
+            slots[mine] = torch.arange(dealt, dealt + len(rows), dtype=ids.dtype)
+            dealt += len(rows)
+        return shares, slots
+
+    def expert_table(self, shape: ExpertShape) -> Table:
+        return Table(shape)
+
+    def experts(self, share: Share, table: ExpertTable, out: Tensor | None = None) -> Tensor:
+        assert isinstance(table, Table)
+        rows, ids = share.pairs
+        activation = ACTIVATIONS[table.shape.activation]
+        out = torch.zeros(len(ids), table.shape.out_width) if out is None else out.zero_()
+        for index in ids[ids >= 0].unique().tolist():
+            gate, up, down = table.experts[index]
+            x = share.x[rows[ids == index]]
+            inner = activation(Dense.of(gate)(x)) * Dense.of(up)(x) if gate else activation(Dense.of(up)(x))
+            out[ids == index] = Dense.of(down)(inner)
+        return out
+
+    def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:
+        rows = torch.cat([*parts, torch.zeros(1, width)]).float()  # slot -1 reads the zeros
+        return (rows[slots] * weights.masked_fill(slots < 0, 0)[..., None]).sum(1)
+
+    def sample(self, logits: Tensor, rows: Sequence[Sampling]) -> list[int]:
+        return [_draw(row.double(), how) for row, how in zip(logits, rows, strict=True)]
+
+    def score(self, logits: Tensor, tokens: Sequence[int], count: int) -> Scores:
+        logprobs = logits.float().log_softmax(1)
+        best = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+        chosen = logprobs[range(len(tokens)), list(tokens)]
+        return Scores(chosen.numpy(), best.numpy(), logprobs.gather(1, best).numpy())
+
+
+def _draw(logits: Tensor, how: Sampling) -> int:
+    if not logits.max().isfinite():
+        return -1
+    if how.temperature == 0:
+        return int(logits.argmax())
+    kept = logits.argsort(descending=True, stable=True)[: how.top_k or None]
+    mass = ((logits[kept] - logits.max()) / how.temperature).softmax(0)
+    enough = int((mass.cumsum(0) < how.top_p).sum()) + 1
+    running = torch.zeros_like(logits).index_copy(0, kept[:enough], mass[:enough]).cumsum(0)
+    return int((running <= how.draw * running[-1]).sum())
