@@ -14,7 +14,7 @@ from expertd_kernels.weights import Format, Host, Weight
 BLOCK_TOKENS = 16
 
 # An implementation's own array: NumPy for the CPU kernels, where a call to torch would cost more than a
-# small kernel, and torch otherwise. Callers only slice and reshape one, and ask for its shape.
+# small kernel, and torch otherwise. Callers only index and reshape one, and ask for its shape.
 Array: TypeAlias = Any
 # A `Weight` as `Kernels.matrix` has bound it.
 Matrix: TypeAlias = Any
@@ -160,7 +160,7 @@ class Kernels(Protocol):
         """Each pair's expert applied to its row, `[P, O]`. Expert -1 gives zeros."""
 
     def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int) -> Array:
-        """`y[t] = sum over j of weights[t, j] * concatenate(parts)[slots[t, j]]`, in order, without slot -1."""
+        """`y[t] = sum over j of weights[t, j] * concatenate(parts)[slots[t, j]]`, in order, skipping -1."""
 
     def sample(self, logits: Array, rows: Sequence[Sampling]) -> list[int]:
         """One token for each row of `logits[T, V]`, or -1 where the row has no finite maximum."""

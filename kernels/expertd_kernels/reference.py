@@ -98,7 +98,9 @@ class ReferenceKernels:
 
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
         dtype = torch.float32 if weights is Format.FLOAT32 else torch.float16
-        return KVCache(shape, torch.zeros(2, blocks, BLOCK_TOKENS, shape.kv_heads, shape.head_dim, dtype=dtype))
+        return KVCache(
+            shape, torch.zeros(2, blocks, BLOCK_TOKENS, shape.kv_heads, shape.head_dim, dtype=dtype)
+        )
 
     def attend(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         shape = cache.shape
@@ -114,7 +116,9 @@ class ReferenceKernels:
             fresh = positions[length - (end - start) :]
             stored = new[:, start:end].clamp(-largest, largest).to(cache.blocks.dtype)
             cache.blocks[:, blocks[fresh], offsets[fresh]] = stored
-            keys, values = cache.blocks[:, blocks, offsets].float().repeat_interleave(q.shape[1] // shape.kv_heads, 2)
+            keys, values = (
+                cache.blocks[:, blocks, offsets].float().repeat_interleave(q.shape[1] // shape.kv_heads, 2)
+            )
             age = fresh[:, None] - positions
             scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * scale
             scores = scores.masked_fill((age < 0) | (age >= (shape.window or length)), -torch.inf)

@@ -1,0 +1,1 @@
+"""The gRPC services of expertd. `make protos` writes the stubs."""

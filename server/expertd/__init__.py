@@ -1,0 +1,1 @@
+"""An expert-parallel inference server for Mixture-of-Experts models."""

@@ -53,10 +53,14 @@ class Table:
     def __init__(self, shape: ExpertShape) -> None:
         self.shape = shape
         activation = _native.Activation[shape.activation]
-        self.native = _native.Table(shape.experts, shape.width, shape.inner, shape.out_width, shape.gated, activation)
+        self.native = _native.Table(
+            shape.experts, shape.width, shape.inner, shape.out_width, shape.gated, activation
+        )
 
     def put(self, index: int, expert: Expert) -> None:
-        self.native.put(index, _bind(expert.gate) if expert.gate else None, _bind(expert.up), _bind(expert.down))
+        self.native.put(
+            index, _bind(expert.gate) if expert.gate else None, _bind(expert.up), _bind(expert.down)
+        )
 
     def drop(self, index: int) -> None:
         self.native.drop(index)
@@ -110,7 +114,19 @@ class CpuKernels:
         shape, blocks = cache
         out = np.empty((len(qkv), qkv.shape[1] - 2 * shape.kv_heads * shape.head_dim), F32)
         starts, lengths, table, cos, sin = batch
-        self._cpu.attend(_floats(qkv), cos, sin, starts, lengths, table, blocks, shape.head_dim, shape.window or 0, scale, out)
+        self._cpu.attend(
+            _floats(qkv),
+            cos,
+            sin,
+            starts,
+            lengths,
+            table,
+            blocks,
+            shape.head_dim,
+            shape.window or 0,
+            scale,
+            out,
+        )
         return out
 
     def gate(self, hidden: Array, weight: _native.Matrix, norm: Norm, top_k: int) -> tuple[Host, Host, Host]:

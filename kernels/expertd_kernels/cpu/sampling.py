@@ -33,7 +33,9 @@ def draw(logits: Host, how: Sampling) -> int:
 def score(logits: Host, tokens: Sequence[int], count: int) -> Scores:
     count = min(count, logits.shape[1])
     top = (len(logits), count)
-    scores = Scores(np.full(len(logits), np.nan, np.float32), np.zeros(top, np.int64), np.zeros(top, np.float32))
+    scores = Scores(
+        np.full(len(logits), np.nan, np.float32), np.zeros(top, np.int64), np.zeros(top, np.float32)
+    )
     for t, (row, token) in enumerate(zip(logits, tokens, strict=True)):
         peak = row.max()
         if not np.isfinite(peak):

@@ -1,0 +1,35 @@
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+ARGS ?=
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(wildcard kernels/expertd_kernels/cpu/src/*)
+
+.PHONY: install serve test lint protos constraints
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: install
+	exec $(BIN)/expertd serve $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/protos.py --check
+
+protos: install
+	$(BIN)/python scripts/protos.py
+
+# Records the versions in .venv as those that `make install` takes.
+constraints:
+	{ echo '# The tested versions. `make constraints` writes this file.'; \
+	  $(BIN)/pip list --format freeze --exclude expertd --exclude pip --exclude setuptools | sed 's/+.*//'; } > constraints.txt

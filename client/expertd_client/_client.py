@@ -1,0 +1,75 @@
+import os
+from collections.abc import Callable
+from typing import Self, TypeVar, Unpack
+
+import httpx
+
+from expertd_client import _errors, _wire
+from expertd_client._stream import Stream
+from expertd_client._types import Cluster, Completion, Model, Options
+from expertd_client._wire import Json, Messages, Prompt
+
+T = TypeVar("T")
+_CONNECT_SECONDS = 10.0
+
+
+class Client:
+    """A connection to a server, by default at EXPERTD_URL or http://127.0.0.1:8000. Threads may share it.
+
+    `timeout` is the longest silence to wait through, in seconds.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, timeout: float = 600.0, transport: httpx.BaseTransport | None = None
+    ) -> None:
+        url = url or os.environ.get("EXPERTD_URL") or "http://127.0.0.1:8000"
+        self._http = httpx.Client(
+            base_url=(url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            transport=transport,
+        )
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        """Answers a conversation. A string stands for one message from the user."""
+        return self._call(_wire.CHAT, _wire.completion, _wire.chat_body(messages, options))
+
+    def chat_stream(self, messages: Messages, **options: Unpack[Options]) -> Stream:
+        return Stream(self._send(_wire.CHAT, _wire.chat_body(messages, options) | _wire.STREAMED))
+
+    def complete(self, prompt: Prompt, *, echo: bool = False, **options: Unpack[Options]) -> Completion:
+        """Continues a text or a list of token ids, or each of a batch of either."""
+        return self._call(_wire.COMPLETIONS, _wire.completion, _wire.completion_body(prompt, echo, options))
+
+    def complete_stream(self, prompt: Prompt, *, echo: bool = False, **options: Unpack[Options]) -> Stream:
+        return Stream(
+            self._send(_wire.COMPLETIONS, _wire.completion_body(prompt, echo, options) | _wire.STREAMED)
+        )
+
+    def models(self) -> list[Model]:
+        return self._call("v1/models", lambda body: list(map(Model.model_validate, body["data"])))
+
+    def cluster(self) -> Cluster:
+        return self._call("v1/cluster", Cluster.model_validate)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, path: str, parse: Callable[[Json], T], body: Json | None = None) -> T:
+        response = self._send(path, body)
+        with _errors.translated(response.url):
+            return parse(response.json())
+
+    def _send(self, path: str, body: Json | None) -> httpx.Response:
+        request = self._http.build_request("GET" if body is None else "POST", path, json=body)
+        with _errors.translated(request.url):
+            response = self._http.send(request, stream=bool(body and body.get("stream")))
+            if not response.is_success:
+                response.read()
+                raise _errors.from_response(response)
+        return response

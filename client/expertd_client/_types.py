@@ -1,0 +1,94 @@
+from collections.abc import Sequence
+from typing import TypedDict
+
+from pydantic import BaseModel
+
+
+class Options(TypedDict, total=False):
+    """How to generate. The server's defaults apply to what is left out."""
+
+    model: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    n: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    # Give each token's log-probability, and this many of the best.
+    logprobs: int | None
+    return_token_ids: bool | None
+
+
+class Logprob(BaseModel):
+    token: str
+    logprob: float | None  # None for the first token of an echoed prompt
+    top: dict[str, float]
+
+
+class Choice(BaseModel):
+    index: int
+    text: str
+    finish_reason: str | None
+    logprobs: list[Logprob] | None
+    token_ids: list[int] | None
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Completion(BaseModel):
+    """An answer, or a chunk of a streamed one. A stream's last chunk has the usage and no choice."""
+
+    id: str
+    model: str
+    choices: list[Choice]
+    usage: Usage | None
+
+    @property
+    def text(self) -> str:
+        """The first choice's."""
+        return self.choices[0].text if self.choices else ""
+
+
+class Model(BaseModel):
+    id: str
+    max_model_len: int
+
+
+class Router(BaseModel):
+    pid: int
+    host: str
+    device: str
+    running: int
+    waiting: int
+    kv_blocks: int
+    kv_blocks_used: int
+    steps: int
+    preemptions: int
+
+
+class Worker(BaseModel):
+    id: str
+    pid: int
+    host: str
+    device: str
+    link: str
+    state: str
+    experts: int
+    resident_experts: int
+    resident_bytes: int
+    rows: int
+    hits: int
+    misses: int
+
+
+class Cluster(BaseModel):
+    ready: bool
+    detail: str
+    routers: list[Router]
+    workers: list[Worker]

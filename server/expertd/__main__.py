@@ -1,0 +1,3 @@
+from expertd.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The front end: OpenAI-compatible HTTP, and all that concerns text."""

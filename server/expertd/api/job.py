@@ -1,0 +1,145 @@
+"""A request as every protocol hands it on: prompts in, pieces of text out."""
+
+import secrets
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from expertd.api.errors import ApiError, invalid, unavailable
+from expertd.api.router_client import RouterClient, Served
+from expertd.api.schema import GenerationBody
+from expertd.api.text import TextStream
+from expertd_protos import router_pb2
+
+_MOST_GENERATIONS = 4096
+_FINISH_REASONS = {router_pb2.FINISH_STOP: "stop", router_pb2.FINISH_LENGTH: "length"}
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    # What `echo` gives back: the text, and where each token starts in it.
+    text: str = ""
+    offsets: tuple[int, ...] = ()
+
+
+class Token(NamedTuple):
+    id: int
+    offset: int  # in its choice's text
+    score: router_pb2.Score | None
+
+
+@dataclass
+class Delta:
+    """What a choice has gained. A whole choice is the sum of its deltas."""
+
+    index: int
+    text: str = ""
+    echoed: list[Token] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.echoed += later.echoed
+        self.tokens += later.tokens
+        self.finish_reason = later.finish_reason
+
+
+@dataclass
+class Job:
+    """Choice `p * n + i` is sample i of prompt p."""
+
+    served: Served
+    body: GenerationBody
+    prompts: list[Prompt]
+    prompt_param: str
+    max_tokens: int | None
+    logprobs: int | None
+    echo: bool = False
+    starts_text: bool = False  # the answer is a text of its own, and does not continue the prompt's
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        if len(self.prompts) * self.body.n > _MOST_GENERATIONS:
+            raise invalid("n", f"a request may ask for at most {_MOST_GENERATIONS} choices in all")
+        for prompt in self.prompts:
+            check_prompt(prompt.tokens, self.served, self.prompt_param, generates=self.max_tokens != 0)
+
+    async def run(self, router: RouterClient) -> AsyncGenerator[Delta]:
+        count = self.body.n
+        choices = [
+            _Choice(self, index, self.prompts[index // count]) for index in range(len(self.prompts) * count)
+        ]
+        with router.generate(
+            [self._generation(choice.prompt, choice.index % count) for choice in choices]
+        ) as call:
+            async for index, output in call:
+                _raise_failure(output)
+                delta = choices[index].take(output)
+                self.completion_tokens += len(delta.tokens)
+                if delta.finish_reason:
+                    self.cached_tokens += output.cached_tokens if index % count == 0 else 0
+                    call.cancel(index)  # the router knows nothing of stop strings
+                yield delta
+
+    def _generation(self, prompt: Prompt, sample: int) -> router_pb2.Generation:
+        body, model = self.body, self.served.model
+        return router_pb2.Generation(
+            prompt=prompt.tokens,
+            max_tokens=None if self.max_tokens is None else min(self.max_tokens, model.max_model_len),
+            ignore_eos=body.ignore_eos,
+            temperature=body.temperature,
+            top_k=min(max(body.top_k, 0), model.vocab_size),
+            top_p=body.top_p,
+            seed=secrets.randbits(64) if body.seed is None else (body.seed + sample) % 2**64,
+            logprobs=self.logprobs,
+            score_prompt=self.echo and self.logprobs is not None,
+        )
+
+
+def check_prompt(tokens: list[int], served: Served, param: str, *, generates: bool = False) -> None:
+    model = served.model
+    if not tokens:
+        raise invalid(param, "must not be empty")
+    if min(tokens) < 0 or max(tokens) >= model.vocab_size:
+        raise invalid(param, f"token ids must be from 0 to {model.vocab_size - 1}")
+    if len(tokens) + generates > model.max_model_len:
+        problem = f"the maximum context length is {model.max_model_len} tokens, and this has {len(tokens)}"
+        raise invalid(param, problem, "context_length_exceeded")
+
+
+def _raise_failure(output: router_pb2.Output) -> None:
+    if output.finish == router_pb2.FINISH_UNAVAILABLE:
+        raise unavailable(output.error)
+    if output.finish and output.finish not in _FINISH_REASONS:
+        raise ApiError(400 if output.finish == router_pb2.FINISH_INVALID else 500, output.error)
+
+
+class _Choice:
+    def __init__(self, job: Job, index: int, prompt: Prompt) -> None:
+        self.index, self.prompt = index, prompt
+        self._tokenizer = job.served.tokenizer
+        self._text = TextStream(
+            job.body.stop, skip_leading_space=job.starts_text and self._tokenizer.adds_leading_space
+        )
+        self._to_echo = job.echo
+        self._offset = len(prompt.text) if job.echo else 0
+
+    def take(self, output: router_pb2.Output) -> Delta:
+        delta, piece = Delta(self.index), b""
+        if self._to_echo:
+            scores = [None, *output.prompt_scores]
+            delta.text, delta.echoed = (
+                self.prompt.text,
+                list(map(Token, self.prompt.tokens, self.prompt.offsets, scores)),
+            )
+            self._to_echo = False
+        if output.HasField("token"):
+            score = output.score if output.HasField("score") else None
+            delta.tokens.append(Token(output.token, self._offset + self._text.length, score))
+            if output.finish != router_pb2.FINISH_STOP and output.token not in self._tokenizer.special:
+                piece = self._tokenizer.piece(output.token)
+        delta.text += self._text.push(piece, last=bool(output.finish))
+        delta.finish_reason = "stop" if self._text.stopped else _FINISH_REASONS.get(output.finish)
+        return delta

@@ -1,0 +1,94 @@
+"""Text to tokens, and each token to its bytes."""
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from expertd.errors import ExpertdError
+from expertd.models.hub import TOKENIZER_FILES
+
+# Byte-level vocabularies write a printable byte as itself, and the others as code points from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._templates = _load(files)
+        self._core = self._templates.backend_tokenizer
+        self._core.no_truncation()
+        self._core.no_padding()
+        added = self._core.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self._added = {token: entry.content.encode() for token, entry in added.items()}
+
+        decoder = json.dumps(json.loads(self._core.to_str())["decoder"])
+        self._byte_level = '"ByteLevel"' in decoder
+        # SentencePiece marks the first word with a space too, which is no part of the text.
+        word = self.encode("a", special_tokens=False)[0]
+        self.adds_leading_space = not self._byte_level and b"".join(map(self.piece, word)).startswith(b" ")
+
+    def encode(self, text: str, *, special_tokens: bool = True) -> tuple[list[int], list[int]]:
+        """The tokens, and where each starts in the text. It releases the GIL."""
+        (encoding,) = self._core.encode_batch([text], add_special_tokens=special_tokens)
+        return encoding.ids, [start for start, _ in encoding.offsets]
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        """Raises ValueError if the model's template refuses the messages."""
+        template = self._templates.chat_template
+        if not template:
+            raise ValueError("this model has no chat template; use /v1/completions")
+        if "developer" not in str(template):
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        try:
+            text = self._templates.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the model's chat template refused them: {error}") from error
+        return self.encode(text, special_tokens=False)[0]
+
+    def piece(self, token: int) -> bytes:
+        """May be part of a character. Empty for the ids that only pad a model's vocabulary."""
+        if token in self._added:
+            return bytes(self._added[token])
+        name: str = self._core.id_to_token(token) or ""
+        if self._byte_level and all(character in _BYTE_OF for character in name):
+            return bytes(_BYTE_OF[character] for character in name)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        return name.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def label(self, token: int) -> str:
+        """A token's name in log-probabilities, written as OpenAI does."""
+        piece = self.piece(token)
+        try:
+            return piece.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def import_transformers() -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer
+
+
+def _load(files: Mapping[str, bytes]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in files.keys() & set(TOKENIZER_FILES):
+            Path(folder, name).write_bytes(files[name])
+        try:
+            tokenizer = import_transformers().from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each of its backends has its own types
+            raise ExpertdError(
+                f"cannot load the model's tokenizer: {' '.join(str(error).split())}"
+            ) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ExpertdError("cannot load the model's tokenizer: it needs a tokenizer.json")
+    return tokenizer

@@ -1,0 +1,100 @@
+"""Each option, declared once. Every one is also EXPERTD_<OPTION> in the environment."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from expertd.addresses import Address
+from expertd.sizes import parse_size
+
+
+class LinkChoice(StrEnum):
+    AUTO = "auto"
+    SHM = "shm"
+    GLOO = "gloo"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def _option(name: str, help: str, parse: Callable[[str], Any] | None = None, **settings: Any) -> Any:
+    def parser(value: Any) -> Any:
+        assert parse
+        try:
+            return parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from error
+
+    variable = "EXPERTD_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", help=help, envvar=variable, parser=parser if parse else None, **settings)
+
+
+def _port(text: str) -> int:
+    if text.startswith("tcp://"):
+        raise ValueError(
+            f"{text!r} comes from a Kubernetes Service named expertd; set enableServiceLinks: false"
+        )
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _address(name: str, help: str) -> Any:
+    return _option(name, help, lambda text: str(Address.parse(text)), metavar="HOST:PORT")
+
+
+def _size(name: str, help: str) -> Any:
+    return _option(name, help, parse_size, metavar="SIZE")
+
+
+Model = Annotated[
+    str, typer.Argument(help="A hub id, a folder, or a checkpoint file.", envvar="EXPERTD_MODEL")
+]
+ModelPath = Annotated[
+    Path | None, _option("model-path", "The model's folder on this host.", exists=True, file_okay=False)
+]
+Host = Annotated[str, _option("host", "The address to serve HTTP on.")]
+Port = Annotated[
+    int, _option("port", "The port to serve HTTP on; 0 picks a free one.", _port, metavar="PORT")
+]
+Listen = Annotated[str, _address("listen", "Where the router takes front ends and workers.")]
+Join = Annotated[str, _address("join", "The router to work for.")]
+Router = Annotated[str, _address("router", "The router to serve.")]
+Workers = Annotated[
+    int, _option("workers", "Worker processes; with 0, the router's process holds the experts.", min=0)
+]
+Link = Annotated[LinkChoice, _option("link", "How rows reach workers; auto is shm on one host, else gloo.")]
+MaxModelLen = Annotated[
+    int | None,
+    _option(
+        "max-model-len",
+        "The most tokens in a prompt and its answer. Default: what the KV cache holds.",
+        min=1,
+    ),
+]
+KVMemory = Annotated[
+    int | None,
+    _size("kv-memory", "The most memory for the KV cache. Default: a quarter of what is free, up to 4GiB."),
+]
+MaxBatchTokens = Annotated[
+    int,
+    _option("max-batch-tokens", "The most tokens in a step; longer prompts go in chunks.", min=1, max=8192),
+]
+Threads = Annotated[
+    int | None,
+    _option(
+        "threads", "Compute threads in each process. Default: one for each usable core.", min=1, max=1024
+    ),
+]
+Logging = Annotated[LogLevel, _option("log-level", "The least severe message to log.")]
+
+# What the supervisor tells its children.
+Fd = Annotated[int | None, typer.Option("--fd", hidden=True)]
+Seat = Annotated[int, typer.Option("--seat", hidden=True)]

@@ -1,0 +1,9 @@
+"""Errors whose message is meant for the user."""
+
+
+class ExpertdError(Exception):
+    """Says what is wrong and what to do about it. The command line prints it without a traceback."""
+
+
+class Unavailable(ExpertdError):
+    """No request can be served now. The same request may succeed later."""

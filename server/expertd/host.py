@@ -1,0 +1,65 @@
+"""What this process may use of its host, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """The cores that this process may run on, or its CPU quota if that is smaller."""
+    cores = len(os.sched_getaffinity(0))
+    for group in _cgroups("cpu", root):
+        limit = _numbers(group / "cpu.max") or _numbers(
+            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        )
+        if len(limit) == 2:
+            cores = min(cores, math.ceil(limit[0] / limit[1]))
+    return cores
+
+
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that can still be allocated. The page cache counts as free."""
+    free = _fields(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for group in _cgroups("memory", root):
+        if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
+            stat = _fields(group / "memory.stat")
+            held = sum(stat.get(name, 0) for name in ("anon", "shmem") if "anon" in stat)
+            held += stat.get("total_rss", 0) + stat.get("total_shmem", 0)
+            free = min(free, limit[0] - held)
+    return max(free, 0)
+
+
+def locality() -> str:
+    """Equal for two processes that can reach each other's abstract sockets, and so share memory."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {Path('/proc/self/ns/net').readlink()}"
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and its ancestors, in version 1 or 2. Some may not be mounted."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """Empty where there is no limit, which the kernel writes as `max` or -1."""
+    words = [word for path in paths for word in _read(path).split()]
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}

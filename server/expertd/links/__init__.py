@@ -1,0 +1,1 @@
+"""The data plane: one link between a router and each of its workers."""

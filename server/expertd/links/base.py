@@ -1,0 +1,92 @@
+"""What every kind of link has in common."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, Self
+
+from expertd_kernels import Array, ExpertShape, Kernels, Share
+
+VERSION = 1
+_LAYOUT = struct.Struct("<IQQIII")
+HEADER_BYTES = _LAYOUT.size
+# A bound on what a header can make a worker allocate.
+_MOST_VALUES = 1 << 31
+
+
+class LinkError(Exception):
+    """The link has failed, and is never used again."""
+
+
+class Link(Protocol):
+    """The router's end. Each `post` is followed by one `collect`."""
+
+    kind: str
+
+    def post(self, layer: int, share: Share) -> None:
+        """Sends the share without waiting for the worker."""
+
+    def collect(self) -> Array:
+        """The worker's `[P, O]`, which stays valid until the next `post`."""
+
+    def abort(self) -> None:
+        """Makes a waiting or a later call raise `LinkError`. Any thread may call it."""
+
+
+class Side(Protocol):
+    """What either end knows: its own kernels, and each layer's sizes."""
+
+    @property
+    def kernels(self) -> Kernels: ...
+
+    @property
+    def shapes(self) -> Sequence[ExpertShape]: ...
+
+
+class Computer(Side, Protocol):
+    """What a worker's end hands each share to."""
+
+    def compute(self, layer: int, share: Share, out: Array | None = None) -> Array: ...
+
+
+class Header(NamedTuple):
+    """Precedes each share. The worker sends it back before the reply."""
+
+    version: int
+    epoch: int  # names the link
+    call: int
+    layer: int
+    rows: int
+    pairs: int
+
+    @classmethod
+    def before_first(cls, epoch: int) -> Self:
+        return cls(VERSION, epoch, 0, 0, 0, 0)
+
+    def next(self, layer: int, share: Share) -> "Header":
+        return Header(VERSION, self.epoch, self.call + 1, layer, len(share.x), share.pairs.shape[1])
+
+    def pack(self) -> bytes:
+        return _LAYOUT.pack(*self)
+
+    def read_next(self, data: bytes, shapes: Sequence[ExpertShape]) -> "Header":
+        """The header in `data`, which must follow this one and have sizes that make sense."""
+        if len(data) != HEADER_BYTES:
+            raise LinkError(f"a header has {len(data)} bytes" if data else "the router closed the link")
+        header = Header(*_LAYOUT.unpack(data))
+        if header[:3] != (VERSION, self.epoch, self.call + 1):
+            raise LinkError(f"{header} cannot follow {self}")
+        if header.layer >= len(shapes):
+            raise LinkError(f"there is no layer {header.layer}")
+        shape = shapes[header.layer]
+        if (
+            not 1
+            <= header.rows
+            <= header.pairs
+            <= _MOST_VALUES // max(shape.width, shape.inner, shape.out_width)
+        ):
+            raise LinkError(f"cannot take {header.rows} rows in {header.pairs} pairs")
+        return header
+
+    def check_reply(self, data: bytes) -> None:
+        if data != self.pack():
+            raise LinkError("the worker answered another call" if data else "the worker closed the link")

@@ -1,0 +1,23 @@
+"""The link to a worker inside the router's process."""
+
+from expertd.links.base import Computer
+from expertd_kernels import Array, Share
+
+
+class LocalLink:
+    """Computes in `collect`, by when the other workers have their rows."""
+
+    kind = "local"
+
+    def __init__(self, computer: Computer) -> None:
+        self._computer = computer
+        self._posted: list[tuple[int, Share]] = []
+
+    def post(self, layer: int, share: Share) -> None:
+        self._posted = [(layer, share)]
+
+    def collect(self) -> Array:
+        return self._computer.compute(*self._posted.pop())
+
+    def abort(self) -> None:
+        """Nothing ever waits on this link."""

@@ -1,0 +1,36 @@
+"""Makes the two ends of a link. Only a torch.distributed link imports torch."""
+
+import secrets
+
+from expertd.links import shm
+from expertd.links.base import Computer, Link, LinkError, Side
+from expertd.links.mailbox import Mailbox
+
+
+def connect(kind: str, mailbox: Mailbox, side: Side, host: str) -> Link:
+    """The router's end, which closing the mailbox aborts. `host` is where the worker can reach it."""
+    epoch = secrets.randbits(64)
+    mailbox.put("kind", kind.encode())
+    mailbox.put("epoch", str(epoch).encode())
+    link: Link
+    if kind == "shm":
+        link = shm.ShmLink(mailbox, epoch, side)
+    else:
+        from expertd.links.distributed import DistributedLink
+
+        link = DistributedLink(mailbox, epoch, side, kind, host)
+    mailbox.on_close(link.abort)
+    return link
+
+
+def serve(mailbox: Mailbox, computer: Computer, host: str) -> None:
+    """Runs the worker's end until the link fails or the mailbox closes, and then raises."""
+    kind, epoch = mailbox.get("kind").decode(), int(mailbox.get("epoch"))
+    if kind == "shm":
+        shm.serve(mailbox, epoch, computer)
+    elif kind == "gloo":
+        from expertd.links import distributed
+
+        distributed.serve(mailbox, epoch, computer, host)
+    else:
+        raise LinkError(f"there is no link of kind {kind}")

@@ -1,0 +1,1 @@
+"""Checkpoints, model families and the decoder. Nothing here knows a transport."""

@@ -1,0 +1,192 @@
+"""A safetensors checkpoint, read by byte range.
+
+The safetensors library maps whole files, and what a process has touched then stays in its resident set.
+"""
+
+import hashlib
+import json
+import math
+import os
+import weakref
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expertd.errors import ExpertdError
+from expertd_kernels import Format, Host
+
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
+_LARGEST_HEADER = 100 << 20
+_SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Where a row-major tensor lies in a checkpoint."""
+
+    file: int
+    offset: int
+    shape: tuple[int, ...]
+    format: Format
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.format.storage.itemsize
+
+    def rows(self, start: int, count: int) -> "Region":
+        offset = self.offset + self.nbytes // self.shape[0] * start
+        return replace(self, offset=offset, shape=(count, *self.shape[1:]))
+
+    def item(self, index: int) -> "Region":
+        return replace(self.rows(index, 1), shape=self.shape[1:])
+
+    def view(self, memory: Host) -> Host:
+        """The first bytes of `memory`, with this tensor's shape and storage type."""
+        return memory[: self.nbytes].view(self.format.storage).reshape(self.shape)
+
+
+class _Entry(NamedTuple):
+    file: int
+    offset: int
+    nbytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ExpertdError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ExpertdError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ExpertdError(f"{path} does not hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The files that make up the checkpoint, chosen as transformers does. Any other file is ignored."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
+        return [SINGLE_FILE]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ExpertdError(f"{folder / INDEX} has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+class Shard:
+    """One open file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.fd = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            hint = " (weights must be in the safetensors format)" if path.name == SINGLE_FILE else ""
+            raise ExpertdError(f"cannot read {path}: {error.strerror}{hint}") from error
+        weakref.finalize(self, os.close, self.fd)
+        self._opened = os.fstat(self.fd)
+
+    def read(self, offset: int, into: Host) -> None:
+        """Fills a byte array."""
+        done = 0
+        try:
+            while done < len(into) and (count := os.preadv(self.fd, [into[done:].data], offset + done)):
+                done += count
+        except OSError as error:
+            raise ExpertdError(f"cannot read {self.path}: {error.strerror}") from error
+        self.check_unchanged()
+        if done < len(into):
+            raise ExpertdError(f"{self.path} is truncated; download it again")
+
+    def check_unchanged(self) -> None:
+        now = os.fstat(self.fd)
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            raise ExpertdError(f"{self.path} changed while it was being served; restart the server")
+
+    def entries(self, file: int) -> dict[str, _Entry]:
+        prefix = np.zeros(8, np.uint8)
+        self.read(0, prefix)
+        start = 8 + int.from_bytes(prefix.tobytes(), "little")
+        if start > _LARGEST_HEADER:
+            pointer = prefix.tobytes() == b"version "
+            what = "a Git LFS pointer; run `git lfs pull`" if pointer else "not a safetensors file"
+            raise ExpertdError(f"{self.path} is {what}")
+        header = np.empty(start - 8, np.uint8)
+        self.read(8, header)
+        entries = {}
+        try:
+            for name, tensor in json.loads(header.tobytes()).items():
+                if name != "__metadata__":
+                    begin, end = tensor["data_offsets"]
+                    entries[name] = _Entry(
+                        file, start + begin, end - begin, tensor["dtype"], tuple(tensor["shape"])
+                    )
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ExpertdError(f"{self.path} has a damaged header; download it again") from error
+        if any(entry.offset + entry.nbytes > self._opened.st_size for entry in entries.values()):
+            raise ExpertdError(f"{self.path} is truncated; download it again")
+        return entries
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.shards = [Shard(folder / name) for name in weight_files(folder)]
+        self._entries: dict[str, _Entry] = {}
+        for file, shard in enumerate(self.shards):
+            self._entries |= shard.entries(file)
+        if not self._entries:
+            raise ExpertdError(f"the checkpoint in {folder} holds no tensors")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def region(self, name: str, *shape: int) -> Region:
+        """The tensor of that name, which must have that shape."""
+        if name not in self:
+            raise ExpertdError(f"the checkpoint in {self.folder} has no tensor {name}")
+        entry = self._entries[name]
+        if entry.dtype not in _FORMATS:
+            raise ExpertdError(f"{name} is stored as {entry.dtype}; only {', '.join(_FORMATS)} can be served")
+        if entry.shape != shape:
+            raise ExpertdError(f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
+        region = Region(entry.file, entry.offset, shape, _FORMATS[entry.dtype])
+        if region.nbytes != entry.nbytes:
+            raise ExpertdError(f"{self.shards[entry.file].path} has a damaged header; download it again")
+        return region
+
+    def read(self, region: Region, into: Host | None = None) -> Host:
+        """The tensor as stored, in the byte array `into` if that is given."""
+        memory = np.empty(region.nbytes, np.uint8) if into is None else into
+        self.shards[region.file].read(region.offset, memory[: region.nbytes])
+        return region.view(memory)
+
+    def read_floats(self, region: Region) -> Host:
+        return region.format.widen(self.read(region))
+
+    @cached_property
+    def precision(self) -> str:
+        """The format of most of the bytes."""
+        sizes: Counter[str] = Counter()
+        for entry in self._entries.values():
+            sizes[entry.dtype] += entry.nbytes
+        dtype = sizes.most_common(1)[0][0]
+        return _FORMATS.get(dtype, dtype)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the layout, and of a sample of the weights that tells two fine-tunes apart."""
+        entries = sorted(self._entries.items())
+        digest = hashlib.blake2b(json.dumps(entries).encode(), digest_size=8)
+        for _, entry in entries[:: math.ceil(len(entries) / _SAMPLED_TENSORS)]:
+            sample = np.empty(min(entry.nbytes, _SAMPLE_BYTES), np.uint8)
+            self.shards[entry.file].read(entry.offset + (entry.nbytes - len(sample)) // 2, sample)
+            digest.update(sample.data)
+        return digest.hexdigest()

@@ -1,0 +1,45 @@
+"""The seam between a model and its experts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol, TypeAlias
+
+from expertd.models.checkpoint import Region
+from expertd_kernels import Activation, Array, ExpertShape
+
+# (layer, expert)
+ExpertId: TypeAlias = tuple[int, int]
+
+
+class ExpertRegions(NamedTuple):
+    gate: Region | None
+    up: Region
+    down: Region
+
+    @property
+    def nbytes(self) -> int:
+        return sum(region.nbytes for region in self if region)
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """All that a worker needs to know of one layer's experts."""
+
+    activation: Activation
+    experts: tuple[ExpertRegions, ...]
+
+    @cached_property
+    def shape(self) -> ExpertShape:
+        gate, up, down = self.experts[0]
+        inner, width = up.shape
+        return ExpertShape(len(self.experts), width, inner, down.shape[0], gate is not None, self.activation)
+
+
+class Pending(Protocol):
+    def result(self) -> Array:
+        """`y[T, O]`: the weighted sum of each token's experts, in the order of `ids`."""
+
+
+class Experts(Protocol):
+    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
+        """Starts the experts `ids[T, k]` on `x[T, D]`. Id -1 means dropped. One call is open at a time."""

@@ -1,0 +1,40 @@
+"""Rotary position embeddings."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expertd.errors import ExpertdError
+from expertd_kernels import Host
+
+# Types that change with the sequence's length are left out: they would spoil cached keys.
+_SCALED_TYPES = ("linear", "yarn", "llama3")
+
+
+class Rope(NamedTuple):
+    frequencies: Host  # float32 [rotated dimensions / 2]
+    scale: float
+
+    def at(self, positions: Host) -> tuple[Host, Host]:
+        """Cosines and sines, `[T, rotated dimensions / 2]`. Angles are rounded to float32, as in training."""
+        angles = np.outer(positions.astype(np.float32), self.frequencies).astype(np.float64)
+        return (np.cos(angles) * self.scale).astype(np.float32), (np.sin(angles) * self.scale).astype(
+            np.float32
+        )
+
+
+def rope_of(config: Any, head_dim: int) -> Rope:
+    import torch
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    kind = config.rope_parameters.get("rope_type", "default")
+    if kind == "default":
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        return Rope((1 / config.rope_parameters["rope_theta"] ** exponents).numpy(), 1.0)
+    if kind not in _SCALED_TYPES:
+        raise ExpertdError(
+            f"cannot serve RoPE type {kind}; the types are default, {', '.join(_SCALED_TYPES)}"
+        )
+    config.head_dim = head_dim  # some configs leave it None, which the functions do not expect
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    return Rope(frequencies.numpy(), scale)

@@ -1,0 +1,1 @@
+"""The router: scheduling, attention, gating, dispatch and sampling. It loads no expert."""

@@ -1,0 +1,57 @@
+"""Generations and outputs between their protobuf form and the engine's."""
+
+import math
+
+from expertd.models.spec import ModelSpec
+from expertd.router.engine import Output
+from expertd.router.sequence import Request, Score
+from expertd_protos import router_pb2
+
+_MOST_LOGPROBS = 256
+
+
+def decode_generation(generation: router_pb2.Generation, spec: ModelSpec, max_model_len: int) -> Request:
+    """Raises ValueError for one that cannot be run."""
+    prompt, generated = list(generation.prompt), tuple(generation.generated)
+    room = max_model_len - len(prompt)
+    top_p = generation.top_p if generation.HasField("top_p") else 1.0
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    if len(generated) > room:
+        raise ValueError(f"{len(prompt) + len(generated)} tokens exceed the context of {max_model_len}")
+    if max(*prompt, *generated, 0) >= spec.vocab_size:
+        raise ValueError(f"token ids must be below {spec.vocab_size}")
+    if not (0 <= generation.temperature < math.inf and 0 <= top_p <= 1):
+        raise ValueError("temperature must be at least 0, and top_p from 0 to 1")
+    if generation.logprobs > _MOST_LOGPROBS:
+        raise ValueError(f"logprobs must be at most {_MOST_LOGPROBS}")
+    return Request(
+        prompt=prompt,
+        max_tokens=min(generation.max_tokens, room) if generation.HasField("max_tokens") else room,
+        generated=generated,
+        end_tokens=frozenset() if generation.ignore_eos else spec.end_tokens,
+        temperature=generation.temperature,
+        top_k=generation.top_k,
+        top_p=top_p,
+        seed=generation.seed,
+        logprobs=generation.logprobs if generation.HasField("logprobs") else None,
+        score_prompt=generation.score_prompt,
+    )
+
+
+def encode_output(output: Output) -> router_pb2.Output:
+    return router_pb2.Output(
+        id=output.id,
+        token=output.token,
+        score=output.score and _encode_score(output.score),
+        prompt_scores=map(_encode_score, output.prompt_scores),
+        finish=router_pb2.Finish.Value(f"FINISH_{output.finish.name if output.finish else 'UNSPECIFIED'}"),
+        error=output.error,
+        cached_tokens=output.cached_tokens,
+    )
+
+
+def _encode_score(score: Score) -> router_pb2.Score:
+    return router_pb2.Score(
+        logprob=score.logprob, top_tokens=score.top_tokens, top_logprobs=score.top_logprobs
+    )

@@ -1,0 +1,60 @@
+"""The all-to-all: post each worker its rows, then collect and combine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from expertd.errors import Unavailable
+from expertd.links.base import LinkError
+from expertd.router.member import Member
+from expertd.router.members import Members
+from expertd_kernels import Array, ExpertShape, Kernels
+
+# A worker that ends a link says why over gRPC, a moment later.
+_REASON_SECONDS = 0.2
+
+
+@dataclass(slots=True)
+class Call:
+    kernels: Kernels
+    posted: list[Member]
+    slots: Array
+    weights: Array
+    out_width: int
+
+    def result(self) -> Array:
+        parts, failure = [], None
+        for member in self.posted:  # all of them, or a sound link would be left with an unread reply
+            try:
+                parts.append(member.link.collect())
+            except LinkError as error:
+                _lose(member, error)
+                failure = Unavailable(f"{member.id} was lost ({member.mailbox.reason})")
+            except Exception as error:
+                failure = error
+        if failure:
+            raise failure
+        return self.kernels.combine(parts, self.slots, self.weights, self.out_width)
+
+
+class Pool:
+    def __init__(self, kernels: Kernels, shapes: Sequence[ExpertShape], members: Members) -> None:
+        self.kernels, self.shapes, self._members = kernels, shapes, members
+
+    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
+        members, owners = self._members.plan()
+        shares, slots = self.kernels.split(x, ids, owners[layer], len(members))
+        posted = []
+        for member, share in zip(members, shares, strict=True):
+            if len(share.x):
+                posted.append(member)
+                try:
+                    member.link.post(layer, share)
+                except LinkError as error:
+                    _lose(member, error)  # which aborts the link, so `result` reports it
+        return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width)
+
+
+def _lose(member: Member, error: LinkError) -> None:
+    member.mailbox.wait_closed(_REASON_SECONDS)
+    member.mailbox.close(str(error))
+    member.link.abort()

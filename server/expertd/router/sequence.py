@@ -1,0 +1,88 @@
+"""One generation: what was asked for, and how far it has come."""
+
+import hashlib
+import struct
+from array import array
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from expertd_kernels import BLOCK_TOKENS, Sampling
+
+
+class Finish(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+    INVALID = "invalid"
+    UNAVAILABLE = "unavailable"
+    FAILED = "failed"
+
+
+class Score(NamedTuple):
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int  # `generated` included
+    generated: tuple[int, ...] = ()
+    end_tokens: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    logprobs: int | None = None
+    score_prompt: bool = False
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = [*request.prompt, *request.generated]
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.blocks: list[int] = []
+        self.prompt_scores: list[Score] = []
+        self.cached_tokens: int | None = None  # None until it is first admitted
+        self._keys: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed, to score the prompt's next token."""
+        return range(
+            len(self.prompt_scores), len(self.request.prompt) - 1 if self.request.score_prompt else 0
+        )
+
+    @property
+    def ending(self) -> Finish | None:
+        """Why it takes no more tokens."""
+        generated = len(self.tokens) - len(self.request.prompt)
+        if generated and self.tokens[-1] in self.request.end_tokens:
+            return Finish.STOP
+        return Finish.LENGTH if generated >= self.request.max_tokens else None
+
+    def reusable_keys(self) -> list[bytes]:
+        """The keys of the blocks that need not be computed, since none of their logits is wanted."""
+        skippable = self.unscored.start if self.unscored else len(self.tokens) - 1
+        return [self.key(block) for block in range(skippable // BLOCK_TOKENS)]
+
+    def key(self, block: int) -> bytes:
+        """A hash of the tokens up to the end of a full block."""
+        for index in range(len(self._keys), block + 1):
+            tokens = array("I", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
+            before = self._keys[-1] if self._keys else b""
+            self._keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+        return self._keys[block]
+
+    def sampling(self) -> Sampling:
+        """The draw depends on the seed and the position alone, so a resumed request repeats it."""
+        request = self.request
+        bits = hashlib.blake2b(struct.pack("<QQ", request.seed, len(self.tokens)), digest_size=8).digest()
+        draw = (int.from_bytes(bits, "little") >> 11) / 2**53
+        return Sampling(request.temperature, request.top_k, request.top_p, draw)

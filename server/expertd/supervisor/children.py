@@ -1,0 +1,64 @@
+"""Child processes that cannot outlive the supervisor."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from expertd.process import SUPERVISOR_VARIABLE
+
+_STOP_SECONDS = 5.0
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+
+
+class Child:
+    """One `expertd` command. Start it from the main thread: the kernel kills it when that thread ends."""
+
+    def __init__(self, name: str, arguments: Sequence[str], fds: Sequence[int] = ()) -> None:
+        self.name, self._arguments, self._fds = name, arguments, fds
+        self.start()
+
+    def start(self) -> None:
+        # The supervisor has read EXPERTD_* itself, and passes each child what is meant for it.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("EXPERTD_")}
+        environment[SUPERVISOR_VARIABLE] = str(os.getpid())
+        self.started = time.monotonic()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "expertd", *self._arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            pass_fds=self._fds,
+            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops them in order
+        )
+
+    def ending(self) -> str | None:
+        """How it ended, if it has."""
+        status = self._process.poll()
+        if status is None:
+            return None
+        how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        return f"{self.name} (pid {self._process.pid}) {how}"
+
+    def terminate(self) -> None:
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+
+    def reap(self, deadline: float) -> None:
+        try:
+            self._process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+def stop(children: Sequence[Child]) -> None:
+    deadline = time.monotonic() + _STOP_SECONDS
+    for child in children:
+        child.terminate()
+    for child in children:
+        child.reap(deadline)

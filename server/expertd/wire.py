@@ -1,0 +1,52 @@
+"""A model's description as protobuf messages, and back."""
+
+from collections.abc import Sequence
+
+from expertd.models.checkpoint import Checkpoint, Region
+from expertd.models.experts import ExpertLayer, ExpertRegions
+from expertd_kernels import Activation, Format
+from expertd_protos import model_pb2
+
+# Raise it when a router and a worker of different versions would misunderstand each other.
+PROTOCOL = 1
+
+
+def identity(checkpoint: Checkpoint) -> model_pb2.Identity:
+    return model_pb2.Identity(
+        protocol=PROTOCOL, precision=checkpoint.precision, fingerprint=checkpoint.fingerprint
+    )
+
+
+def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | None:
+    """Why the two cannot work together, if they cannot."""
+    for field, meaning in (
+        ("protocol", "protocol version"),
+        ("precision", "precision"),
+        ("fingerprint", "checkpoint"),
+    ):
+        if (ours := getattr(router, field)) != (theirs := getattr(worker, field)):
+            return f"the router's {meaning} is {ours}, but the worker's is {theirs}"
+    return None
+
+
+def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
+    def region(r: Region) -> model_pb2.Region:
+        return model_pb2.Region(file=r.file, offset=r.offset, shape=r.shape, format=r.format)
+
+    def expert(e: ExpertRegions) -> model_pb2.ExpertRegions:
+        return model_pb2.ExpertRegions(gate=e.gate and region(e.gate), up=region(e.up), down=region(e.down))
+
+    return [
+        model_pb2.ExpertLayer(activation=layer.activation, experts=map(expert, layer.experts))
+        for layer in layers
+    ]
+
+
+def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
+    def region(r: model_pb2.Region) -> Region:
+        return Region(r.file, r.offset, tuple(r.shape), Format(r.format))
+
+    def expert(e: model_pb2.ExpertRegions) -> ExpertRegions:
+        return ExpertRegions(region(e.gate) if e.HasField("gate") else None, region(e.up), region(e.down))
+
+    return [ExpertLayer(Activation(layer.activation), tuple(map(expert, layer.experts))) for layer in layers]

@@ -1,0 +1,1 @@
+"""A worker: it computes whichever expert it is sent, and holds no request state."""
