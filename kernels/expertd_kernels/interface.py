@@ -64,10 +64,10 @@ class ExpertTable(Protocol):
 
 
 class Share(NamedTuple):
-    """Work for experts: `x[R, D]`, and int32 `pairs[2, P]` with each pair's row and its expert."""
+    """Work for experts: `x[R, D]`, and on the host, int32 `pairs[2, P]`: each pair's row and its expert."""
 
     x: Array
-    pairs: Array
+    pairs: Host
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Kernels(Protocol):
         Ties go to the lowest id. A row with a NaN score still gets distinct ids, and NaN weights.
         """
 
-    def split(self, x: Array, ids: Array, owners: Array, workers: int) -> tuple[list[Share], Array]:
+    def split(self, x: Array, ids: Array, owners: Host, workers: int) -> tuple[list[Share], Array]:
         """Each worker's share, given `owners[E]`, and `slots[T, k]` for `combine`. Id -1 is dropped."""
 
     def expert_table(self, shape: ExpertShape) -> ExpertTable: ...

@@ -133,12 +133,12 @@ class ReferenceKernels:
         weights = scores.gather(1, ids).softmax(1).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)
         return x, ids.int(), weights
 
-    def split(self, x: Tensor, ids: Tensor, owners: Tensor, workers: int) -> tuple[list[Share], Tensor]:
+    def split(self, x: Tensor, ids: Tensor, owners: Host, workers: int) -> tuple[list[Share], Tensor]:
         shares, slots, dealt = [], torch.full_like(ids, -1), 0
         for worker in range(workers):
-            mine = (ids >= 0) & (owners[ids] == worker)
+            mine = (ids >= 0) & (torch.tensor(owners)[ids] == worker)
             tokens, rows = mine.nonzero()[:, 0].unique(return_inverse=True)
-            shares.append(Share(x[tokens].float(), torch.stack([rows.int(), ids[mine]])))
+            shares.append(Share(x[tokens].float(), torch.stack([rows.int(), ids[mine]]).numpy()))
             slots[mine] = torch.arange(dealt, dealt + len(rows), dtype=ids.dtype)
             dealt += len(rows)
         return shares, slots
@@ -148,7 +148,7 @@ class ReferenceKernels:
 
     def experts(self, share: Share, table: ExpertTable, out: Tensor | None = None) -> Tensor:
         assert isinstance(table, Table)
-        rows, ids = share.pairs
+        rows, ids = torch.as_tensor(share.pairs)
         activation = ACTIVATIONS[table.shape.activation]
         out = torch.zeros(len(ids), table.shape.out_width) if out is None else out.zero_()
         for index in ids[ids >= 0].unique().tolist():

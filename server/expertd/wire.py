@@ -34,7 +34,9 @@ def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
         return model_pb2.Region(file=r.file, offset=r.offset, shape=r.shape, format=r.format)
 
     def expert(e: ExpertRegions) -> model_pb2.ExpertRegions:
-        return model_pb2.ExpertRegions(gate=e.gate and region(e.gate), up=region(e.up), down=region(e.down))
+        return model_pb2.ExpertRegions(
+            gate=region(e.gate) if e.gate else None, up=region(e.up), down=region(e.down)
+        )
 
     return [
         model_pb2.ExpertLayer(activation=layer.activation, experts=map(expert, layer.experts))

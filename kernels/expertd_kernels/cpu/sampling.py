@@ -18,7 +18,8 @@ def draw(logits: Host, how: Sampling) -> int:
 
     def running_mass(values: Host) -> Host:
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
-            return np.exp((values - logits[best]).astype(np.float64) / how.temperature).cumsum()
+            mass: Host = np.exp((values - logits[best]).astype(np.float64) / how.temperature)
+        return mass.cumsum()
 
     keep = min(how.top_k or len(logits), len(logits))
     if how.top_p < 1:

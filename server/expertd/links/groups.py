@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
 from expertd.links.mailbox import MEETING_SECONDS, Mailbox
 
@@ -19,7 +19,7 @@ _FOR_EVER = timedelta(days=3650)
 _DATA_TAG, _ABORT_TAG = 0, 1
 
 
-class MailboxStore(dist.Store):
+class MailboxStore(Store):
     """Stands in for a TCPStore, which would listen on every interface."""
 
     def __init__(self, mailbox: Mailbox, prefix: str) -> None:
@@ -47,11 +47,11 @@ class GlooPair:
     def __init__(self, mailbox: Mailbox, rank: int, host: str) -> None:
         self._peer = 1 - rank
         self._store = MailboxStore(mailbox, "gloo/")  # C++ does not keep the Python object alive
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+        group: Any = ProcessGroupGloo
+        options = group._Options()  # private, but the only way to choose the address
+        options._devices = [group.create_device(hostname=host)]
         options._threads = 1
         options._timeout = timedelta(seconds=MEETING_SECONDS)
-        group: Any = dist.ProcessGroupGloo
         self._group = group(self._store, rank, 2, options)
 
     def send(self, tensor: torch.Tensor) -> Any:

@@ -22,7 +22,8 @@ class Call:
     out_width: int
 
     def result(self) -> Array:
-        parts, failure = [], None
+        parts = []
+        failure: Exception | None = None
         for member in self.posted:  # all of them, or a sound link would be left with an unread reply
             try:
                 parts.append(member.link.collect())

@@ -46,27 +46,20 @@ def main(options: ServeOptions) -> None:
         http = Address(options.http.host, listener.getsockname()[1])
         listen = Address(options.listen.host, reserved.getsockname()[1])
 
-        def start(name: str, *arguments: str, fds: Sequence[int] = (), **settings: object) -> Child:
-            return Child(name, [arguments[0], *flags({**options.common, **settings}), *arguments[1:]], fds)
+        def command(name: str, own: Mapping[str, object]) -> list[str]:
+            return [name, *flags({**options.common, **own})]
 
-        others = [
-            start(
-                "the front end",
-                "api",
-                fds=[listener.fileno()],
-                fd=listener.fileno(),
-                router=listen.dialable(),
-            )
-        ]
+        front = command("api", {"fd": listener.fileno(), "router": listen.dialable()})
+        others = [Child("the front end", front, [listener.fileno()])]
         stack.callback(stop, others)
         folder = hub.locate(options.model)
         began = time.monotonic()
         settings = {"listen": listen, "workers": options.workers, "model_path": folder, **options.router}
-        router = start("the router", "router", "--", options.model, **settings)
+        router = Child("the router", [*command("router", settings), "--", options.model])
         stack.callback(stop, [router])  # before the others, so that open streams hear why they end
         workers = [
-            start(f"worker {seat}", "worker", join=listen.dialable(), seat=seat, **options.worker)
-            for seat in range(options.workers)
+            Child("a worker", command("worker", {"join": listen.dialable(), "seat": seat, **options.worker}))
+            for seat in range(1, options.workers + 1)
         ]
         essential = [router, *others]
         others += workers

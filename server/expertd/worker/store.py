@@ -33,7 +33,7 @@ class ExpertStore:
             return Weight(values, region.format)
 
         self.tables[layer].put(
-            index, Expert(regions.gate and read(regions.gate), read(regions.up), read(regions.down))
+            index, Expert(read(regions.gate) if regions.gate else None, read(regions.up), read(regions.down))
         )
         self.slots[key] = heapq.heappop(self._free)
         self.resident_bytes += regions.nbytes

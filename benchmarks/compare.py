@@ -1,0 +1,69 @@
+"""Measures expertd and llama-server with one HTTP client, turn about, and prints medians and ratios."""
+
+import argparse
+import asyncio
+import contextlib
+import shlex
+import statistics
+import sys
+from collections.abc import Awaitable, Callable
+
+import load
+from servers import MODEL, expertd, processor, running
+
+from expertd.host import usable_cores
+
+WORKLOADS: dict[str, Callable[[str], Awaitable[float]]] = {
+    "Decode, 1 stream": lambda url: load.decode(url, streams=1, tokens=128),
+    "Prefill, 512 tokens": load.prefill,
+    "Decode, 16 streams": lambda url: load.decode(url, streams=16, tokens=48),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-server", help="the program, built for this processor")
+    parser.add_argument("--gguf", help="the same weights, converted for it")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument(
+        "--args", action="append", help="options for expertd serve; repeat to compare several"
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if bool(options.llama_server) != bool(options.gguf):
+        parser.error("--llama-server and --gguf go together")
+
+    commands = {
+        f"expertd {a}": expertd(options.model, *shlex.split(a)) for a in options.args or ["--workers 2"]
+    }
+    if options.llama_server:
+        settings = ["-m", options.gguf, "-t", str(usable_cores()), "-np", "16", "-c", "16384"]
+        commands = {"llama-server": [options.llama_server, *settings]} | commands
+    print(f"{processor()}, {usable_cores()} cores; medians of {options.rounds} rounds, in tokens/s")
+
+    rates: dict[str, dict[str, list[float]]] = {name: {work: [] for work in WORKLOADS} for name in commands}
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(running(command)) for name, command in commands.items()}
+        for server in servers.values():
+            asyncio.run(load.decode(server.url, streams=16, tokens=8))
+        for turn in range(options.rounds):
+            for work, measure in WORKLOADS.items():
+                for name in list(servers)[:: -1 if turn % 2 else 1]:
+                    rates[name][work].append(asyncio.run(measure(servers[name].url)))
+            print(f"round {turn + 1} of {options.rounds} done", file=sys.stderr)
+        footprints = {
+            name: f"{s.ready_seconds:.0f} s | {s.pss() / 2**20:.0f} MiB" for name, s in servers.items()
+        }
+
+    print(f"\n| | {' | '.join(WORKLOADS)} | Ready in | PSS afterwards |\n{'|---' * (len(WORKLOADS) + 3)}|")
+    for name, own in rates.items():
+        cells = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in own.values()]
+        print(f"| {name} | {' | '.join(cells)} | {footprints[name]} |")
+    base, *others = rates
+    for name in others:
+        ratios = [statistics.median(rates[name][w]) / statistics.median(rates[base][w]) for w in WORKLOADS]
+        print(f"| {name} / {base} | {' | '.join(f'{ratio:.2f}x' for ratio in ratios)} | | |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+JSON = {"content-type": "application/json"}
+USER = {"role": "user", "content": "hi"}
+COMMON = [
+    ("temperature", -1),
+    ("temperature", "hot"),
+    ("temperature", float("nan")),
+    ("top_p", 1.5),
+    ("top_k", -2),
+    ("max_tokens", -1),
+    ("max_tokens", True),
+    ("seed", 1.5),
+    ("n", 0),
+    ("n", 10**6),
+    ("stop", 5),
+    ("stream", "yes"),
+    ("stream_options", 1),
+    ("frequency_penalty", 0.5),
+    ("logit_bias", {"5": 1}),
+    ("response_format", {"type": "json_object"}),
+    ("tools", [{"type": "function"}]),
+    ("max_tokenz", 1),
+]
+BAD = [
+    *(("chat/completions", {"messages": [USER], name: value}, name) for name, value in COMMON),
+    *(("completions", {"prompt": "hi", name: value}, name) for name, value in COMMON),
+    *(
+        ("completions", {"prompt": p}, "prompt")
+        for p in ([-1], [301], [], "", [[]], [[5], [2**70]], [1.0], [5, "a"], None)
+    ),
+    ("completions", {"prompt": [2**70], "echo": True}, "prompt"),
+    ("completions", {"prompt": "\ud800"}, "prompt"),
+    ("completions", {"prompt": "hi", "logprobs": 21}, "logprobs"),
+    ("completions", {"prompt": "hi", "stop": ["a", 5]}, "stop[1]"),
+    ("completions", {"prompt": ["hi"] * 100, "n": 100}, "n"),
+    ("chat/completions", {"messages": []}, "messages"),
+    ("chat/completions", {"messages": ["hi"]}, "messages[0]"),
+    ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0]"),
+    ("chat/completions", {"messages": [USER, USER | {"role": "cat"}]}, "messages[1].role"),
+    ("chat/completions", {"messages": [USER | {"content": [{"type": "image_url"}]}]}, "messages[0].content"),
+    ("chat/completions", {"messages": [USER | {"content": [{"type": "text"}]}]}, "messages[0].content"),
+    ("chat/completions", {"messages": [USER | {"content": "refuse"}]}, "messages"),
+    ("chat/completions", {"messages": [USER], "top_logprobs": 2}, "top_logprobs"),
+]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_field_gets_a_400_that_names_it(scripted, stream):
+    for route, body, param in BAD:
+        response = scripted.http.post(
+            f"/v1/{route}", content=json.dumps({"stream": stream} | body), headers=JSON
+        )
+        assert response.status_code == 400, body
+        error = response.json()["error"]
+        assert (error["param"], error["type"]) == (param, "invalid_request_error"), body
+        assert error["message"].startswith(f"{param}: ")
+    assert scripted.sdk.complete("<turn>", temperature=0).text == "over"
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"{", b"[]", b"null", b"\xff\xfe{", b"[" * 100_000, b'{"\\ud800": 1}'], ids=len
+)
+def test_a_body_that_is_no_request_gets_a_400(scripted, content):
+    response = scripted.http.post("/v1/completions", content=content, headers=JSON)
+    assert response.status_code == 400 and response.json()["error"]["message"]
+
+
+def test_a_missing_content_type_is_named(scripted):
+    response = scripted.http.post("/v1/completions", data={"prompt": "hi"})
+    assert response.status_code == 400 and "Content-Type" in response.json()["error"]["message"]
+
+
+def test_an_overlong_prompt_has_openais_code(scripted):
+    response = scripted.http.post("/v1/completions", json={"prompt": [5] * 4096})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_an_unknown_model_or_route_is_a_404(scripted):
+    response = scripted.http.post("/v1/completions", json={"prompt": "hi", "model": "other"})
+    assert (response.status_code, response.json()["error"]["code"]) == (404, "model_not_found")
+    assert scripted.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"

@@ -1,0 +1,220 @@
+"""Every implementation gives what the PyTorch reference gives."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from expertd_kernels import Activation, ExpertShape, Format, KVShape, Norm, Sampling, Share, Weight
+from expertd_kernels.cpu import CpuKernels, builds
+from tests.support.kernels import (
+    DTYPES,
+    REFERENCE,
+    experts,
+    floats,
+    run_attention,
+    run_experts,
+    table_of,
+    weight,
+)
+
+rngs = st.integers(0, 2**32).map(np.random.default_rng)
+widths = st.integers(1, 150)
+dtypes = st.sampled_from(DTYPES)
+
+
+@pytest.fixture(scope="module", params=builds())
+def kernels(request):
+    return CpuKernels(threads=3, build=request.param)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def both(kernels, run):
+    return [k.download(run(k)) for k in (kernels, REFERENCE)]
+
+
+@given(rngs, st.integers(0, 130), widths, widths, dtypes, st.booleans(), st.booleans())
+def test_linear(kernels, rng, tokens, width, outputs, dtype, bias, normed):
+    x, w, gain = floats(rng, tokens, width), weight(rng, outputs, width, dtype, bias), floats(rng, width)
+    hidden = floats(rng, tokens, outputs)
+
+    def run(k):
+        total = k.upload(hidden.copy())
+        k.linear_add(total, k.upload(x), k.matrix(w), 0.3)
+        k.add(
+            total,
+            k.linear(k.upload(x), k.matrix(w), Norm(k.upload(gain), 1e-5) if normed else None, 0.5),
+            2.0,
+        )
+        return total
+
+    assert_close(*both(kernels, run))
+
+
+@given(rngs, widths, dtypes)
+def test_embed(kernels, rng, width, dtype):
+    table, tokens = weight(rng, 11, width, dtype), rng.integers(0, 11, 7, np.int32)
+    np.testing.assert_array_equal(*both(kernels, lambda k: k.embed(k.matrix(table), k.upload(tokens), 12.0)))
+
+
+@pytest.mark.parametrize("activation", Activation)
+@given(
+    rngs, widths, widths, widths, st.booleans(), st.booleans(), dtypes, st.integers(0, 70), st.integers(1, 5)
+)
+def test_experts(kernels, activation, rng, width, inner, out_width, gated, bias, dtype, pairs, count):
+    shape = ExpertShape(count, width, inner, out_width, gated, activation)
+    work = (
+        experts(rng, shape, dtype, bias),
+        floats(rng, 9, width),
+        rng.integers([[0], [-1]], [[9], [count]], (2, pairs)),
+    )
+    assert_close(run_experts(kernels, shape, *work), run_experts(REFERENCE, shape, *work), 1e-4)
+
+
+@given(rngs, st.integers(0, 40), widths, st.integers(1, 70), dtypes, st.data())
+def test_gate(kernels, rng, tokens, width, count, dtype, data):
+    top_k = data.draw(st.integers(1, min(count, 9)))
+    hidden, w, gain = floats(rng, tokens, width), weight(rng, count, width, dtype), floats(rng, width)
+    (x, ids, weights), expected = (
+        [
+            k.download(part)
+            for part in k.gate(k.upload(hidden), k.matrix(w), Norm(k.upload(gain), 1e-5), top_k)
+        ]
+        for k in (kernels, REFERENCE)
+    )
+    assert_close(x, expected[0])
+    np.testing.assert_array_equal(ids, expected[1])
+    assert_close(weights, expected[2])
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_row_that_is_not_finite_keeps_its_ids_sound_and_spoils_no_other(kernels, poison):
+    rng = np.random.default_rng(0)
+    hidden, w, norm = (
+        floats(rng, 3, 20),
+        kernels.matrix(weight(rng, 8, 20)),
+        Norm(kernels.upload(floats(rng, 20)), 1e-5),
+    )
+    _, clean_ids, clean_weights = map(kernels.download, kernels.gate(kernels.upload(hidden), w, norm, 4))
+    hidden[1, 5] = poison
+    _, ids, weights = map(kernels.download, kernels.gate(kernels.upload(hidden), w, norm, 4))
+    assert len(set(ids[1]) & set(range(8))) == 4
+    assert np.isnan(weights[1]).all()
+    assert (ids[::2] == clean_ids[::2]).all() and (weights[::2] == clean_weights[::2]).all()
+
+
+def test_tied_experts_go_to_the_lowest_id(kernels):
+    w = kernels.matrix(Weight.of(torch.tensor([[0.0], [1], [2], [1], [2], [1]])))
+    ones = kernels.upload(np.ones((1, 1), np.float32))
+    assert kernels.gate(ones, w, Norm(ones[0], 0.0), 3)[1].tolist() == [[2, 4, 1]]
+
+
+@given(rngs, st.integers(0, 20), st.integers(1, 4), st.integers(1, 5), widths)
+def test_split_and_combine_apply_each_tokens_experts(kernels, rng, tokens, top_k, workers, width):
+    shape = ExpertShape(6, width, 9, 13, True, Activation.SILU)
+    weights, x, scores = experts(rng, shape), floats(rng, tokens, width), floats(rng, tokens, top_k)
+    ids, owners = rng.integers(-1, 6, (tokens, top_k), np.int32), rng.integers(0, workers, 6, np.int32)
+
+    def run(k):
+        shares, slots = k.split(k.upload(x), k.upload(ids), owners, workers)
+        for worker, share in enumerate(shares):
+            assert (owners[share.pairs[1]] == worker).all()
+            assert len(share.x) == ((ids >= 0) & (owners[ids] == worker)).any(1).sum()  # a row travels once
+        table = table_of(k, shape, weights)
+        return k.combine([k.experts(share, table) for share in shares], slots, k.upload(scores), 13)
+
+    each = run_experts(REFERENCE, shape, weights, x, [np.arange(tokens).repeat(top_k), ids.ravel()])
+    for actual in both(kernels, run):
+        assert_close(actual, (each.reshape(tokens, top_k, 13) * scores[..., None]).sum(1), 1e-4)
+
+
+@given(
+    rngs,
+    st.builds(
+        KVShape, st.integers(1, 3), st.sampled_from([2, 10, 16, 64, 72]), st.none() | st.integers(1, 40)
+    ),
+    st.integers(1, 5),
+    st.sampled_from(Format),
+    st.lists(st.tuples(st.integers(1, 70), st.integers(0, 3), st.integers(1, 20)), min_size=1, max_size=3),
+    st.booleans(),
+)
+def test_attention(kernels, rng, shape, group, format, counts, partial):
+    sequences = [floats(rng, sum(c), (group + 2) * shape.kv_heads * shape.head_dim) for c in counts]
+    steps = [step for step in zip(*counts, strict=True) if any(step)]
+    half = max(shape.head_dim // (4 if partial else 2), 1)
+    actual, expected = (run_attention(k, shape, format, sequences, steps, half) for k in (kernels, REFERENCE))
+    # A key that falls between two float16 values may round either way.
+    assert_close(np.concatenate(actual), np.concatenate(expected), 2e-5 if format is Format.FLOAT32 else 1e-3)
+
+
+@given(
+    rngs,
+    st.integers(1, 400),
+    st.lists(
+        st.builds(
+            Sampling,
+            st.sampled_from([0, 1e-300, 0.1, 1, 2]),
+            st.sampled_from([0, 1, 5, 1000]),
+            st.sampled_from([0, 0.31, 0.93, 1]),
+            st.integers(0, 1008).map(lambda n: n / 1009),
+        ),
+        min_size=1,
+        max_size=5,
+    ),
+)
+def test_sampling_and_scores(kernels, rng, vocab, rows):
+    logits = (floats(rng, len(rows), vocab) * 3).round(1)  # with ties
+    tokens = kernels.sample(kernels.upload(logits), rows)
+    assert tokens == REFERENCE.sample(torch.tensor(logits), rows)
+    for actual, expected in zip(
+        *(k.score(k.upload(logits), tokens, 4) for k in (kernels, REFERENCE)), strict=True
+    ):
+        assert_close(actual, expected)
+
+
+def test_even_draws_give_the_filtered_distribution(kernels):
+    logits = kernels.upload(np.log(np.tile(np.float32([0.1, 0.4, 0.05, 0.3, 0.15]), (170, 1))))
+    tokens = kernels.sample(logits, [Sampling(1.0, 4, 0.8, (n + 0.5) / 170) for n in range(170)])
+    assert np.bincount(tokens).tolist() == [0, 80, 0, 60, 30]
+
+
+def test_logits_that_are_not_finite_give_no_token(kernels):
+    logits = kernels.upload(np.float32([[0, np.nan], [np.inf, 0], [-np.inf, -np.inf], [-np.inf, 0]]))
+    for temperature in (0, 1):
+        assert kernels.sample(logits, [Sampling(temperature, 0, 1.0, 0.0)] * 4) == [-1, -1, -1, 1]
+
+
+VIEWS = {
+    "every other column": lambda x: x.repeat_interleave(2, 1)[:, ::2],
+    "transposed": lambda x: x.T.contiguous().T,
+    "half of a split": lambda x: torch.cat([-x, x], 1).chunk(2, 1)[1],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_strides_input_types_and_autocast_change_nothing(kernels, view, dtype):
+    rng, shape = np.random.default_rng(0), ExpertShape(2, 60, 37, 60, True, Activation.SILU)
+    x, w = (
+        torch.tensor(floats(rng, 5, 60), device=kernels.device).to(dtype),
+        torch.tensor(floats(rng, 7, 60)).half(),
+    )
+    table, pairs = (
+        table_of(kernels, shape, experts(rng, shape, torch.float16)),
+        np.int32([[0, 4, 2], [1, 0, 1]]),
+    )
+
+    def run(x, w):
+        outputs = kernels.linear(x, kernels.matrix(Weight.of(w))), kernels.experts(Share(x, pairs), table)
+        return [kernels.download(output) for output in outputs]
+
+    views = view(x), view(w)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        actual = run(*views)
+    for strided, packed in zip(actual, run(x.float(), w), strict=True):
+        assert strided.dtype == np.float32
+        np.testing.assert_array_equal(strided, packed)

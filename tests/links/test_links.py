@@ -1,0 +1,140 @@
+"""Each link between a router's pool and a worker's service, over real sockets."""
+
+import contextlib
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from expertd import rpc
+from expertd.addresses import Address
+from expertd.errors import Unavailable
+from expertd.links import groups, meeting
+from expertd.links.base import Header, LinkError
+from expertd.links.mailbox import Mailbox
+from expertd.router.member import Member, RemoteControl
+from expertd.router.members import Members
+from expertd.router.pool import Pool
+from expertd.worker.service import WorkerService
+from expertd.worker.worker import Worker
+from expertd_kernels import Share
+from expertd_protos import worker_pb2_grpc
+from tests.support.engines import Parts
+from tests.support.kernels import floats
+from tests.support.servers import wait_for
+
+X = floats(np.random.default_rng(0), 9000, 60)
+ONE_PAIR = Share(X[:1], np.int32([[0], [0]]))
+
+
+@pytest.fixture(scope="module")
+def parts(tiny):
+    return Parts(tiny)
+
+
+@pytest.fixture(params=["shm", "gloo"])
+def connect(request, parts):
+    """Makes a member, whose worker has loaded nothing."""
+
+    def make(worker=None):
+        worker = worker or Worker(parts.checkpoint, parts.layers, parts.kernels)
+        server = rpc.Server(Address("127.0.0.1", 0), "expertd.v1.Worker")
+        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(worker, "127.0.0.1", print), server.grpc)
+        server.grpc.start()
+        stack.callback(server.stop)
+        control, mailbox = RemoteControl(stack.enter_context(rpc.channel(server.address))), Mailbox()
+        mailbox.receive(control.stub.OpenLink(mailbox.outgoing()))
+        stack.callback(mailbox.close, "the test is over")
+        link = meeting.connect(request.param, mailbox, parts.pool, "127.0.0.1")
+        return Member("worker", 0, "", "cpu", link, control, mailbox)
+
+    with contextlib.ExitStack() as stack:
+        yield make
+    wait_for(lambda: "link" not in [thread.name for thread in threading.enumerate()])
+
+
+def pool_of(parts, *present):
+    changes = []
+    members = Members([8, 8], len(present), changes.append)
+    for member in present:
+        members.add(member)
+    wait_for(lambda: changes)
+    return Pool(parts.kernels, parts.pool.shapes, members)
+
+
+def call(pool, ids):
+    ids = np.int32(ids).reshape(-1, 2)
+    return pool.submit(1, X[: len(ids)], ids, np.full(ids.shape, 0.5, np.float32)).result()
+
+
+def test_any_routing_gives_the_local_result(parts, connect):
+    busy, idle = connect(), connect()
+    pool = pool_of(parts, busy, idle)
+    for ids in [[], [[-1, -1]], [[2, 2]] * 50, *[[[0, 4]]] * 100]:
+        assert (call(pool, ids) == call(parts.pool, ids)).all()
+    assert idle.control.stats().rows == 0
+    for tokens in (9000, 1):  # more than any buffer so far, and then less
+        ids = np.random.default_rng(0).integers(-1, 8, (tokens, 2))
+        assert (call(pool, ids) == call(parts.pool, ids)).all()
+
+
+def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
+    member = connect()
+    member.control.load([(0, 1), (1, 1)])
+    for _ in range(2):
+        member.link.post(0, ONE_PAIR)
+        assert (member.link.collect() == parts.workers[0].compute(0, ONE_PAIR)).all()
+    stats = member.control.stats()
+    assert (stats.resident_experts, stats.hits, stats.misses, stats.rows) == (3, 1, 1, 2)
+    member.control.load([(1, 1)])
+    assert member.control.stats().resident_experts == 1
+
+
+def test_a_link_outlasts_a_silence_longer_than_its_timeouts(parts, connect, monkeypatch):
+    for module in (groups, meeting.shm):
+        monkeypatch.setattr(module, "MEETING_SECONDS", 1.0)
+    pool = pool_of(parts, connect())
+    time.sleep(2)
+    assert (call(pool, [[0, 1]]) == call(parts.pool, [[0, 1]])).all()
+
+
+def test_a_link_listens_only_on_the_address_it_was_given(connect):
+    connect()
+    sockets = [c for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets} == {"127.0.0.1"}
+
+
+def test_losing_a_stuck_worker_wakes_the_router_and_leaves_the_other_link_sound(parts, connect):
+    stuck, release = Worker(parts.checkpoint, parts.layers, parts.kernels), threading.Event()
+    stuck.compute = lambda *_: release.wait()
+    lost, sound = connect(stuck), connect()
+    pool = pool_of(parts, lost, sound)
+    threading.Timer(0.2, lost.mailbox.close, ["no heartbeat"]).start()
+    with pytest.raises(Unavailable, match="no heartbeat"):
+        call(pool, [[0, 1]])
+    release.set()
+    sound.link.post(0, ONE_PAIR)
+    assert (sound.link.collect() == parts.workers[0].compute(0, ONE_PAIR)).all()
+
+
+@pytest.mark.parametrize(("pairs", "cause"), [([[0], [8]], "no expert 8"), ([[1], [0]], "row 1 is outside")])
+def test_a_bad_share_ends_the_link_with_its_cause(connect, pairs, cause):
+    member = connect()
+    member.link.post(0, Share(X[:1], np.int32(pairs)))
+    with pytest.raises(LinkError):
+        member.link.collect()
+    assert member.mailbox.wait_closed(10) and cause in member.mailbox.reason
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"version": 9}, {"epoch": 8}, {"call": 2}, {"layer": 2}, {"rows": 0}, {"rows": 2}, {"pairs": 2**31}],
+)
+def test_a_bad_header_is_refused(parts, change):
+    before = Header.before_first(7)
+    header = before.next(0, ONE_PAIR)
+    assert before.read_next(header.pack(), parts.pool.shapes) == header
+    with pytest.raises(LinkError):
+        before.read_next(header._replace(**change).pack(), parts.pool.shapes)

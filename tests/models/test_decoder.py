@@ -1,0 +1,67 @@
+"""The decoder against transformers."""
+
+import numpy as np
+import pytest
+import torch
+
+from expertd_kernels.reference import ReferenceKernels
+from tests.support import models
+from tests.support.engines import Parts
+
+TOKENS = models.random_tokens(0, 70)
+SCALED = {"rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 1024}
+VARIANTS = {
+    "granite": ("granitemoe", {}),
+    "biases, untied": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
+    "gelu, one expert a token": ("granitemoe", {"hidden_act": "gelu_pytorch_tanh", "num_experts_per_tok": 1}),
+    "mixtral with a window": ("mixtral", {}),
+    "own head size": ("mixtral", {"head_dim": 24, "sliding_window": None}),
+    "linear rope": (
+        "mixtral",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0}},
+    ),
+    "yarn": ("granitemoe", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
+    "llama3 rope": (
+        "granitemoe",
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **SCALED,
+            }
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
+def test_float32_logits_match_transformers(family, changes, tmp_path):
+    model = models.build(family, **changes)
+    expected = models.oracle_logits(model, TOKENS)
+    assert expected.std() > 0.5
+    models.save(model, tmp_path)
+    for kernels in (None, ReferenceKernels()):
+        np.testing.assert_allclose(Parts(tmp_path, kernels).logits(TOKENS), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_keep_their_size_and_their_values(dtype, tmp_path):
+    parts = Parts(models.save(models.build("granitemoe").to(dtype), tmp_path))
+    oracle = models.build("granitemoe")
+    for weights in oracle.parameters():
+        weights.copy_(weights.to(dtype))
+    assert parts.workers[0].stats().resident_bytes == 2 * 8 * 3 * 60 * 37 * 2
+    # Keys and values are rounded to float16.
+    np.testing.assert_allclose(parts.logits(TOKENS), models.oracle_logits(oracle, TOKENS), rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize(("experts", "workers"), [(8, 3), (4, 5)])
+def test_any_number_of_workers_gives_the_bits_of_one(experts, workers, tmp_path):
+    models.save(models.build("granitemoe", num_local_experts=experts), tmp_path)
+    parts = Parts(tmp_path, workers=workers)
+    assert (parts.logits(TOKENS) == Parts(tmp_path).logits(TOKENS)).all()
+    stats = [worker.stats() for worker in parts.workers]
+    assert sum(s.resident_experts for s in stats) == 2 * experts
+    assert sum(s.rows for s in stats) == 2 * 3 * len(TOKENS)
+    assert sum(s.misses for s in stats) == 0

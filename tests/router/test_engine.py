@@ -1,0 +1,105 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from expertd.router.engine import Client
+from expertd.router.sequence import Finish, Request
+from tests.support import models
+from tests.support.engines import Parts, bits, generate
+
+REQUESTS = [
+    Request(
+        models.random_tokens(n % 5, 3 + 7 * n),  # some share a prefix
+        max_tokens=25,
+        temperature=n % 3 * 0.6,
+        top_k=n % 4 * 10,
+        top_p=1 - n % 2 * 0.1,
+        seed=n,
+        logprobs=n % 4,
+        score_prompt=n % 3 == 0,
+    )
+    for n in range(16)
+]
+
+
+@pytest.fixture(scope="module")
+def parts(tiny):
+    return Parts(tiny)
+
+
+@pytest.fixture(scope="module")
+def alone(parts):
+    return [bits(generate(parts.engine(), [request])[0]) for request in REQUESTS]
+
+
+def test_scores_of_prompt_and_answer_match_transformers(parts):
+    request = replace(REQUESTS[15], temperature=1.5, top_k=5)
+    (outputs,) = generate(parts.engine(step_tokens=50), [request])
+    tokens = request.prompt + [output.token for output in outputs]
+    scores = [*outputs[0].prompt_scores, *(output.score for output in outputs)]
+    expected = models.oracle_logits(models.build("granitemoe"), tokens)[:-1].log_softmax(1)
+    np.testing.assert_allclose(
+        [s.logprob for s in scores], expected[range(len(scores)), tokens[1:]], atol=1e-4
+    )
+    assert [s.top_tokens for s in scores] == expected.topk(3).indices.tolist()
+
+
+@pytest.mark.parametrize("step_tokens", [1, 7, 512])
+def test_batching_and_chunking_change_no_bit(parts, alone, step_tokens):
+    assert list(map(bits, generate(parts.engine(step_tokens=step_tokens), REQUESTS))) == alone
+
+
+@pytest.mark.parametrize("step_tokens", [9, 512])
+def test_preemption_changes_no_bit(parts, alone, step_tokens):
+    engine = parts.engine(blocks=10, step_tokens=step_tokens)
+    assert list(map(bits, generate(engine, REQUESTS))) == alone
+    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.blocks.used == 0
+
+
+def test_a_warm_prefix_cache_changes_no_bit(parts, alone):
+    engine = parts.engine()
+    generate(engine, REQUESTS)
+    warm = generate(engine, REQUESTS)
+    assert list(map(bits, warm)) == alone
+    expected = [0 if r.score_prompt else (len(r.prompt) - 1) // 16 * 16 for r in REQUESTS]
+    assert [outputs[0].cached_tokens for outputs in warm] == expected
+
+
+def test_a_resumed_request_goes_on_as_it_would_have(parts, alone):
+    tokens = tuple(token for token, *_ in alone[7])
+    resumed = [replace(REQUESTS[7], generated=tokens[:count]) for count in (10, 25)]
+    rest, nothing = map(bits, generate(parts.engine(), resumed))
+    assert rest == alone[7][10:]
+    assert nothing == [(None, None, (), Finish.LENGTH)]
+
+
+def test_a_request_may_fill_the_whole_cache(parts):
+    (outputs,) = generate(parts.engine(blocks=2), [Request([5] * 20, max_tokens=12)])
+    assert len(outputs) == 12
+
+
+def test_decoding_goes_on_during_a_long_prefill(parts):
+    engine, client = parts.engine(step_tokens=8), Client()
+    engine.start(client, 0, Request([5], max_tokens=100))
+    engine.start(client, 1, Request([6] * 100, max_tokens=1))
+    for _ in range(10):
+        engine.step()
+        assert [output.id for output in client.outputs.get_nowait()] == [0]
+
+
+def test_cancelling_takes_effect_at_the_next_step(parts):
+    engine, leaving, staying = parts.engine(step_tokens=8), Client(), Client()
+    for id, length in enumerate([2, 100, 100]):
+        engine.start(leaving, id, Request([5 + id] * length, max_tokens=100))
+    engine.step()
+    assert (len(engine.scheduler.running), len(engine.scheduler.waiting)) == (2, 1)
+    engine.cancel(leaving, 0)
+    engine.leave(leaving)
+    engine.start(staying, 0, Request([9], max_tokens=1))
+    rows = parts.workers[0].stats().rows
+    engine.step()
+    assert parts.workers[0].stats().rows - rows == 2 * 3
+    assert engine.scheduler.blocks.used == 0
+    assert staying.outputs.get_nowait()[0].finish is Finish.LENGTH

@@ -1,0 +1,97 @@
+"""The router's pure decisions."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from expertd.errors import ExpertdError
+from expertd.router.admission import choose_link
+from expertd.router.blocks import Blocks
+from expertd.router.budget import plan_kv
+from expertd.router.placement import place, placed_on
+from expertd.router.scheduler import Scheduler
+from expertd.router.sequence import Request, Sequence
+
+GIB, BLOCK = 1 << 30, 1 << 20
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(1, 9))
+def test_shares_differ_by_at_most_one(experts, workers):
+    owners = place(experts, workers)
+    for layer in [*owners, np.concatenate(owners)]:
+        assert np.ptp(np.bincount(layer, minlength=workers)) <= 1
+    placed = sorted(key for worker in range(workers) for key in placed_on(owners, worker))
+    assert placed == [(layer, expert) for layer, count in enumerate(experts) for expert in range(count)]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 70), st.integers(1, 40)), min_size=1, max_size=12),
+    st.integers(7, 20),
+    st.integers(0, 20),
+    st.integers(1, 60),
+)
+def test_every_sequence_ends_and_reads_only_its_own_past(requests, blocks, idle_limit, step_tokens):
+    scheduler, memory = Scheduler(Blocks(blocks, idle_limit), step_tokens, 8), {}
+    for token, length, count in requests:
+        scheduler.add(Sequence(Request([token] * length, count)))
+    for step in range(10_000):
+        chunks = scheduler.schedule()
+        assert sum(end - start for _, start, end in chunks) <= step_tokens
+        for sequence, start, end in chunks:
+            for position in range(end):
+                cell, past = (sequence.blocks[position // 16], position % 16), sequence.tokens[: position + 1]
+                if position >= start:
+                    memory[cell] = past
+                assert memory[cell] == past and cell[0] < blocks
+        for chunk in chunks:
+            scheduler.record(chunk)
+            if chunk.sequence.pending == 0:
+                chunk.sequence.tokens.append(step % 3)
+                if chunk.sequence.ending:
+                    scheduler.remove(chunk.sequence)
+        if not chunks:
+            break
+    assert (scheduler.running, scheduler.waiting, scheduler.blocks.used) == ([], {}, 0)
+
+
+def test_idle_blocks_beyond_the_limit_are_reused_before_fresh_memory():
+    blocks, touched = Blocks(1000, idle_limit=5), set()
+    for n in range(100):
+        taken = blocks.take([], 1)
+        blocks.publish(taken[0], bytes([n]))
+        blocks.release(taken)
+        touched.update(taken)
+    assert len(touched) == 6
+    assert blocks.cached([bytes([94])]) and not blocks.cached([bytes([93])])
+
+
+def test_the_context_follows_the_kv_budget():
+    assert plan_kv(BLOCK, 131072, 64 * GIB, None, None).max_model_len == 65536
+    assert plan_kv(BLOCK, 131072, 4 * GIB, None, None).max_model_len == 16384
+    assert plan_kv(BLOCK, 131072, 64 * GIB, None, 131072).blocks == 8192
+    assert plan_kv(BLOCK, 4096, 64 * GIB, GIB, None)[::2] == (1024, 4096)
+
+
+@pytest.mark.parametrize(
+    ("kv_memory", "length", "message"),
+    [
+        (None, 200_000, "context is 131072"),
+        (1, None, "one block"),
+        (GIB, 20_000, "--kv-memory"),
+        (None, 99_000, "free"),
+    ],
+)
+def test_a_budget_that_cannot_work_is_refused(kv_memory, length, message):
+    with pytest.raises(ExpertdError, match=message):
+        plan_kv(BLOCK, 131072, 4 * GIB, kv_memory, length)
+
+
+def test_the_link_follows_the_workers_host():
+    assert [choose_link("auto", True), choose_link("auto", False), choose_link("gloo", True)] == [
+        "shm",
+        "gloo",
+        "gloo",
+    ]
+    with pytest.raises(ExpertdError, match="--link auto"):
+        choose_link("shm", False)

@@ -1,0 +1,71 @@
+"""The router's parts in the test's own process, with local workers."""
+
+import numpy as np
+
+from expertd.links.local import LocalLink
+from expertd.links.mailbox import Mailbox
+from expertd.models.checkpoint import Checkpoint
+from expertd.models.decoder import Decoder
+from expertd.models.spec import read_spec
+from expertd.models.tensors import find_tensors
+from expertd.router.blocks import Blocks
+from expertd.router.engine import Client, Engine
+from expertd.router.member import Member
+from expertd.router.members import Members
+from expertd.router.pool import Pool
+from expertd.router.runner import Runner
+from expertd.router.scheduler import Scheduler
+from expertd.worker.worker import Worker
+from expertd_kernels import BLOCK_TOKENS, Batch
+from expertd_kernels.cpu import CpuKernels
+from tests.support.servers import wait_for
+
+
+class Parts:
+    def __init__(self, folder, kernels=None, workers=1):
+        self.kernels = kernels or CpuKernels(threads=3)
+        self.spec, self.checkpoint = read_spec(folder), Checkpoint(folder)
+        tensors = find_tensors(self.spec, self.checkpoint)
+        self.layers = [layer.experts for layer in tensors.layers]
+        self.decoder = Decoder(self.spec, tensors, self.checkpoint, self.kernels)
+        self.workers = [Worker(self.checkpoint, self.layers, self.kernels) for _ in range(workers)]
+        changes = []
+        self.members = Members([layer.shape.experts for layer in self.layers], workers, changes.append)
+        for worker in self.workers:
+            self.members.add(
+                Member(self.members.new_id(), 0, "", "cpu", LocalLink(worker), worker, Mailbox())
+            )
+        wait_for(lambda: True in changes)
+        self.pool = Pool(self.kernels, [layer.shape for layer in self.layers], self.members)
+
+    def logits(self, tokens):
+        blocks = -(-len(tokens) // BLOCK_TOKENS)
+        indices = [
+            np.array(values, np.int32) for values in ([0, len(tokens)], [len(tokens)], [range(blocks)])
+        ]
+        batch = Batch(*map(self.kernels.upload, [*indices, *self.spec.rope.at(np.arange(len(tokens)))]))
+        tokens = self.kernels.upload(np.array(tokens, np.int32))
+        hidden = self.decoder.forward(tokens, batch, self.decoder.new_caches(blocks), self.pool)
+        return self.kernels.download(self.decoder.logits(hidden))
+
+    def engine(self, blocks=256, step_tokens=512):
+        scheduler = Scheduler(Blocks(blocks, blocks), step_tokens, 64)
+        return Engine(scheduler, Runner(self.decoder, self.pool, blocks))
+
+
+def generate(engine, requests):
+    """Each request's outputs."""
+    client, outputs = Client(), [[] for _ in requests]
+    for id, request in enumerate(requests):
+        engine.start(client, id, request)
+    while not all(own and own[-1].finish for own in outputs):
+        engine.step()
+        while not client.outputs.empty():
+            for output in client.outputs.get():
+                outputs[output.id].append(output)
+    return outputs
+
+
+def bits(outputs):
+    """All that must not depend on how a request was run."""
+    return [(output.token, output.score, output.prompt_scores, output.finish) for output in outputs]

@@ -1,0 +1,65 @@
+"""Inputs for the kernels, and ways to run one on any implementation."""
+
+import numpy as np
+import torch
+
+from expertd_kernels import BLOCK_TOKENS, Batch, Expert, Share, Weight
+from expertd_kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels()
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def floats(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def weight(rng, rows, cols, dtype=torch.float32, bias=False):
+    values = torch.tensor(floats(rng, rows, cols) / cols**0.5).to(dtype)
+    return Weight.of(values, torch.tensor(floats(rng, rows)) if bias else None)
+
+
+def experts(rng, shape, dtype=torch.float32, bias=False):
+    def one():
+        gate, up = (weight(rng, shape.inner, shape.width, dtype, bias) for _ in range(2))
+        return Expert(
+            gate if shape.gated else None, up, weight(rng, shape.out_width, shape.inner, dtype, bias)
+        )
+
+    return [one() for _ in range(shape.experts)]
+
+
+def table_of(kernels, shape, weights):
+    table = kernels.expert_table(shape)
+    for index, expert in enumerate(weights):
+        table.put(index, expert)
+    return table
+
+
+def run_experts(kernels, shape, weights, x, pairs):
+    share = Share(kernels.upload(x), np.array(pairs, np.int32).reshape(2, -1))
+    return kernels.download(kernels.experts(share, table_of(kernels, shape, weights)))
+
+
+def run_attention(kernels, shape, format, sequences, steps, rotary_half):
+    """`sequences` are qkv arrays; each step says how many more rows each takes. Gives each one's output."""
+    longest = max(-(-len(qkv) // BLOCK_TOKENS) for qkv in sequences)
+    blocks = np.random.default_rng(0).permutation(longest * len(sequences)).reshape(len(sequences), -1)
+    cache = kernels.kv_cache(shape, format, blocks.size)
+    done, outputs = [0] * len(sequences), [[] for _ in sequences]
+    for counts in steps:
+        spans = {s: np.arange(done[s], done[s] + count) for s, count in enumerate(counts) if count}
+        starts = np.cumsum([0, *map(len, spans.values())])
+        angles = np.outer(np.concatenate(list(spans.values())), 0.7 ** np.arange(rotary_half))
+        indices = [starts, np.array([span[-1] + 1 for span in spans.values()]), blocks[list(spans)]]
+        arrays = [a.astype(np.int32) for a in indices] + [
+            f(angles).astype(np.float32) for f in (np.cos, np.sin)
+        ]
+        qkv = kernels.upload(np.concatenate([sequences[s][span] for s, span in spans.items()]))
+        out = kernels.download(
+            kernels.attend(qkv, cache, Batch(*map(kernels.upload, arrays)), shape.head_dim**-0.5)
+        )
+        for s, rows in zip(spans, np.split(out, starts[1:-1]), strict=True):
+            outputs[s].append(rows)
+            done[s] += len(rows)
+    return [np.concatenate(rows) for rows in outputs]

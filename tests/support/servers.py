@@ -1,0 +1,97 @@
+"""Real `expertd` processes, on loopback."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+import expertd_client
+
+EXPERTD = str(Path(sys.executable).parent / "expertd")
+
+
+def wait_for(condition, seconds=60):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def alive(processes):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if runs(process)]
+
+
+class Command:
+    def __init__(self, *arguments, env=None, prefix=()):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = psutil.Popen(
+            [*prefix, EXPERTD, *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+        )
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def failure(self):
+        """The output of a command that must fail without a traceback."""
+        assert self.process.wait(90) != 0, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind:
+            print(self.output)
+        if self.process.poll() is None:
+            self.process.terminate()
+            try:
+                self.process.wait(20)
+            except psutil.TimeoutExpired:
+                self.process.kill()
+                raise
+        self._log.close()
+
+
+class Server(Command):
+    def __init__(self, model, *arguments, port=0, **options):
+        super().__init__("serve", model, f"--port={port}", *arguments, **options)
+        self.model = str(model)
+
+    def ready(self):
+        def announced():
+            assert self.process.poll() is None, self.output
+            return re.search(r"expertd is ready at (\S+)", self.output)
+
+        self.url = wait_for(announced, 200)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.sdk = expertd_client.Client(self.url, timeout=120)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
+        return self
+
+    def router(self):
+        return self.sdk.cluster().routers[0]
