@@ -10,12 +10,10 @@ from expertd_kernels.cpu import CpuKernels
 def load_kernels(threads: int | None, seat: int = 0) -> Kernels:
     """By default every process on a host has a thread for each core, since they mostly take turns.
 
-    `seat` numbers those processes, so that their helper threads are not all pinned alike.
+    `seat` numbers those processes, so that their main threads are pinned to different cores.
     """
     cores = sorted(os.sched_getaffinity(0))
     threads = threads or host.usable_cores()
     first = seat % len(cores)
     pinned = cores[first:] + cores[:first] if threads == len(cores) else []
-    if os.environ.get("X_PIN") == "0":
-        pinned = []
     return CpuKernels(threads, pinned)

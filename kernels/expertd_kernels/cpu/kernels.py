@@ -67,7 +67,7 @@ class Table:
 
 
 class CpuKernels:
-    """`cores`, if given, are the caller's core and then those that the helper threads are pinned to."""
+    """With `cores`, the calling thread is pinned to the first, and the helper threads to the others."""
 
     device = "cpu"
 

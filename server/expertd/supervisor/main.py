@@ -59,7 +59,7 @@ def main(options: ServeOptions) -> None:
         stack.callback(stop, [router])  # before the others, so that open streams hear why they end
         workers = [
             Child("a worker", command("worker", {"join": listen.dialable(), "seat": seat, **options.worker}))
-            for seat in range(1, options.workers + 1)
+            for seat in range(options.workers)
         ]
         essential = [router, *others]
         others += workers

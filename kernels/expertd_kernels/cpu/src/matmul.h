@@ -13,7 +13,7 @@ namespace {
 constexpr int kStep = 2 * kLanes;        // columns of x in one turn of the inner loop
 constexpr int kChunk = 16 * kTileCols;   // outputs of a row in one task
 constexpr int kRowsPerTask = 16;         // for work that is linear in the row
-const int kPrefetchBytes = getenv("X_PF") ? atoi(getenv("X_PF")) : 1024;
+constexpr int kPrefetchBytes = 1024;
 
 // A packed row holds each step's even columns, then its odd ones, and is padded with zeros. The
 // spare cache line keeps the rows of a tile out of each other's cache sets.

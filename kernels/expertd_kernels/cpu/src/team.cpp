@@ -13,21 +13,21 @@ namespace {
 
 // How long a helper looks for the next job before it sleeps: enough to bridge the Python between
 // two kernels. It yields meanwhile, since a plain spin would starve the next process in line.
-const auto kLinger = std::chrono::microseconds(getenv("X_LINGER") ? atoi(getenv("X_LINGER")) : 200);
+constexpr auto kLinger = std::chrono::microseconds(200);
 
-void pin(std::thread& thread, int core) {
+void pin(pthread_t thread, int core) {
   cpu_set_t set;
   CPU_ZERO(&set);
   CPU_SET(core, &set);
-  pthread_setaffinity_np(thread.native_handle(), sizeof set, &set);  // A refusal costs only speed.
+  pthread_setaffinity_np(thread, sizeof set, &set);  // A refusal costs only speed.
 }
 
 }  // namespace
 
-Team::Team(int threads, const std::vector<int>& cores) {
+Team::Team(int threads, const std::vector<int>& cores) : callers_core_(cores.empty() ? -1 : cores[0]) {
   for (int i = 1; i < threads; ++i) {
     helpers_.emplace_back([this] { help(); });
-    if (!cores.empty()) pin(helpers_.back(), cores[i % cores.size()]);
+    if (!cores.empty()) pin(helpers_.back().native_handle(), cores[i % cores.size()]);
   }
 }
 
@@ -46,6 +46,8 @@ void Team::run(int64_t tasks, Call call, const void* body) {
     return;
   }
   std::lock_guard job(one_job_);
+  thread_local int own_core = -1;
+  if (callers_core_ >= 0 && own_core != callers_core_) pin(pthread_self(), own_core = callers_core_);
   call_ = call;
   body_ = body;
   tasks_ = tasks;
@@ -75,7 +77,6 @@ void Team::drain() {
 }
 
 void Team::help() {
-  if (getenv("X_BATCH")) { sched_param p{}; pthread_setschedparam(pthread_self(), SCHED_BATCH, &p); }
   const auto wanted = [this] { return unclaimed_ > 0 || closing_; };
   while (!closing_) {
     drain();

@@ -15,7 +15,8 @@ namespace expertd {
 // core: the process that still has work gets the cores that the others have left.
 class Team {
  public:
-  // With `cores`, helper i is pinned to cores[i + 1]; cores[0] is left for the caller.
+  // With `cores`, a thread that calls `each` is pinned to the first, and the helpers to the others.
+  // Left alone, the system wakes a worker on the core of the router that woke it.
   Team(int threads, const std::vector<int>& cores);
   ~Team();
 
@@ -30,6 +31,7 @@ class Team {
   void drain();
   void help();
 
+  const int callers_core_;
   std::vector<std::thread> helpers_;
   std::mutex one_job_, bed_;
   std::condition_variable alarm_;
