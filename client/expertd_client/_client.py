@@ -23,8 +23,12 @@ class Client:
         self, url: str | None = None, *, timeout: float = 600.0, transport: httpx.BaseTransport | None = None
     ) -> None:
         url = url or os.environ.get("EXPERTD_URL") or "http://127.0.0.1:8000"
+        try:
+            base = httpx.URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
+        except httpx.InvalidURL as error:
+            raise ValueError(f"{url!r} is not a URL: {error}") from None
         self._http = httpx.Client(
-            base_url=(url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"),
+            base_url=base,
             timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
             transport=transport,
         )

@@ -20,6 +20,9 @@ class StatusError(ExpertdError):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.status, self.param, self.code)
+
 
 class RequestError(StatusError):
     """The request is at fault. `param` names the field."""

@@ -12,13 +12,20 @@ class Stream(Iterator[Completion]):
     """An answer's chunks. Closing it, or dropping it, frees the connection and stops the generation."""
 
     def __init__(self, response: httpx.Response) -> None:
-        self._response, self._chunks = response, _chunks(response)
+        self._response, self._chunks, self._closed = response, _chunks(response), False
 
     def __next__(self) -> Completion:
-        return next(self._chunks)
+        try:
+            if not self._closed:
+                return next(self._chunks)
+        except _errors.TransportError:
+            if not self._closed:
+                raise
+        raise StopIteration
 
     def close(self) -> None:
-        self._chunks.close()
+        """Any thread may call it. A reader then sees the stream end."""
+        self._closed = True
         self._response.close()
 
     def __enter__(self) -> Self:

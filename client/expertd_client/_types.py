@@ -51,8 +51,8 @@ class Completion(BaseModel):
 
     @property
     def text(self) -> str:
-        """The first choice's."""
-        return self.choices[0].text if self.choices else ""
+        """That of the choice with index 0."""
+        return "".join(choice.text for choice in self.choices if choice.index == 0)
 
 
 class Model(BaseModel):

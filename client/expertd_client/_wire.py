@@ -17,12 +17,22 @@ def chat_body(messages: Messages, options: Options) -> Json:
     listed = (
         [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
     )
-    top = options.get("logprobs")
-    return {**options, "messages": listed, "logprobs": top is not None, "top_logprobs": top and int(top)}
+    top = _best_count(options)
+    return {**options, "messages": listed, "logprobs": top is not None, "top_logprobs": top}
 
 
 def completion_body(prompt: Prompt, echo: bool, options: Options) -> Json:
-    return {**options, "prompt": prompt, "echo": echo}
+    return {**options, "prompt": prompt, "echo": echo, "logprobs": _best_count(options)}
+
+
+def _best_count(options: Options) -> int | None:
+    """Also refuses the two spellings of OpenAI's client that mean something else here."""
+    if "stream" in options:
+        raise TypeError("there is no option `stream`; call chat_stream or complete_stream")
+    if "top_logprobs" in options:
+        raise TypeError("there is no option `top_logprobs`; give the number as `logprobs`")
+    count = options.get("logprobs")
+    return None if count is False else 0 if count is True else count
 
 
 def completion(body: Json) -> Completion:

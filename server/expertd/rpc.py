@@ -1,5 +1,7 @@
 """gRPC servers and channels, set up the same way in every process."""
 
+import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,6 +12,7 @@ from expertd.addresses import Address, bind
 from expertd.errors import ExpertdError
 
 _LARGEST_MESSAGE = 1 << 30
+_REMINDER_SECONDS = 30
 _COMMON = [
     ("grpc.max_send_message_length", _LARGEST_MESSAGE),
     ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
@@ -37,6 +40,18 @@ def reason(error: Exception) -> str:
     """What went wrong, without gRPC's debugging detail."""
     details = getattr(error, "details", None)
     return str(details() if details else error) or type(error).__name__
+
+
+class Waiting:
+    """Says now and then why a router cannot be reached. At first that is normal, since it may be loading."""
+
+    def __init__(self, log: logging.Logger, address: Address) -> None:
+        self._log, self._address, self._next = log, address, 0.0
+
+    def note(self, error: Exception) -> None:
+        if time.monotonic() >= self._next:
+            self._log.info("waiting for the router at %s: %s", self._address, reason(error))
+            self._next = time.monotonic() + _REMINDER_SECONDS
 
 
 class Server:

@@ -12,11 +12,13 @@ from expertd.api.errors import handle_errors
 from expertd.api.router_client import RouterClient
 from expertd.api.schema import ChatBody, CompletionBody
 from expertd.api.status import served_model, status_routes
+from expertd.api.transport import BodyLimit
 
 
 def create_app(router: RouterClient) -> FastAPI:
     app = FastAPI(title="expertd", version=version("expertd"), redoc_url=None)
     handle_errors(app)
+    app.add_middleware(BodyLimit)
     app.include_router(status_routes(router))
 
     # Prompts are tokenised on a thread, so that a long one stalls no stream.

@@ -2,10 +2,10 @@
 
 from expertd.api.envelope import Dialect, Json, finite
 from expertd.api.errors import invalid
-from expertd.api.job import Delta, Job, Prompt
+from expertd.api.job import Delta, Job, Prompt, too_long
 from expertd.api.router_client import Served
 from expertd.api.schema import ChatBody
-from expertd.api.tokenizer import Tokenizer
+from expertd.api.tokenizer import Tokenizer, TooLong
 from expertd_protos import router_pb2
 
 
@@ -15,6 +15,8 @@ def prepare(body: ChatBody, served: Served) -> tuple[Job, Dialect]:
     messages = [{"content": ""} | message.model_dump(exclude_none=True) for message in body.messages]
     try:
         prompt = Prompt(served.tokenizer.encode_chat(messages))
+    except TooLong:
+        raise too_long("messages", served) from None
     except ValueError as error:
         raise invalid("messages", str(error)) from error
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens

@@ -1,11 +1,11 @@
 """/v1/completions"""
 
 from expertd.api.envelope import Dialect, Json, finite
-from expertd.api.job import Delta, Job, Prompt, Token, check_prompt
+from expertd.api.job import Delta, Job, Prompt, Token, check_prompt, too_long
 from expertd.api.router_client import Served
 from expertd.api.schema import CompletionBody
 from expertd.api.text import TextStream
-from expertd.api.tokenizer import Tokenizer
+from expertd.api.tokenizer import Tokenizer, TooLong
 
 
 def prepare(body: CompletionBody, served: Served) -> tuple[Job, Dialect]:
@@ -21,8 +21,11 @@ def prepare(body: CompletionBody, served: Served) -> tuple[Job, Dialect]:
 
 def _prompt(given: str | list[int], served: Served, echo: bool) -> Prompt:
     if isinstance(given, str):
-        tokens, starts = served.tokenizer.encode(given)
-        return Prompt(tokens, given, tuple(starts))
+        try:
+            tokens, starts = served.tokenizer.encode(given)
+        except TooLong:
+            raise too_long("prompt", served) from None
+        return Prompt(tokens, given, tuple(starts)) if echo else Prompt(tokens)
     if not echo:
         return Prompt(given)
     check_prompt(given, served, "prompt")

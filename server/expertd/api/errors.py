@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
+from expertd.api.schema import GenerationBody
 from expertd.api.transport import encode
 
 
@@ -54,5 +55,9 @@ def _translate(error: Exception) -> ApiError:
         return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
     if first["type"] == "extra_forbidden":
-        return invalid(param, "this server does not support this parameter", "unsupported_parameter")
+        neutral = " or ".join(encode(value).decode() for value in GenerationBody.neutral.get(param, ()))
+        problem = (
+            f"this server supports only the value {neutral}" if neutral else "this server does not support it"
+        )
+        return invalid(param, problem, "unsupported_parameter")
     return invalid(param, first["msg"].removeprefix("Value error, "))

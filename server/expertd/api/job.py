@@ -105,8 +105,12 @@ def check_prompt(tokens: list[int], served: Served, param: str, *, generates: bo
     if min(tokens) < 0 or max(tokens) >= model.vocab_size:
         raise invalid(param, f"token ids must be from 0 to {model.vocab_size - 1}")
     if len(tokens) + generates > model.max_model_len:
-        problem = f"the maximum context length is {model.max_model_len} tokens, and this has {len(tokens)}"
-        raise invalid(param, problem, "context_length_exceeded")
+        raise too_long(param, served, f"{len(tokens)}{', and its answer needs one more' * generates}")
+
+
+def too_long(param: str, served: Served, count: str = "far more") -> ApiError:
+    problem = f"the maximum context length is {served.model.max_model_len} tokens; the prompt has {count}"
+    return invalid(param, problem, "context_length_exceeded")
 
 
 def _raise_failure(output: router_pb2.Output) -> None:

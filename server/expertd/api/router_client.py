@@ -58,16 +58,15 @@ class RouterClient:
         self._ids = itertools.count(1)
 
     async def stay_connected(self) -> NoReturn:
+        waiting = rpc.Waiting(log, self._address)
         while True:
-            reason = "it closed the connection"
             try:
                 await self._learn_model()
                 await self._receive()
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                     raise ExpertdError(f"{self._address} is not an expertd router") from error
-                reason = rpc.reason(error)
-            log.info("lost the router at %s: %s", self._address, reason)
+                waiting.note(error)
             calls, self._calls, self._commands = self._calls, {}, None
             for id, call in calls.items():
                 lost = router_pb2.Output(
@@ -114,10 +113,12 @@ class RouterClient:
         self._commands.put_nowait(command)
 
     async def _learn_model(self) -> None:
-        model = await self._stub.GetModel(router_pb2.GetModelRequest(), wait_for_ready=True)
+        model = await self._stub.GetModel(router_pb2.GetModelRequest())
         if self._served is None or self._served.model != model:
             tokenizer = await self._stub.GetTokenizer(router_pb2.GetTokenizerRequest())
-            self._served = Served(model, await asyncio.to_thread(Tokenizer, tokenizer.files))
+            self._served = Served(
+                model, await asyncio.to_thread(Tokenizer, tokenizer.files, model.max_model_len)
+            )
         log.info("serving %s from the router at %s", model.name, self._address)
 
     async def _receive(self) -> None:

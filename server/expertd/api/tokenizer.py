@@ -1,5 +1,6 @@
 """Text to tokens, and each token to its bytes."""
 
+import itertools
 import json
 import re
 import tempfile
@@ -17,10 +18,16 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_SLICE_CHARACTERS = 1 << 16
+
+
+class TooLong(Exception):
+    """A text has far more tokens than the context."""
 
 
 class Tokenizer:
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], context: int) -> None:
+        self._context = context
         self._templates = _load(files)
         self._core = self._templates.backend_tokenizer
         self._core.no_truncation()
@@ -37,6 +44,11 @@ class Tokenizer:
 
     def encode(self, text: str, *, special_tokens: bool = True) -> tuple[list[int], list[int]]:
         """The tokens, and where each starts in the text. It releases the GIL."""
+        if len(text) > _SLICE_CHARACTERS:  # a token takes hundreds of bytes meanwhile, so count them first
+            slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
+            counts = itertools.accumulate(len(self._core.encode_batch_fast([part])[0]) for part in slices)
+            if any(count > 2 * self._context for count in counts):
+                raise TooLong
         (encoding,) = self._core.encode_batch([text], add_special_tokens=special_tokens)
         return encoding.ids, [start for start, _ in encoding.offsets]
 

@@ -1,4 +1,4 @@
-"""Responses that stop their work when the client leaves."""
+"""HTTP below the routes: a limit on bodies, and responses that stop their work when the client leaves."""
 
 import asyncio
 import json
@@ -7,7 +7,10 @@ from contextlib import aclosing
 from typing import Any
 
 from fastapi.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_LARGEST_BODY = 16 << 20
 
 
 def encode(content: Any) -> bytes:
@@ -55,3 +58,21 @@ class Reply(Response):
 async def _until_gone(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+class BodyLimit:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def counted() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > _LARGEST_BODY:
+                raise HTTPException(413, f"The body is larger than {_LARGEST_BODY >> 20} MiB.")
+            return message
+
+        await self._app(scope, counted, send)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from expertd.errors import ExpertdError
@@ -59,7 +60,11 @@ def _download(model: str, revision: str | None, files: list[str], *, progress: b
 
     try:
         with contextlib.nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+            # On a thread, because an interrupted `snapshot_download` waits for its files to finish.
+            download = ThreadPoolExecutor(1).submit(
+                snapshot_download, model, revision=revision, allow_patterns=files
+            )
+            return Path(download.result())
     except errors.GatedRepoError as error:
         raise ExpertdError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -67,4 +72,6 @@ def _download(model: str, revision: str | None, files: list[str], *, progress: b
             f"{model} is neither a folder nor a model on the hub; a private one needs HF_TOKEN"
         ) from error
     except Exception as error:  # the hub's client lets its transports' errors through
-        raise ExpertdError(f"cannot download {model}: {' '.join(str(error).split())}") from error
+        raise ExpertdError(
+            f"{model} is not a folder, and cannot be downloaded: {' '.join(str(error).split())}"
+        ) from error

@@ -15,6 +15,24 @@ _ACTIVATIONS = {activation.value: activation for activation in Activation} | {
     "gelu_new": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
 }
+_POSITIVE = (
+    *(
+        "hidden_size",
+        "intermediate_size",
+        "vocab_size",
+        "head_dim",
+        "num_hidden_layers",
+        "num_attention_heads",
+    ),
+    *(
+        "num_key_value_heads",
+        "max_position_embeddings",
+        "sliding_window",
+        "logits_scaling",
+        "rope_theta",
+        "factor",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +59,11 @@ class ModelSpec:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    family = family_of(folder)
-    config = _read_config(folder)
+    family, config = family_of(folder), _read_config(folder)
+    for name in _POSITIVE:
+        value = config.rope_parameters.get(name, getattr(config, name, None))
+        if value is not None and not (isinstance(value, int | float) and value > 0):
+            raise ExpertdError(f"{name} in config.json must be a positive number, not {value!r}")
     width, heads = config.hidden_size, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or width // heads
     if config.hidden_act not in _ACTIVATIONS:

@@ -29,6 +29,8 @@ def plan_kv(
         raise ExpertdError(
             f"{what} needs {format_size(needed)} of KV cache, but only {format_size(budget)} {source}"
         )
+    if budget > free:
+        raise ExpertdError(f"--kv-memory is {format_size(budget)}, but only {format_size(free)} is free")
     blocks = budget // block_bytes
     # Memory that the user has set aside may all be filled with idle prefixes.
     idle_limit = blocks // 8 if kv_memory is None else blocks
