@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard kernels/expertd_kernels/cpu/src/*)
 
-.PHONY: install serve test lint protos constraints
+.PHONY: install serve test lint kernel-check gpu-check protos constraints
 
 install: .venv/installed
 
@@ -25,6 +25,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/protos.py --check
+
+kernel-check: install
+	$(BIN)/python scripts/compile_kernels.py
+
+gpu-check: install
+	$(BIN)/python scripts/gpu_check.py $(ARGS)
 
 protos: install
 	$(BIN)/python scripts/protos.py

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import models
-from tests.support.servers import Server
+from tests.support.kernels import GPU
+
+if GPU in (None, "cpu"):
+    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile(
     "seeded",
@@ -18,12 +23,17 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a seeded float32 Granite."""
+    from tests.support import models
+
     return models.save(models.build("granitemoe"), tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
     """A server for tests that leave it as they found it."""
+    from tests.support import models
+    from tests.support.servers import Server  # the kernels' tests run where its imports are missing
+
     folder = models.save_scripted(tmp_path_factory.mktemp("scripted"))
     with Server(folder, "--max-batch-tokens=64", "--threads=1") as server:
         yield server.ready()

@@ -4,7 +4,7 @@ Shapes: T tokens, D model width, E experts, k experts a token, R rows sent to a 
 pairs, O an expert's output width, S sequences, V vocabulary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -62,12 +62,21 @@ class ExpertTable(Protocol):
 
     def drop(self, index: int) -> None: ...
 
+    def warm_up(self) -> None:
+        """Compiles whatever a later call could need."""
+
+    def tally(self) -> Host:
+        """`[E, 2]`: the calls and the pairs that each expert has had, of those that the host never saw."""
+
 
 class Share(NamedTuple):
-    """Work for experts: `x[R, D]`, and on the host, int32 `pairs[2, P]`: each pair's row and its expert."""
+    """Work for experts: `x[R, D]`, and int32 `pairs[2, P]` with each pair's row and its expert.
+
+    The pairs are on the host, unless a GPU's `split` had a single worker to deal to.
+    """
 
     x: Array
-    pairs: Host
+    pairs: Array
 
 
 @dataclass(frozen=True)
@@ -118,7 +127,8 @@ class Kernels(Protocol):
 
     def upload(self, values: Host) -> Array: ...
 
-    def download(self, values: Array) -> Host: ...
+    def download(self, values: Array) -> Host:
+        """What is already on the host comes back as it is."""
 
     def matrix(self, weight: Weight) -> Matrix: ...
 
@@ -151,13 +161,18 @@ class Kernels(Protocol):
         Ties go to the lowest id. A row with a NaN score still gets distinct ids, and NaN weights.
         """
 
-    def split(self, x: Array, ids: Array, owners: Host, workers: int) -> tuple[list[Share], Array]:
-        """Each worker's share, given `owners[E]`, and `slots[T, k]` for `combine`. Id -1 is dropped."""
+    def split(
+        self, x: Array, ids: Array, owners: Host, workers: int, on_host: Collection[int] = ()
+    ) -> tuple[list[Share], Array]:
+        """Each worker's share, given `owners[E]`, and `slots[T, k]` for `combine`. Id -1 is dropped.
 
-    def expert_table(self, shape: ExpertShape) -> ExpertTable: ...
+        The workers in `on_host` get rows that `download` need not wait for.
+        """
 
-    def experts(self, share: Share, table: ExpertTable, out: Array | None = None) -> Array:
-        """Each pair's expert applied to its row, `[P, O]`. Expert -1 gives zeros."""
+    def expert_table(self, shape: ExpertShape, format: Format) -> ExpertTable: ...
+
+    def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Array:
+        """Each pair's expert applied to its row, `[P, O]`, and also put in `out`. Expert -1 gives zeros."""
 
     def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int) -> Array:
         """`y[t] = sum over j of weights[t, j] * concatenate(parts)[slots[t, j]]`, in order, skipping -1."""

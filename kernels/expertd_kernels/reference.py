@@ -1,8 +1,9 @@
 """The kernels in plain PyTorch: slow and obvious. Tests compare every fast kernel with these."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -57,6 +58,12 @@ class Table:
     def drop(self, index: int) -> None:
         del self.experts[index]
 
+    def warm_up(self) -> None:
+        """There is nothing to compile."""
+
+    def tally(self) -> Host:
+        return np.zeros((self.shape.experts, 2), np.int64)
+
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
@@ -75,8 +82,8 @@ class ReferenceKernels:
     def upload(self, values: Host) -> Tensor:
         return torch.tensor(values)
 
-    def download(self, values: Tensor) -> Host:
-        return values.numpy()
+    def download(self, values: Tensor | Host) -> Host:
+        return values if isinstance(values, np.ndarray) else values.numpy()
 
     def matrix(self, weight: Weight) -> Dense:
         return Dense.of(weight)
@@ -133,7 +140,9 @@ class ReferenceKernels:
         weights = scores.gather(1, ids).softmax(1).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)
         return x, ids.int(), weights
 
-    def split(self, x: Tensor, ids: Tensor, owners: Host, workers: int) -> tuple[list[Share], Tensor]:
+    def split(
+        self, x: Tensor, ids: Tensor, owners: Host, workers: int, on_host: Collection[int] = ()
+    ) -> tuple[list[Share], Tensor]:
         shares, slots, dealt = [], torch.full_like(ids, -1), 0
         for worker in range(workers):
             mine = (ids >= 0) & (torch.tensor(owners)[ids] == worker)
@@ -143,20 +152,20 @@ class ReferenceKernels:
             dealt += len(rows)
         return shares, slots
 
-    def expert_table(self, shape: ExpertShape) -> Table:
+    def expert_table(self, shape: ExpertShape, format: Format) -> Table:
         return Table(shape)
 
-    def experts(self, share: Share, table: ExpertTable, out: Tensor | None = None) -> Tensor:
+    def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Tensor:
         assert isinstance(table, Table)
         rows, ids = torch.as_tensor(share.pairs)
         activation = ACTIVATIONS[table.shape.activation]
-        out = torch.zeros(len(ids), table.shape.out_width) if out is None else out.zero_()
+        y = torch.zeros(len(ids), table.shape.out_width) if out is None else torch.from_numpy(out).zero_()
         for index in ids[ids >= 0].unique().tolist():
             gate, up, down = table.experts[index]
             x = share.x[rows[ids == index]]
             inner = activation(Dense.of(gate)(x)) * Dense.of(up)(x) if gate else activation(Dense.of(up)(x))
-            out[ids == index] = Dense.of(down)(inner)
-        return out
+            y[ids == index] = Dense.of(down)(inner)
+        return y
 
     def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:
         rows = torch.cat([*parts, torch.zeros(1, width)]).float()  # slot -1 reads the zeros

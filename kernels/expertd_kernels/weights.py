@@ -1,4 +1,4 @@
-"""Weights in host memory, in the format that the checkpoint stores."""
+"""Weights, in the format that the checkpoint stores."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -29,9 +29,12 @@ class Format(StrEnum):
 
 @dataclass(frozen=True)
 class Weight:
-    """A projection: `values[out, in]` of type `format.storage`, and a float32 `bias[out]`."""
+    """A projection: `values[out, in]` of type `format.storage`, and a float32 `bias[out]`.
 
-    values: Host
+    For the Triton kernels, `values` may also be a tensor that is already on their device.
+    """
+
+    values: Any
     format: Format
     bias: Host | None = None
 

@@ -370,6 +370,7 @@ class JoinRequest(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     LOCALITY_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """of the worker's own service"""
     pid: _builtins.int
@@ -377,6 +378,8 @@ class JoinRequest(_message.Message):
     device: _builtins.str
     locality: _builtins.str
     """equal for processes that can share memory"""
+    gpu: _builtins.str
+    """its GPU's UUID, if it has one"""
     @_builtins.property
     def identity(self) -> _model_pb2.Identity: ...
     def __init__(
@@ -388,10 +391,11 @@ class JoinRequest(_message.Message):
         host: _builtins.str = ...,
         device: _builtins.str = ...,
         locality: _builtins.str = ...,
+        gpu: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "host", b"host", "identity", b"identity", "locality", b"locality", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "gpu", b"gpu", "host", b"host", "identity", b"identity", "locality", b"locality", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,19 +1,61 @@
-"""Chooses a process's kernels."""
+"""Sets a process up on its device."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from expertd import host
+from expertd.errors import ExpertdError
+from expertd.gpus import usable_gpus
+from expertd.topology import Layout, Site, arrange
 from expertd_kernels import Kernels
-from expertd_kernels.cpu import CpuKernels
 
 
-def load_kernels(threads: int | None, seat: int = 0) -> Kernels:
-    """By default every process on a host has a thread for each core, since they mostly take turns.
+def arrange_here(asked: Sequence[str], workers: int | None, kernels: str) -> Layout:
+    if kernels == "cpu":
+        if set(asked) - {"cpu"}:
+            raise ExpertdError("--kernels cpu cannot run on a GPU")
+        asked = asked or ["cpu"]
+    gpus = [] if set(asked) == {"cpu"} else usable_gpus()
+    return arrange(gpus, asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
-    `seat` numbers those processes, so that their main threads are pinned to different cores.
-    """
-    cores = sorted(os.sched_getaffinity(0))
-    threads = threads or host.usable_cores()
-    first = seat % len(cores)
-    pinned = cores[first:] + cores[:first] if threads == len(cores) else []
-    return CpuKernels(threads, pinned)
+
+@dataclass(frozen=True)
+class Backend:
+    device: str
+    kernels: str  # auto, cpu or triton
+    threads: int | None
+    seat: int = 0  # numbers a host's processes, so that their main threads are pinned to different cores
+
+    def site(self) -> Site:
+        gpus = [] if self.device == "cpu" else usable_gpus()
+        return Site(host.locality(), next((gpu.uuid for gpu in gpus if gpu.device == self.device), ""))
+
+    def free_memory(self) -> int:
+        if self.device == "cpu":
+            return host.free_memory()
+        import torch
+
+        return int(torch.cuda.mem_get_info(self.device)[0])
+
+    def load(self) -> Kernels:
+        return self._load_cpu() if self.device == "cpu" and self.kernels != "triton" else self._load_triton()
+
+    def _load_cpu(self) -> Kernels:
+        """By default every process on a host has a thread for each core, since they mostly take turns."""
+        from expertd_kernels.cpu import CpuKernels
+
+        cores = sorted(os.sched_getaffinity(0))
+        threads, first = self.threads or host.usable_cores(), self.seat % len(cores)
+        return CpuKernels(threads, cores[first:] + cores[:first] if threads == len(cores) else [])
+
+    def _load_triton(self) -> Kernels:
+        os.environ["TRITON_INTERPRET"] = str(int(self.device == "cpu"))
+        try:
+            from expertd_kernels.triton import TritonKernels
+        except ModuleNotFoundError as error:
+            raise ExpertdError(f"the Triton kernels need the package {error.name}; install it") from error
+        try:
+            return TritonKernels(self.device)
+        except RuntimeError as error:
+            raise ExpertdError(f"cannot use {self.device}: {error}") from error

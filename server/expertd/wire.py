@@ -1,11 +1,13 @@
-"""A model's description as protobuf messages, and back."""
+"""What routers and workers tell each other, as protobuf messages, and back."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, fields
 
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import ExpertLayer, ExpertRegions
+from expertd.stats import WorkerStats
 from expertd_kernels import Activation, Format
-from expertd_protos import model_pb2
+from expertd_protos import model_pb2, worker_pb2
 
 # Raise it when a router and a worker of different versions would misunderstand each other.
 PROTOCOL = 1
@@ -52,3 +54,11 @@ def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
         return ExpertRegions(region(e.gate) if e.HasField("gate") else None, region(e.up), region(e.down))
 
     return [ExpertLayer(Activation(layer.activation), tuple(map(expert, layer.experts))) for layer in layers]
+
+
+def encode_stats(stats: WorkerStats) -> worker_pb2.WorkerStats:
+    return worker_pb2.WorkerStats(**asdict(stats))
+
+
+def decode_stats(stats: worker_pb2.WorkerStats) -> WorkerStats:
+    return WorkerStats(**{field.name: getattr(stats, field.name) for field in fields(WorkerStats)})

@@ -82,3 +82,17 @@ def test_an_unknown_model_or_route_is_a_404(scripted):
     response = scripted.http.post("/v1/completions", json={"prompt": "hi", "model": "other"})
     assert (response.status_code, response.json()["error"]["code"]) == (404, "model_not_found")
     assert scripted.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenised_whole(scripted):
+    front = next(process for process in scripted.process.children() if "api" in process.cmdline())
+    before, text = front.memory_info().rss, "word " * 2_000_000
+    for route, body in [
+        ("completions", {"prompt": text}),
+        ("chat/completions", {"messages": [USER | {"content": text}]}),
+    ]:
+        assert (
+            scripted.http.post(f"/v1/{route}", json=body).json()["error"]["code"] == "context_length_exceeded"
+        )
+    assert front.memory_info().rss - before < 200 << 20
+    assert scripted.http.post("/v1/completions", json={"prompt": text * 2}).status_code == 413

@@ -1,20 +1,13 @@
-import json
-import socket
-
-import httpx
 import psutil
 
-from tests.support.servers import wait_for
+from tests.support.servers import open_request
+from tests.support.waiting import wait_for
 
 
-def open_request(server, number):
+def endless(number):
     """A third have a long prompt, and half are streamed. Each would run for thousands of steps."""
     prompt = [3 + number % 30, 3 + number // 30] + [5] * (2000 if number % 3 == 2 else 1)
-    body = json.dumps({"prompt": prompt, "ignore_eos": True, "temperature": 0, "stream": number % 2 == 0})
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
-    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-    return connection
+    return {"prompt": prompt, "ignore_eos": True, "temperature": 0, "stream": number % 2 == 0}
 
 
 def test_500_clients_leave_while_queued_in_prefill_and_in_decode(scripted):
@@ -25,7 +18,7 @@ def test_500_clients_leave_while_queued_in_prefill_and_in_decode(scripted):
     processes, usage = scripted.process.children(), []
     for first in range(0, 500, 100):
         steps = scripted.router().steps
-        connections = [open_request(scripted, first + n) for n in range(100)]
+        connections = [open_request(scripted, endless(first + n)) for n in range(100)]
         wait_for(lambda: sum(load()[:2]) == 100 and min(load()[0] - 3, load()[1]) > 0)
         for connection in connections:
             connection.close()

@@ -1,13 +1,16 @@
 import json
+import pickle
 import subprocess
 import sys
+import threading
 
 import httpx
 import pytest
 
 import expertd_client
 from expertd_client import Client
-from tests.support.servers import free_port, wait_for
+from tests.support.servers import free_port
+from tests.support.waiting import wait_for
 
 
 def test_chat_and_completion_streamed_and_not(scripted):
@@ -38,6 +41,7 @@ def test_errors(scripted):
         with pytest.raises(expertd_client.RequestError) as caught:
             call("hi", top_p=7)
         assert (caught.value.status, caught.value.param) == (400, "top_p")
+        assert pickle.loads(pickle.dumps(caught.value)).param == "top_p"
     with pytest.raises(expertd_client.TransportError):
         Client(f"127.0.0.1:{free_port()}").cluster()
 
@@ -69,3 +73,23 @@ def test_a_stream_that_is_cut_short_raises():
 def test_importing_it_loads_nothing_heavy():
     code = "import sys, expertd_client; assert not {'torch', 'numpy', 'grpc', 'expertd'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_stream_can_be_closed_from_another_thread(scripted):
+    stream = scripted.sdk.complete_stream("hi", ignore_eos=True, temperature=0, n=16)
+    threading.Timer(0.1, stream.close).start()
+    assert not any(choice.finish_reason for chunk in stream for choice in chunk.choices)
+    wait_for(lambda: scripted.router().running == 0)
+
+
+def test_a_streams_text_is_that_of_the_first_choice(scripted):
+    assert "".join(chunk.text for chunk in scripted.sdk.chat_stream("<turn>", temperature=0, n=2)) == "over"
+
+
+def test_habits_from_openais_client_work_or_are_explained(scripted):
+    for call in (scripted.sdk.chat, scripted.sdk.complete):
+        assert call("hi", max_tokens=1, logprobs=False).choices[0].logprobs is None
+        assert len(call("hi", max_tokens=1, logprobs=True).choices[0].logprobs) == 1
+        for option in ("stream", "top_logprobs"):
+            with pytest.raises(TypeError, match=option):
+                call("hi", **{option: 1})

@@ -36,7 +36,7 @@ def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(left=1)]
     core.decoder = decoders.Sequence(steps)
     transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
-    tokenizer = Tokenizer(read_tokenizer_files(tmp_path))
+    tokenizer = Tokenizer(read_tokenizer_files(tmp_path), context=100)
     tokens, _ = tokenizer.encode("ab a🦊\n é")
     stream = TextStream(skip_leading_space=tokenizer.adds_leading_space)
     assert (

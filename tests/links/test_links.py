@@ -13,17 +13,17 @@ from expertd.addresses import Address
 from expertd.errors import Unavailable
 from expertd.links import groups, meeting
 from expertd.links.base import Header, LinkError
-from expertd.links.mailbox import Mailbox
-from expertd.router.member import Member, RemoteControl
+from expertd.router.member import Member
 from expertd.router.members import Members
 from expertd.router.pool import Pool
+from expertd.router.remote import RemoteControl
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
 from expertd_kernels import Share
 from expertd_protos import worker_pb2_grpc
 from tests.support.engines import Parts
 from tests.support.kernels import floats
-from tests.support.servers import wait_for
+from tests.support.waiting import wait_for
 
 X = floats(np.random.default_rng(0), 9000, 60)
 ONE_PAIR = Share(X[:1], np.int32([[0], [0]]))
@@ -44,8 +44,8 @@ def connect(request, parts):
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(worker, "127.0.0.1", print), server.grpc)
         server.grpc.start()
         stack.callback(server.stop)
-        control, mailbox = RemoteControl(stack.enter_context(rpc.channel(server.address))), Mailbox()
-        mailbox.receive(control.stub.OpenLink(mailbox.outgoing()))
+        control = RemoteControl(stack.enter_context(rpc.channel(server.address)))
+        mailbox = control.open_mailbox()
         stack.callback(mailbox.close, "the test is over")
         link = meeting.connect(request.param, mailbox, parts.pool, "127.0.0.1")
         return Member("worker", 0, "", "cpu", link, control, mailbox)

@@ -103,3 +103,10 @@ def test_cancelling_takes_effect_at_the_next_step(parts):
     assert parts.workers[0].stats().rows - rows == 2 * 3
     assert engine.scheduler.blocks.used == 0
     assert staying.outputs.get_nowait()[0].finish is Finish.LENGTH
+
+
+def test_a_request_that_meets_nan_leaves_no_prefix_behind(tmp_path):
+    engine = Parts(models.save_scripted(tmp_path)).engine(step_tokens=32)
+    ((failed,),) = generate(engine, [Request([5] * 20 + [models.POISON] + [5] * 20, max_tokens=1)])
+    ((healthy,),) = generate(engine, [Request([5] * 20, max_tokens=1)])
+    assert (failed.finish, healthy.finish, healthy.cached_tokens) == (Finish.FAILED, Finish.LENGTH, 0)

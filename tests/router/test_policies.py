@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from expertd.errors import ExpertdError
-from expertd.router.admission import choose_link
 from expertd.router.blocks import Blocks
 from expertd.router.budget import plan_kv
 from expertd.router.placement import place, placed_on
@@ -78,6 +77,7 @@ def test_the_context_follows_the_kv_budget():
     [
         (None, 200_000, "context is 131072"),
         (1, None, "one block"),
+        (5 * GIB, None, "only 4.0 GiB is free"),
         (GIB, 20_000, "--kv-memory"),
         (None, 99_000, "free"),
     ],
@@ -85,13 +85,3 @@ def test_the_context_follows_the_kv_budget():
 def test_a_budget_that_cannot_work_is_refused(kv_memory, length, message):
     with pytest.raises(ExpertdError, match=message):
         plan_kv(BLOCK, 131072, 4 * GIB, kv_memory, length)
-
-
-def test_the_link_follows_the_workers_host():
-    assert [choose_link("auto", True), choose_link("auto", False), choose_link("gloo", True)] == [
-        "shm",
-        "gloo",
-        "gloo",
-    ]
-    with pytest.raises(ExpertdError, match="--link auto"):
-        choose_link("shm", False)

@@ -17,13 +17,13 @@ from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
 from expertd.worker.worker import Worker
 from expertd_kernels import BLOCK_TOKENS, Batch
-from expertd_kernels.cpu import CpuKernels
-from tests.support.servers import wait_for
+from tests.support.kernels import cpu_kernels
+from tests.support.waiting import wait_for
 
 
 class Parts:
     def __init__(self, folder, kernels=None, workers=1):
-        self.kernels = kernels or CpuKernels(threads=3)
+        self.kernels = kernels or cpu_kernels()
         self.spec, self.checkpoint = read_spec(folder), Checkpoint(folder)
         tensors = find_tensors(self.spec, self.checkpoint)
         self.layers = [layer.experts for layer in tensors.layers]
@@ -48,8 +48,8 @@ class Parts:
         hidden = self.decoder.forward(tokens, batch, self.decoder.new_caches(blocks), self.pool)
         return self.kernels.download(self.decoder.logits(hidden))
 
-    def engine(self, blocks=256, step_tokens=512):
-        scheduler = Scheduler(Blocks(blocks, blocks), step_tokens, 64)
+    def engine(self, blocks=256, step_tokens=512, running=64):
+        scheduler = Scheduler(Blocks(blocks, blocks), step_tokens, running)
         return Engine(scheduler, Runner(self.decoder, self.pool, blocks))
 
 

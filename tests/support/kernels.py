@@ -1,13 +1,66 @@
 """Inputs for the kernels, and ways to run one on any implementation."""
 
+import inspect
+import os
+
 import numpy as np
 import torch
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 
 from expertd_kernels import BLOCK_TOKENS, Batch, Expert, Share, Weight
 from expertd_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# `make gpu-check` names a GPU here. Its host may have no build of the CPU kernels.
+GPU = os.environ.get("EXPERTD_TEST_DEVICE")
+
+
+def triton_kernels():
+    from expertd_kernels.triton import TritonKernels
+
+    return TritonKernels(GPU or "cpu")
+
+
+def cpu_kernels(build=None):
+    from expertd_kernels.cpu import CpuKernels
+
+    return CpuKernels(threads=3, build=build)
+
+
+def implementations():
+    """Each one's name, and how to make it."""
+    if GPU:
+        return {"triton": triton_kernels}
+    from expertd_kernels.cpu import builds
+
+    return {build: lambda build=build: cpu_kernels(build) for build in builds()} | {"triton": triton_kernels}
+
+
+def is_triton(kernels):
+    return type(kernels).__name__ == "TritonKernels"
+
+
+def for_all(*strategies):
+    """Hypothesis's `given`, with fewer examples for Triton: each is interpreted, or compiled anew."""
+
+    def decorate(test):
+        def run(**fixtures):
+            @seed(test.__name__ + str(fixtures.get("activation")))
+            @settings(max_examples=8 if is_triton(fixtures["kernels"]) else 40)
+            @given(st.tuples(*strategies))
+            def check(drawn):
+                test(*fixtures.values(), *drawn)
+
+            check()
+
+        run.__signature__ = inspect.Signature(
+            list(inspect.signature(test).parameters.values())[: -len(strategies)]
+        )
+        return run
+
+    return decorate
 
 
 def floats(rng, *shape):
@@ -30,7 +83,7 @@ def experts(rng, shape, dtype=torch.float32, bias=False):
 
 
 def table_of(kernels, shape, weights):
-    table = kernels.expert_table(shape)
+    table = kernels.expert_table(shape, weights[0].up.format)
     for index, expert in enumerate(weights):
         table.put(index, expert)
     return table

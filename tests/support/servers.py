@@ -1,13 +1,13 @@
 """Real `expertd` processes, on loopback."""
 
 import contextlib
+import json
 import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import httpx
@@ -15,22 +15,23 @@ import openai
 import psutil
 
 import expertd_client
+from tests.support.waiting import wait_for
 
 EXPERTD = str(Path(sys.executable).parent / "expertd")
-
-
-def wait_for(condition, seconds=60):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
-    return value
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def open_request(server, body):
+    """A socket that has sent a text completion, and reads nothing."""
+    content = json.dumps(body)
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+    connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+    return connection
 
 
 def alive(processes):

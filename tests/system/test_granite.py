@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from expertd.models import hub
-from tests.support.servers import Server
+from tests.support.servers import Server, open_request
+from tests.support.waiting import wait_for
 
 REFERENCE = json.loads((Path(__file__).parent.parent / "data/granite-reference.json").read_text())
 MODEL, CASES = REFERENCE["model"], REFERENCE["cases"]
@@ -78,3 +79,10 @@ def test_memory_stays_within_the_checkpoint_and_1_5_gib(granite, checkpoint_byte
     print(f"PSS beyond the checkpoint: {(sum(held.values()) - checkpoint_bytes) / 2**20:.0f} MiB")
     assert sum(held.values()) <= checkpoint_bytes + 1.5 * 2**30
     assert held[granite.router().pid] < 2**30  # the experts are 2.25 GiB
+
+
+def test_a_prefill_stops_within_two_steps_of_a_disconnect(granite):
+    with open_request(granite, {"prompt": list(range(1000, 5000))}):  # eight steps
+        steps = wait_for(lambda: (router := granite.router()).running and router).steps
+    wait_for(lambda: granite.router().kv_blocks_used == 0)
+    assert granite.router().steps - steps <= 2

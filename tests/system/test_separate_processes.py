@@ -15,7 +15,8 @@ from expertd.addresses import Address
 from expertd_client import Client
 from expertd_protos import router_pb2, router_pb2_grpc
 from tests.support import models
-from tests.support.servers import Command, free_port, wait_for
+from tests.support.servers import Command, free_port
+from tests.support.waiting import wait_for
 
 
 class Cluster:

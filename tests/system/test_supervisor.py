@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 import expertd_client
-from tests.support.servers import Command, Server, alive, free_port, wait_for
+from tests.support.servers import Command, Server, alive, free_port
+from tests.support.waiting import wait_for
 
 ENDLESS = {"ignore_eos": True, "temperature": 0, "n": 16}
 

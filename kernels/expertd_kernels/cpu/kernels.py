@@ -1,6 +1,6 @@
 """Packs inputs and allocates outputs for the C++ extension, which checks them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -64,6 +64,12 @@ class Table:
 
     def drop(self, index: int) -> None:
         self.native.drop(index)
+
+    def warm_up(self) -> None:
+        """There is nothing to compile."""
+
+    def tally(self) -> Host:
+        return np.zeros((self.shape.experts, 2), np.int64)
 
 
 class CpuKernels:
@@ -135,7 +141,9 @@ class CpuKernels:
         self._cpu.gate(_floats(hidden), weight, norm.weight, norm.eps, x, ids, weights)
         return x, ids, weights
 
-    def split(self, x: Array, ids: Array, owners: Host, workers: int) -> tuple[list[Share], Host]:
+    def split(
+        self, x: Array, ids: Array, owners: Host, workers: int, on_host: Collection[int] = ()
+    ) -> tuple[list[Share], Host]:
         tokens, top_k = ids.shape
         rows = np.empty((tokens * min(top_k, workers), x.shape[1]), F32)
         pairs, slots = np.empty(2 * tokens * top_k, I32), np.empty((tokens, top_k), I32)
@@ -145,7 +153,7 @@ class CpuKernels:
             row, pair = row + sent, pair + 2 * count
         return shares, slots
 
-    def expert_table(self, shape: ExpertShape) -> Table:
+    def expert_table(self, shape: ExpertShape, format: Format) -> Table:
         return Table(shape)
 
     def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Host:

@@ -9,12 +9,20 @@ import typer
 
 from expertd.addresses import Address
 from expertd.sizes import parse_size
+from expertd.topology import parse_device
 
 
 class LinkChoice(StrEnum):
     AUTO = "auto"
     SHM = "shm"
     GLOO = "gloo"
+    NCCL = "nccl"
+
+
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    TRITON = "triton"
 
 
 class LogLevel(StrEnum):
@@ -68,9 +76,36 @@ Listen = Annotated[str, _address("listen", "Where the router takes front ends an
 Join = Annotated[str, _address("join", "The router to work for.")]
 Router = Annotated[str, _address("router", "The router to serve.")]
 Workers = Annotated[
-    int, _option("workers", "Worker processes; with 0, the router's process holds the experts.", min=0)
+    int | None,
+    _option(
+        "workers",
+        "Worker processes. Default: one for each GPU but the router's, or two on a CPU host.",
+        min=0,
+    ),
 ]
-Link = Annotated[LinkChoice, _option("link", "How rows reach workers; auto is shm on one host, else gloo.")]
+AwaitedWorkers = Annotated[
+    int | None,
+    _option("workers", "Workers that must join before it serves. Default: 0 on a GPU, else 1.", min=0),
+]
+Link = Annotated[
+    LinkChoice,
+    _option("link", "How rows reach workers; auto is nccl between GPUs, shm on one host, else gloo."),
+]
+Devices = Annotated[
+    str | None,
+    _option(
+        "devices",
+        "The router's device, then each worker's, as in 1,0,cpu. Default: every GPU, the fastest first.",
+        lambda text: ",".join(map(parse_device, text.split(","))),
+        metavar="LIST",
+    ),
+]
+Device = Annotated[
+    str | None, _option("device", "cpu or cuda:N. Default: the fastest GPU.", parse_device, metavar="DEVICE")
+]
+Kernels = Annotated[
+    KernelChoice, _option("kernels", "auto follows the device. On a CPU, triton is interpreted, and slow.")
+]
 MaxModelLen = Annotated[
     int | None,
     _option(

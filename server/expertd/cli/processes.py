@@ -1,17 +1,23 @@
 """The commands that run a server, or one of its processes."""
 
 import socket
+from typing import TYPE_CHECKING
 
 from expertd import process
 from expertd.addresses import Address, bind
 from expertd.cli import options as o
+
+if TYPE_CHECKING:
+    from expertd.backends import Backend
 
 
 def serve(
     model: o.Model,
     host: o.Host = "127.0.0.1",
     port: o.Port = 8000,
-    workers: o.Workers = 2,
+    workers: o.Workers = None,
+    devices: o.Devices = None,
+    kernels: o.Kernels = o.KernelChoice.AUTO,
     link: o.Link = o.LinkChoice.AUTO,
     listen: o.Listen = "127.0.0.1:0",
     max_model_len: o.MaxModelLen = None,
@@ -23,9 +29,11 @@ def serve(
     """Serve a model: start a front end, a router and workers on this host."""
 
     def run() -> None:
+        from expertd.backends import arrange_here
         from expertd.supervisor.main import ServeOptions, main
 
-        worker = {"threads": threads}
+        layout = arrange_here(devices.split(",") if devices else [], workers, kernels)
+        worker = {"threads": threads, "kernels": kernels}
         router = {
             "link": link,
             "max_model_len": max_model_len,
@@ -34,7 +42,7 @@ def serve(
             **worker,
         }
         common = {"log_level": log_level}
-        main(ServeOptions(model, Address(host, port), Address.parse(listen), workers, common, router, worker))
+        main(ServeOptions(model, Address(host, port), Address.parse(listen), layout, common, router, worker))
 
     process.run(run, log_level)
 
@@ -42,7 +50,9 @@ def serve(
 def router(
     model: o.Model,
     listen: o.Listen,
-    workers: o.Workers = 1,
+    workers: o.AwaitedWorkers = None,
+    device: o.Device = None,
+    kernels: o.Kernels = o.KernelChoice.AUTO,
     link: o.Link = o.LinkChoice.AUTO,
     model_path: o.ModelPath = None,
     max_model_len: o.MaxModelLen = None,
@@ -57,16 +67,17 @@ def router(
         from expertd.router.main import RouterOptions, main
         from expertd.worker.worker import Worker
 
+        backend = _backend(device, kernels, threads)
         options = RouterOptions(
             model=model,
             model_path=model_path,
             listen=Address.parse(listen),
-            workers=workers,
+            workers=int(backend.device == "cpu") if workers is None else workers,
             link=link.value,
             max_model_len=max_model_len,
             kv_memory=kv_memory,
             max_batch_tokens=max_batch_tokens,
-            threads=threads,
+            backend=backend,
         )
         main(options, Worker)
 
@@ -75,6 +86,8 @@ def router(
 
 def worker(
     join: o.Join,
+    device: o.Device = None,
+    kernels: o.Kernels = o.KernelChoice.AUTO,
     model_path: o.ModelPath = None,
     threads: o.Threads = None,
     log_level: o.Logging = o.LogLevel.INFO,
@@ -85,7 +98,7 @@ def worker(
     def run() -> None:
         from expertd.worker.main import WorkerOptions, main
 
-        main(WorkerOptions(Address.parse(join), model_path, threads, seat))
+        main(WorkerOptions(Address.parse(join), model_path, _backend(device, kernels, threads, seat)))
 
     process.run(run, log_level)
 
@@ -106,3 +119,9 @@ def api(
         main(listener, Address.parse(router))
 
     process.run(run, log_level)
+
+
+def _backend(device: str | None, kernels: str, threads: int | None, seat: int = 0) -> "Backend":
+    from expertd.backends import Backend, arrange_here
+
+    return Backend(arrange_here([device] if device else [], None, kernels).router, kernels, threads, seat)

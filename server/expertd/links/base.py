@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
-from expertd_kernels import Array, ExpertShape, Kernels, Share
+from expertd_kernels import Array, ExpertShape, Host, Kernels, Share
 
 VERSION = 1
 _LAYOUT = struct.Struct("<IQQIII")
@@ -21,6 +21,8 @@ class Link(Protocol):
     """The router's end. Each `post` is followed by one `collect`."""
 
     kind: str
+    on_host: bool  # whether rows pass through the host's memory
+    deferred: bool  # whether a reply may still be on its way to the device when `collect` returns
 
     def post(self, layer: int, share: Share) -> None:
         """Sends the share without waiting for the worker."""
@@ -45,7 +47,7 @@ class Side(Protocol):
 class Computer(Side, Protocol):
     """What a worker's end hands each share to."""
 
-    def compute(self, layer: int, share: Share, out: Array | None = None) -> Array: ...
+    def compute(self, layer: int, share: Share, out: Host | None = None) -> Array: ...
 
 
 class Header(NamedTuple):

@@ -1,24 +1,28 @@
 """The link over torch.distributed.
 
-Headers and pairs travel between the hosts, where both ends need them. Rows travel by `Ends.rows`, which
-is the only part that another backend replaces.
+Headers and pairs travel between the hosts over gloo, since both ends need them there. Rows follow over the
+same group, or from GPU to GPU over NCCL. So a peer's death is seen on the host, in the wait for a header.
 """
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from expertd.links.base import HEADER_BYTES, Computer, Header, LinkError, Side
-from expertd.links.groups import ROUTER, WORKER, GlooPair
+from expertd.links.groups import ROUTER, WORKER, GlooPair, NcclPair, Pair
 from expertd.links.mailbox import Mailbox
 from expertd_kernels import Array, Kernels, Share
 
 
 class _End:
-    def __init__(self, mailbox: Mailbox, rank: int, host: str, kernels: Kernels) -> None:
+    def __init__(self, mailbox: Mailbox, rank: int, kind: str, host: str, kernels: Kernels) -> None:
         self._kernels = kernels
-        self.control = self.rows = GlooPair(mailbox, rank, host)
+        self.control = GlooPair(mailbox, rank, host)
+        self.rows: Pair = self.control
+        mailbox.on_close(self.abort)
+        if kind == "nccl":
+            self.rows = NcclPair(mailbox, rank, host, kernels.device)
+            self.rows.connect(rank)
 
     def send_header(self, header: Header) -> Any:
         return self.control.send(torch.frombuffer(bytearray(header.pack()), dtype=torch.uint8))
@@ -29,34 +33,40 @@ class _End:
         return data.numpy().tobytes()
 
     def send_rows(self, rows: Array) -> Any:
-        return self.rows.send(torch.from_numpy(np.ascontiguousarray(self._kernels.download(rows))))
+        if self.rows is self.control:
+            rows = torch.from_numpy(self._kernels.download(rows))
+        return self.rows.send(rows.contiguous())
 
     def receive_rows(self, count: int, width: int) -> Array:
         rows = torch.empty(count, width, dtype=torch.float32, device=self.rows.device)
         self.rows.finish([self.rows.receive(rows)])
-        return self._kernels.upload(rows.numpy())
+        return self._kernels.upload(rows.numpy()) if self.rows is self.control else rows
 
     def abort(self) -> None:
         self.control.abort()
+        if self.rows is not self.control:
+            self.rows.abort()
 
 
 class DistributedLink:
     def __init__(self, mailbox: Mailbox, epoch: int, side: Side, kind: str, host: str) -> None:
-        self.kind, self._shapes = kind, side.shapes
+        self.kind, self.on_host, self.deferred = kind, kind == "gloo", kind == "nccl"
+        self._kernels, self._shapes = side.kernels, side.shapes
         self._header = Header.before_first(epoch)
         self._control_sends: list[Any] = []
         self._row_sends: list[Any] = []
         try:
-            self._end = _End(mailbox, ROUTER, host, side.kernels)
+            self._end = _End(mailbox, ROUTER, kind, host, side.kernels)
         except RuntimeError as error:
             raise LinkError(str(error)) from error
 
     def post(self, layer: int, share: Share) -> None:
         end, self._header = self._end, self._header.next(layer, share)
+        pairs = torch.from_numpy(self._kernels.download(share.pairs))
         try:
             self._control_sends = [
                 end.send_header(self._header),
-                end.control.send(torch.from_numpy(share.pairs)),
+                end.control.send(pairs),
             ]
             self._row_sends = [end.send_rows(share.x)]
         except RuntimeError as error:
@@ -76,10 +86,9 @@ class DistributedLink:
         self._end.abort()
 
 
-def serve(mailbox: Mailbox, epoch: int, computer: Computer, host: str) -> None:
+def serve(mailbox: Mailbox, epoch: int, computer: Computer, kind: str, host: str) -> None:
     """The worker's end. It ends by raising."""
-    end = _End(mailbox, WORKER, host, computer.kernels)
-    mailbox.on_close(end.abort)
+    end = _End(mailbox, WORKER, kind, host, computer.kernels)
     header = Header.before_first(epoch)
     while True:
         header = header.read_next(end.receive_header(), computer.shapes)

@@ -4,6 +4,9 @@ A dead rank takes down its whole group, and a group cannot admit a newcomer, so 
 """
 
 import contextlib
+import ipaddress
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,6 +20,17 @@ ROUTER, WORKER = 0, 1
 # A wait that times out closes the group for good, even an idle one. Heartbeats decide who is dead.
 _FOR_EVER = timedelta(days=3650)
 _DATA_TAG, _ABORT_TAG = 0, 1
+# By default torch ends a process whose NCCL peer has failed, and polls the store for a request to dump.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
+}
+# A group's destructor joins its watchdog, which may take a minute after a failure. So none is destroyed.
+_nccl_groups: list[Any] = []
 
 
 class MailboxStore(Store):
@@ -39,8 +53,30 @@ class MailboxStore(Store):
             self.get(key)
 
 
-class GlooPair:
-    """Moves host tensors. Failures raise RuntimeError."""
+class Pair(ABC):
+    """One rank of a group. Failures raise RuntimeError."""
+
+    device: torch.device
+    _group: Any
+    _peer: int
+
+    def send(self, tensor: torch.Tensor) -> Any:
+        return self._group.send([tensor], self._peer, _DATA_TAG)
+
+    def receive(self, tensor: torch.Tensor) -> Any:
+        """The message must be no larger than `tensor`, or gloo ends the process."""
+        return self._group.recv([tensor], self._peer, _DATA_TAG)
+
+    @abstractmethod
+    def finish(self, transfers: Sequence[Any]) -> None:
+        """Whatever is done after this sees the transfers complete."""
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+
+class GlooPair(Pair):
+    """Moves host tensors."""
 
     device = torch.device("cpu")
 
@@ -54,13 +90,6 @@ class GlooPair:
         options._timeout = timedelta(seconds=MEETING_SECONDS)
         self._group = group(self._store, rank, 2, options)
 
-    def send(self, tensor: torch.Tensor) -> Any:
-        return self._group.send([tensor], self._peer, _DATA_TAG)
-
-    def receive(self, tensor: torch.Tensor) -> Any:
-        """The message must be no larger than `tensor`, or gloo ends the process."""
-        return self._group.recv([tensor], self._peer, _DATA_TAG)
-
     def finish(self, transfers: Sequence[Any]) -> None:
         for transfer in transfers:
             transfer.wait(_FOR_EVER)
@@ -69,3 +98,40 @@ class GlooPair:
         """The group's own `abort` leaves a waiter blocked. A receive that times out wakes it."""
         with contextlib.suppress(RuntimeError):
             self._group.recv([torch.empty(1)], self._peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
+
+
+class NcclPair(Pair):
+    """Moves device tensors, and never makes the host wait for one.
+
+    torch runs each transfer on the group's own stream. An event makes that wait for the work queued so far,
+    and `finish` makes the current stream wait for the transfer. Only `abort` ends one whose peer has died.
+    """
+
+    def __init__(self, mailbox: Mailbox, rank: int, host: str, device: str) -> None:
+        os.environ.update(_NCCL_SETTINGS)
+        if ipaddress.ip_address(host).is_loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on an outer interface
+        self.device, self._peer = torch.device(device), 1 - rank
+        self._store = MailboxStore(mailbox, "nccl/")
+        group: Any = getattr(torch.distributed, "ProcessGroupNCCL")  # noqa: B009 (a CPU build has none)
+        options = group.Options(is_high_priority_stream=True)
+        options.config.blocking = 0  # a blocking communicator cannot be aborted safely
+        options._timeout = timedelta(seconds=MEETING_SECONDS)
+        self._group = group(self._store, rank, 2, options)
+        _nccl_groups.append(self._group)
+
+    def connect(self, rank: int) -> None:
+        """NCCL connects each direction at its first use, so that is done now and not in a request."""
+        self._group.eager_connect_single_device(self.device)
+        probe = torch.zeros(1, device=self.device)
+        for transfer in (self.send, self.receive) if rank == ROUTER else (self.receive, self.send):
+            self.finish([transfer(probe)])
+        probe.item()
+
+    def finish(self, transfers: Sequence[Any]) -> None:
+        for transfer in transfers:
+            transfer.wait()  # with a timeout, it would block the host
+
+    def abort(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._group.abort()

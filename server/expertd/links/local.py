@@ -7,7 +7,7 @@ from expertd_kernels import Array, Share
 class LocalLink:
     """Computes in `collect`, by when the other workers have their rows."""
 
-    kind = "local"
+    kind, on_host, deferred = "local", False, False
 
     def __init__(self, computer: Computer) -> None:
         self._computer = computer

@@ -1,14 +1,10 @@
-"""Named values passed both ways over the `OpenLink` call, while the two ends make a link."""
+"""Named values passed both ways while the two ends make a link."""
 
 import threading
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
-import grpc
-
-from expertd import rpc
 from expertd.links.base import LinkError
-from expertd_protos.worker_pb2 import Letter
 
 # Long enough for a worker to import torch from a cold disk.
 MEETING_SECONDS = 120.0
@@ -19,13 +15,13 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.reason: str | None = None  # why it closed
-        self._outgoing: SimpleQueue[Letter | None] = SimpleQueue()
+        self._outgoing: SimpleQueue[tuple[str, bytes] | None] = SimpleQueue()
         self._received: dict[str, bytes] = {}
         self._changed = threading.Condition()
         self._callbacks: list[Callable[[], None]] = []
 
     def put(self, key: str, value: bytes) -> None:
-        self._outgoing.put(Letter(key=key, value=value))
+        self._outgoing.put((key, value))
 
     def get(self, key: str) -> bytes:
         """Waits for what the other end has put under `key`."""
@@ -35,23 +31,14 @@ class Mailbox:
                 raise LinkError(self.reason or f"the other end sent no {key} in {MEETING_SECONDS:.0f} s")
             return self._received[key]
 
-    def outgoing(self) -> Iterator[Letter]:
+    def outgoing(self) -> Iterator[tuple[str, bytes]]:
+        """What must be delivered to the other end, until this one closes."""
         return iter(self._outgoing.get, None)
 
-    def receive(self, letters: Iterator[Letter]) -> None:
-        """Takes in the other end's letters on a new thread, and closes when they end."""
-
-        def run() -> None:
-            try:
-                for letter in letters:
-                    with self._changed:
-                        self._received[letter.key] = letter.value
-                        self._changed.notify_all()
-            except grpc.RpcError as error:
-                self.close(rpc.reason(error))
-            self.close("the other end closed the link")
-
-        threading.Thread(target=run, name="mailbox", daemon=True).start()
+    def deliver(self, key: str, value: bytes) -> None:
+        with self._changed:
+            self._received[key] = value
+            self._changed.notify_all()
 
     def on_close(self, callback: Callable[[], None]) -> None:
         with self._changed:

@@ -15,11 +15,11 @@ def connect(kind: str, mailbox: Mailbox, side: Side, host: str) -> Link:
     link: Link
     if kind == "shm":
         link = shm.ShmLink(mailbox, epoch, side)
+        mailbox.on_close(link.abort)
     else:
         from expertd.links.distributed import DistributedLink
 
         link = DistributedLink(mailbox, epoch, side, kind, host)
-    mailbox.on_close(link.abort)
     return link
 
 
@@ -28,9 +28,9 @@ def serve(mailbox: Mailbox, computer: Computer, host: str) -> None:
     kind, epoch = mailbox.get("kind").decode(), int(mailbox.get("epoch"))
     if kind == "shm":
         shm.serve(mailbox, epoch, computer)
-    elif kind == "gloo":
+    elif kind in ("gloo", "nccl"):
         from expertd.links import distributed
 
-        distributed.serve(mailbox, epoch, computer, host)
+        distributed.serve(mailbox, epoch, computer, kind, host)
     else:
         raise LinkError(f"there is no link of kind {kind}")

@@ -49,7 +49,7 @@ def _shut(connection: socket.socket) -> None:
 
 
 class ShmLink:
-    kind = "shm"
+    kind, on_host, deferred = "shm", True, False
 
     def __init__(self, mailbox: Mailbox, epoch: int, side: Side) -> None:
         self._kernels, self._shapes = side.kernels, side.shapes
@@ -111,7 +111,7 @@ def serve(mailbox: Mailbox, epoch: int, computer: Computer) -> None:
             if memory is None or len(memory) < layout.end:
                 raise LinkError(f"{header} does not fit the shared memory")
             x, pairs, out = layout.views(memory, header, shape)
-            computer.compute(header.layer, Share(x, pairs), out)
+            computer.compute(header.layer, Share(computer.kernels.upload(x), pairs), out)
             connection.send(data)
 
 

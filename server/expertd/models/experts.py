@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple, Protocol, TypeAlias
 
 from expertd.models.checkpoint import Region
-from expertd_kernels import Activation, Array, ExpertShape
+from expertd_kernels import Activation, Array, ExpertShape, Format
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
@@ -28,6 +28,10 @@ class ExpertLayer:
     activation: Activation
     experts: tuple[ExpertRegions, ...]
 
+    @property
+    def format(self) -> Format:
+        return self.experts[0].up.format
+
     @cached_property
     def shape(self) -> ExpertShape:
         gate, up, down = self.experts[0]
@@ -43,3 +47,6 @@ class Pending(Protocol):
 class Experts(Protocol):
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
         """Starts the experts `ids[T, k]` on `x[T, D]`. Id -1 means dropped. One call is open at a time."""
+
+    def confirm(self) -> None:
+        """Ends a step. A result on a GPU arrives later than its call returns; this raises if one did not."""

@@ -3,48 +3,41 @@
 import contextlib
 from collections.abc import Iterator
 
-import grpc
-
-from expertd import host, rpc, wire
+from expertd import rpc, wire
 from expertd.addresses import Address, own_host_towards
-from expertd.errors import ExpertdError
+from expertd.errors import ExpertdError, Unavailable
 from expertd.links import meeting
 from expertd.links.base import Side
-from expertd.links.mailbox import Mailbox
-from expertd.router.member import HEARTBEAT_DEADLINE, Member, RemoteControl
+from expertd.router.member import Member
 from expertd.router.members import Members
+from expertd.router.remote import RemoteControl
+from expertd.topology import Site, choose_link
 from expertd_protos import model_pb2, router_pb2
 
 _HEARTBEAT_SECONDS = 0.5
 
 
-def choose_link(asked: str, same_host: bool) -> str:
-    if asked == "auto":
-        return "shm" if same_host else "gloo"
-    if asked == "shm" and not same_host:
-        raise ExpertdError("shm needs one host and one network namespace; start the router with --link auto")
-    return asked
-
-
 class Admission:
-    def __init__(self, members: Members, side: Side, identity: model_pb2.Identity, link: str) -> None:
-        self._members, self._side, self._identity, self._link = members, side, identity, link
+    def __init__(
+        self, members: Members, side: Side, identity: model_pb2.Identity, site: Site, link: str
+    ) -> None:
+        self._members, self._side, self._identity = members, side, identity
+        self._site, self._link = site, link
 
     @contextlib.contextmanager
     def admit(self, request: router_pb2.JoinRequest) -> Iterator[Member]:
         """Raises ExpertdError for a worker that can never join."""
         if difference := wire.difference(self._identity, request.identity):
             raise ExpertdError(difference)
-        kind = choose_link(self._link, request.locality == host.locality())
+        kind = choose_link(self._link, self._site, Site(request.locality, request.gpu))
         try:
             address = Address.parse(request.address)
         except ValueError as error:
             raise ExpertdError(f"the worker's address {error}") from error
-        mailbox = Mailbox()
         with rpc.channel(address) as channel:
+            control = RemoteControl(channel)
+            mailbox = control.open_mailbox()
             try:
-                control = RemoteControl(channel)
-                mailbox.receive(control.stub.OpenLink(mailbox.outgoing()))
                 link = meeting.connect(kind, mailbox, self._side, own_host_towards(address))
                 member = Member(
                     self._members.new_id(), request.pid, request.host, request.device, link, control, mailbox
@@ -60,8 +53,5 @@ def watch(member: Member) -> None:
     while not member.mailbox.wait_closed(_HEARTBEAT_SECONDS):
         try:
             member.refresh()
-        except grpc.RpcError as error:
-            silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-            member.mailbox.close(
-                f"no heartbeat for {HEARTBEAT_DEADLINE:.0f} s" if silent else rpc.reason(error)
-            )
+        except Unavailable as error:
+            member.mailbox.close(str(error))

@@ -49,6 +49,12 @@ class Blocks:
         if key not in self._by_key:
             self._by_key[key], self._key_of[block] = block, key
 
+    def withdraw(self, blocks: list[int]) -> None:
+        """Stops offering blocks that are in use."""
+        for block in blocks:
+            if key := self._key_of.pop(block, None):
+                del self._by_key[key]
+
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # a sequence's end is evicted before its start
             self._users[block] -= 1

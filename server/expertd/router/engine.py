@@ -87,6 +87,7 @@ class Engine:
     def _record(self, chunk: Chunk, result: Result) -> None:
         sequence = chunk.sequence
         if not result.finite:
+            self.scheduler.blocks.withdraw(sequence.blocks)  # on a GPU, NaN spreads back within a tile
             self._fail([sequence], Finish.FAILED, "the model's logits for this request are not finite")
             return
         self.scheduler.record(chunk)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from expertd import host, rpc, wire
+from expertd import rpc, wire
 from expertd.addresses import Address
-from expertd.backends import load_kernels
+from expertd.backends import Backend
 from expertd.links.local import LocalLink
 from expertd.links.mailbox import Mailbox
 from expertd.models import hub
@@ -28,6 +28,8 @@ from expertd.router.pool import Pool
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
 from expertd.router.service import RouterService
+from expertd.router.warmup import warm_up
+from expertd.topology import has_local_worker
 from expertd_kernels import Kernels
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
@@ -47,7 +49,7 @@ class RouterOptions:
     max_model_len: int | None
     kv_memory: int | None
     max_batch_tokens: int
-    threads: int | None
+    backend: Backend
 
 
 def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
@@ -56,17 +58,20 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     spec, checkpoint = read_spec(folder), Checkpoint(folder)
     tensors = find_tensors(spec, checkpoint)
     layers = [layer.experts for layer in tensors.layers]
-    kernels = load_kernels(options.threads)
+    kernels = options.backend.load()
     decoder = Decoder(spec, tensors, checkpoint, kernels)
-    kv = plan_kv(
-        decoder.block_bytes(), spec.context, host.free_memory(), options.kv_memory, options.max_model_len
-    )
+    local = has_local_worker(kernels.device, options.workers)
+    required, free = options.workers + local, options.backend.free_memory()
+    if kernels.device != "cpu":
+        free = max(free - sum(e.nbytes for layer in layers for e in layer.experts) // required, 0)
+    kv = plan_kv(decoder.block_bytes(), spec.context, free, options.kv_memory, options.max_model_len)
+    warm_up(decoder, kv.max_model_len)
 
-    members = Members([layer.shape.experts for layer in layers], max(options.workers, 1), server.set_serving)
+    members = Members([layer.shape.experts for layer in layers], required, server.set_serving)
     pool = Pool(kernels, [layer.shape for layer in layers], members)
     scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, _MOST_RUNNING)
     engine = Engine(scheduler, Runner(decoder, pool, kv.blocks))
-    if options.workers == 0:
+    if local:
         members.add(_local_member(members.new_id(), make_local_worker(checkpoint, layers, kernels)))
 
     model = model_pb2.Model(
@@ -85,7 +90,7 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         device=kernels.device,
         engine=engine,
         members=members,
-        admission=Admission(members, pool, model.identity, options.link),
+        admission=Admission(members, pool, model.identity, options.backend.site(), options.link),
     )
     router_pb2_grpc.add_RouterServicer_to_server(service, server.grpc)
     server.grpc.start()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from expertd import rpc
 from expertd.errors import Unavailable
 from expertd.router.member import Member
 from expertd.router.placement import place, placed_on
@@ -19,6 +18,7 @@ log = logging.getLogger("expertd.router")
 class Plan(NamedTuple):
     members: tuple[Member, ...]
     owners: list[Host]  # for each layer, each expert's index in `members`
+    on_host: frozenset[int]  # the members whose rows pass through the host
 
 
 class Members:
@@ -89,7 +89,8 @@ class Members:
             members = self.present()
             if len(members) < self._required or (self._plan and self._plan.members == members):
                 return
-            plan = Plan(members, place(self._experts, len(members)))
+            on_host = frozenset(index for index, member in enumerate(members) if member.link.on_host)
+            plan = Plan(members, place(self._experts, len(members)), on_host)
             with ThreadPoolExecutor(len(members)) as threads:
                 list(threads.map(lambda index: _load(plan, index), range(len(members))))
             with self._lock:
@@ -113,4 +114,4 @@ def _load(plan: Plan, index: int) -> None:
     try:
         member.control.load(experts)
     except Exception as error:
-        member.mailbox.close(f"it could not load its experts: {rpc.reason(error)}")
+        member.mailbox.close(f"it could not load its experts: {error}")

@@ -1,9 +1,11 @@
-"""Generations and outputs between their protobuf form and the engine's."""
+"""The router's own types as protobuf messages, and back."""
 
 import math
 
+from expertd import wire
 from expertd.models.spec import ModelSpec
 from expertd.router.engine import Output
+from expertd.router.member import Member
 from expertd.router.sequence import Request, Score
 from expertd_protos import router_pb2
 
@@ -54,4 +56,17 @@ def encode_output(output: Output) -> router_pb2.Output:
 def _encode_score(score: Score) -> router_pb2.Score:
     return router_pb2.Score(
         logprob=score.logprob, top_tokens=score.top_tokens, top_logprobs=score.top_logprobs
+    )
+
+
+def encode_member(member: Member) -> router_pb2.WorkerState:
+    return router_pb2.WorkerState(
+        id=member.id,
+        pid=member.pid,
+        host=member.host,
+        device=member.device,
+        link=member.link.kind,
+        state=member.state,
+        experts=member.experts,
+        stats=wire.encode_stats(member.stats),
     )

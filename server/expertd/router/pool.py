@@ -29,7 +29,7 @@ class Call:
                 parts.append(member.link.collect())
             except LinkError as error:
                 _lose(member, error)
-                failure = Unavailable(f"{member.id} was lost ({member.mailbox.reason})")
+                failure = _loss(member)
             except Exception as error:
                 failure = error
         if failure:
@@ -40,19 +40,35 @@ class Call:
 class Pool:
     def __init__(self, kernels: Kernels, shapes: Sequence[ExpertShape], members: Members) -> None:
         self.kernels, self.shapes, self._members = kernels, shapes, members
+        self._unconfirmed: dict[Member, Array] = {}
 
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
-        members, owners = self._members.plan()
-        shares, slots = self.kernels.split(x, ids, owners[layer], len(members))
+        members, owners, on_host = self._members.plan()
+        shares, slots = self.kernels.split(x, ids, owners[layer], len(members), on_host)
         posted = []
         for member, share in zip(members, shares, strict=True):
             if len(share.x):
                 posted.append(member)
+                if member.link.deferred:
+                    self._unconfirmed[member] = weights
                 try:
                     member.link.post(layer, share)
                 except LinkError as error:
                     _lose(member, error)  # which aborts the link, so `result` reports it
         return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width)
+
+    def confirm(self) -> None:
+        """An aborted transfer leaves garbage, but only after its member's mailbox has closed."""
+        unconfirmed, self._unconfirmed = self._unconfirmed, {}
+        if unconfirmed:
+            self.kernels.download(next(iter(unconfirmed.values()))[:1])  # waits for all that is queued
+        for member in unconfirmed:
+            if member.mailbox.reason:
+                raise _loss(member)
+
+
+def _loss(member: Member) -> Unavailable:
+    return Unavailable(f"{member.id} was lost ({member.mailbox.reason})")
 
 
 def _lose(member: Member, error: LinkError) -> None:

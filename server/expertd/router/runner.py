@@ -34,7 +34,10 @@ class Runner:
     def run(self, chunks: list[Chunk]) -> list[Result]:
         starts = np.cumsum([0, *(chunk.end - chunk.start for chunk in chunks)]).tolist()
         tokens = self._ints([token for s, start, end in chunks for token in s.tokens[start:end]])
-        hidden = self._decoder.forward(tokens, self._batch(chunks, starts), self._caches, self._experts)
+        try:
+            hidden = self._decoder.forward(tokens, self._batch(chunks, starts), self._caches, self._experts)
+        finally:
+            self._experts.confirm()
 
         results = [
             Result(self._score_prompt(chunk, hidden, row)) for chunk, row in zip(chunks, starts, strict=False)

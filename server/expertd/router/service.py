@@ -16,7 +16,7 @@ from expertd.models.spec import ModelSpec
 from expertd.router.admission import Admission, watch
 from expertd.router.engine import Client, Engine, Output
 from expertd.router.members import Members
-from expertd.router.messages import decode_generation, encode_output
+from expertd.router.messages import decode_generation, encode_member, encode_output
 from expertd.router.sequence import Finish
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
@@ -58,7 +58,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
             threads = concurrent.futures.ThreadPoolExecutor(len(members))
             concurrent.futures.wait([threads.submit(member.refresh) for member in members], _REFRESH_SECONDS)
             threads.shutdown(wait=False)
-        cluster.workers.extend(member.describe() for member in self.members.present())
+        cluster.workers.extend(map(encode_member, self.members.present()))
         return cluster
 
     def Generate(

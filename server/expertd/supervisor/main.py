@@ -5,6 +5,7 @@ import logging
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -17,6 +18,7 @@ from expertd.errors import ExpertdError
 from expertd.models import hub
 from expertd.supervisor.children import Child, flags, stop
 from expertd.supervisor.progress import loading
+from expertd.topology import Layout
 
 log = logging.getLogger("expertd.serve")
 _POLL_SECONDS = 0.25
@@ -29,7 +31,7 @@ class ServeOptions:
     model: str
     http: Address
     listen: Address
-    workers: int
+    layout: Layout
     common: Mapping[str, object]  # options for every child
     router: Mapping[str, object]
     worker: Mapping[str, object]
@@ -54,12 +56,23 @@ def main(options: ServeOptions) -> None:
         stack.callback(stop, others)
         folder = hub.locate(options.model)
         began = time.monotonic()
-        settings = {"listen": listen, "workers": options.workers, "model_path": folder, **options.router}
+        settings = {
+            "listen": listen,
+            "device": options.layout.router,
+            "workers": len(options.layout.workers),
+            "model_path": folder,
+            **options.router,
+        }
         router = Child("the router", [*command("router", settings), "--", options.model])
         stack.callback(stop, [router])  # before the others, so that open streams hear why they end
         workers = [
-            Child("a worker", command("worker", {"join": listen.dialable(), "seat": seat, **options.worker}))
-            for seat in range(options.workers)
+            Child(
+                "a worker",
+                command(
+                    "worker", {"join": listen.dialable(), "device": device, "seat": seat, **options.worker}
+                ),
+            )
+            for seat, device in enumerate(options.layout.workers)
         ]
         essential = [router, *others]
         others += workers
@@ -108,5 +121,5 @@ def _require_alive(children: Sequence[Child]) -> None:
 
 
 def _pool(cluster: expertd_client.Cluster) -> str:
-    links = " and ".join(sorted({worker.link for worker in cluster.workers}))
-    return f"{len(cluster.workers)} worker{'s' * (len(cluster.workers) != 1)} over {links}"
+    kinds = Counter((worker.device.partition(":")[0], worker.link) for worker in cluster.workers)
+    return ", ".join(f"{n} {device} worker{'s' * (n > 1)} over {link}" for (device, link), n in kinds.items())

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import grpc
 
-from expertd import host, rpc, wire
+from expertd import rpc, wire
 from expertd.addresses import Address, own_host_towards
-from expertd.backends import load_kernels
+from expertd.backends import Backend
 from expertd.errors import ExpertdError
 from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
@@ -20,27 +20,25 @@ from expertd.worker.worker import Worker
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc, worker_pb2_grpc
 
 log = logging.getLogger("expertd.worker")
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
     join: Address
     model_path: Path | None
-    threads: int | None
-    seat: int
+    backend: Backend
 
 
 def main(options: WorkerOptions) -> None:
     router = router_pb2_grpc.RouterStub(rpc.channel(options.join))
+    kernels, site = options.backend.load(), options.backend.site()
     model, layers = _learn_model(router, options.join)
     checkpoint = Checkpoint(_find_folder(model, options.model_path))
     identity = wire.identity(checkpoint)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
         raise ExpertdError(f"cannot join {options.join}: {difference}")
-    worker = Worker(
-        checkpoint, wire.decode_layers(layers.layers), load_kernels(options.threads, options.seat)
-    )
+    worker = Worker(checkpoint, wire.decode_layers(layers.layers), kernels)
 
     fatal: list[ExpertdError] = []
     server = rpc.Server(Address(own_host_towards(options.join), 0), "expertd.v1.Worker")
@@ -55,7 +53,8 @@ def main(options: WorkerOptions) -> None:
         pid=os.getpid(),
         host=socket.gethostname(),
         device=worker.kernels.device,
-        locality=host.locality(),
+        locality=site.locality,
+        gpu=site.gpu,
     )
     try:
         while not fatal:
@@ -68,14 +67,15 @@ def main(options: WorkerOptions) -> None:
 def _learn_model(
     router: router_pb2_grpc.RouterStub, address: Address
 ) -> tuple[model_pb2.Model, router_pb2.ExpertLayers]:
-    log.info("waiting for the router at %s", address)
+    waiting = rpc.Waiting(log, address)
     while True:
         try:
-            model = router.GetModel(router_pb2.GetModelRequest(), wait_for_ready=True)
+            model = router.GetModel(router_pb2.GetModelRequest())
             return model, router.GetExperts(router_pb2.GetExpertsRequest())
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                 raise ExpertdError(f"{address} is not an expertd router") from error
+            waiting.note(error)
             time.sleep(_RETRY_SECONDS)
 
 
@@ -87,7 +87,7 @@ def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:
     if model.revision:
         return hub.locate(model.name, model.revision)
     raise ExpertdError(
-        f"the router's model is in {model.folder}, which is not on this host; pass --model-path"
+        f"the router's folder {model.folder} is missing; restore it, or give `expertd worker` --model-path"
     )
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
+from expertd import wire
 from expertd.errors import ExpertdError
-from expertd.links import meeting
+from expertd.links import letters, meeting
 from expertd.links.mailbox import Mailbox
 from expertd.worker.worker import Worker
 from expertd_protos import worker_pb2, worker_pb2_grpc
@@ -21,9 +22,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self, request_iterator: Iterator[worker_pb2.Letter], context: grpc.ServicerContext
     ) -> Iterator[worker_pb2.Letter]:
         mailbox = Mailbox()
-        mailbox.receive(request_iterator)
+        letters.receive(mailbox, request_iterator)
         threading.Thread(target=self._serve_link, args=(mailbox,), name="link", daemon=True).start()
-        yield from mailbox.outgoing()
+        yield from letters.outgoing(mailbox)
         context.abort(grpc.StatusCode.ABORTED, str(mailbox.reason))
 
     def Load(self, request: worker_pb2.LoadRequest, context: grpc.ServicerContext) -> worker_pb2.LoadReply:
@@ -39,7 +40,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def GetStats(
         self, request: worker_pb2.GetStatsRequest, context: grpc.ServicerContext
     ) -> worker_pb2.WorkerStats:
-        return self._worker.stats()
+        return wire.encode_stats(self._worker.stats())
 
     def _serve_link(self, mailbox: Mailbox) -> None:
         try:

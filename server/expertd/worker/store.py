@@ -13,7 +13,10 @@ class ExpertStore:
     """Equal slots in one slab, filled from the bottom, so that huge pages waste nothing."""
 
     def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels) -> None:
-        self.tables = [kernels.expert_table(layer.shape) for layer in layers]
+        self.tables = [kernels.expert_table(layer.shape, layer.format) for layer in layers]
+        for table in self.tables:
+            table.warm_up()
+        self._copied = kernels.device != "cpu"  # then the slab only stages an expert
         self.slots: dict[ExpertId, int] = {}
         self.resident_bytes = 0
         self._checkpoint, self._layers = checkpoint, layers
@@ -22,10 +25,14 @@ class ExpertStore:
         self._slab = reserve(len(sizes) * self._slot_bytes, huge_pages=True)
         self._free = list(range(len(sizes)))
 
+    @property
+    def complete(self) -> bool:
+        return not self._free
+
     def load(self, key: ExpertId) -> None:
         layer, index = key
         regions = self._layers[layer].experts[index]
-        memory = self._memory(self._free[0])
+        memory = self._memory(0 if self._copied else self._free[0])
 
         def read(region: Region) -> Weight:
             nonlocal memory

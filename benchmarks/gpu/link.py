@@ -1,0 +1,120 @@
+"""A real nccl link between two processes: right results, its round trip, and an abort that we survive."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from timing import DEVICE, REHEARSAL
+
+from expertd.links import meeting
+from expertd.links.base import LinkError
+from expertd.links.mailbox import Mailbox
+from expertd_kernels import Share
+from expertd_kernels.triton import TritonKernels
+from tests.support import models
+from tests.support.engines import Parts
+
+KIND, ROWS, TRIPS = ("gloo", (1, 40), 2) if REHEARSAL else ("nccl", (1, 40, 100_000), 500)
+ONE_GPU = torch.cuda.device_count() < 2
+
+
+def mailbox_over(pipe) -> Mailbox:
+    """The servers carry a mailbox over gRPC, which this host need not have."""
+    mailbox = Mailbox()
+
+    def send() -> None:
+        for letter in mailbox.outgoing():
+            pipe.send(letter)
+
+    def receive() -> None:
+        try:
+            while True:
+                mailbox.deliver(*pipe.recv())
+        except (EOFError, OSError):
+            mailbox.close("the other process ended")
+
+    for carrier in (send, receive):
+        threading.Thread(target=carrier, daemon=True).start()
+    return mailbox
+
+
+def pose_as_host(name: str) -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then uses sockets."""
+    if ONE_GPU:
+        os.environ.update(NCCL_HOSTID=name, NCCL_IB_DISABLE="1")
+
+
+def worker(pipe, folder: Path) -> None:
+    pose_as_host("worker")
+    parts = Parts(folder, TritonKernels(DEVICE if ONE_GPU else "cuda:1"))
+    meeting.serve(mailbox_over(pipe), parts.workers[0], "127.0.0.1")
+
+
+def exercise(parts: Parts, mailbox: Mailbox, pid: int) -> None:
+    link, kernels = meeting.connect(KIND, mailbox, parts.pool, "127.0.0.1"), parts.kernels
+
+    def share(rows: int) -> Share:
+        return Share(torch.randn(rows, 60, device=DEVICE), np.int32([range(rows), np.arange(rows) % 8]))
+
+    def trip(work: Share) -> float:
+        began = time.perf_counter()
+        link.post(0, work)
+        kernels.download(link.collect())
+        return time.perf_counter() - began
+
+    for work in map(share, ROWS):
+        link.post(0, work)
+        torch.testing.assert_close(link.collect(), parts.workers[0].compute(0, work))
+    work = share(1)
+    median = statistics.median(trip(work) for _ in range(TRIPS))
+    print(f"{KIND} on {'one device' if ONE_GPU else 'two GPUs'}: right results; {median * 1e6:.0f} µs a trip")
+
+    os.kill(pid, signal.SIGSTOP)
+    threading.Timer(1, mailbox.close, ["no heartbeat"]).start()
+    began = time.perf_counter()
+    try:
+        trip(share(ROWS[-1]))
+    except LinkError:
+        kernels.download(parts.workers[0].compute(0, work))
+        print(f"Aborted a frozen link, and computed again {time.perf_counter() - began - 1:.2f} s later")
+    else:
+        raise AssertionError("a frozen worker answered")
+
+
+def main() -> None:
+    pose_as_host("router")
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory() as name:
+        folder = models.save(models.build("granitemoe"), Path(name))
+        child = context.Process(target=worker, args=(theirs, folder))
+        child.start()
+        theirs.close()
+
+        def give_up() -> None:
+            faulthandler.dump_traceback()
+            child.kill()
+            os._exit(1)
+
+        watchdog = threading.Timer(180, give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            exercise(Parts(folder, TritonKernels(DEVICE)), mailbox_over(ours), child.pid)
+        finally:
+            child.kill()
+    sys.stdout.flush()
+    os._exit(0)  # as the servers end: see `expertd.process`
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""Paged attention with grouped-query heads. One kernel serves decode and prefills of any lengths together.
+
+The cache is `[blocks, BLOCK_TOKENS, 2, kv_heads, head_dim]`. A tile's queries are those of one sequence
+and one key-value head, counted token by token, so the heads of a group share each read of the cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from expertd_kernels.interface import BLOCK_TOKENS, Batch, KVCache
+from expertd_kernels.triton import device as gpu
+from expertd_kernels.triton.device import dot
+from expertd_kernels.triton.tiles import attention_tile
+
+_BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
+_VARYING = ["sequences", "longest"]
+
+
+@triton.jit
+def _sequence_of(
+    index: tl.tensor,
+    starts: tl.tensor,
+    sequences: tl.tensor,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    SPARE: tl.constexpr,
+) -> tl.tensor:
+    """The last s for which `starts[s] * GROUP // TILE + s * SPARE` is at most `index`."""
+    low, high = index * 0, sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) * GROUP // TILE + middle * SPARE <= index
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def rotate_and_store(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    blocks: tl.tensor,
+    sequences: tl.tensor,
+    longest: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
+) -> None:
+    """Takes some of one token's heads: queries go to `queries`, keys and values to the cache."""
+    sequence = _sequence_of(tl.program_id(0), starts, sequences, 1, 1, 0)
+    token = tl.program_id(0).to(tl.int64)
+    heads, dims = (
+        (tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE))[:, None],
+        tl.arange(0, PADDED)[None, :],
+    )
+    query_heads = KV_HEADS * GROUP
+    real = (heads < query_heads + 2 * KV_HEADS) & (dims < DIM)
+    turned = (heads < query_heads + KV_HEADS) & (dims < 2 * HALF)
+
+    at = qkv + (token * (query_heads + 2 * KV_HEADS) + heads) * DIM + dims
+    x, partner = (
+        tl.load(at, real, other=0.0),
+        tl.load(at + tl.where(dims < HALF, HALF, -HALF), turned, other=0.0),
+    )
+    angle = token * HALF + dims % HALF
+    x = tl.where(
+        turned, x * tl.load(cos + angle) + tl.where(dims < HALF, -partner, partner) * tl.load(sin + angle), x
+    )
+    if cache.dtype.element_ty == tl.float16:
+        x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
+    x = x.to(cache.dtype.element_ty)
+    tl.store(queries + (token * query_heads + heads) * DIM + dims, x, real & (heads < query_heads))
+
+    position = tl.load(lengths + sequence) - (tl.load(starts + sequence + 1) - token)
+    block = tl.load(blocks + sequence * longest + position // _BLOCK_TOKENS).to(tl.int64)
+    cell = (block * _BLOCK_TOKENS + position % _BLOCK_TOKENS) * 2 * KV_HEADS
+    tl.store(cache + (cell + heads - query_heads) * DIM + dims, x, real & (heads >= query_heads))
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "window"])
+def attend_tiles(
+    queries: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    cache: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    blocks: tl.tensor,
+    sequences: tl.tensor,
+    longest: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """An online softmax over one split of the keys. Each sequence has one spare tile, for its ragged end."""
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    sequence = _sequence_of(tile, starts, sequences, GROUP, QUERIES, 1)
+    start, length = tl.load(starts + sequence), tl.load(lengths + sequence)
+    count = tl.load(starts + sequence + 1) - start
+    first = (tile - (start * GROUP // QUERIES + sequence)) * QUERIES
+    if first >= count * GROUP:
+        return
+    numbers, dims = first + tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+    real = numbers < count * GROUP
+    numbers = tl.minimum(numbers, count * GROUP - 1)
+    rows = ((start + numbers // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + numbers % GROUP
+    own = length - count + numbers // GROUP
+    q = tl.load(queries + rows[:, None] * DIM + dims, dims < DIM, other=0.0)
+
+    oldest, end = tl.maximum(tl.min(own) - window + 1, 0), tl.max(own) + 1
+    span = tl.cdiv(end - oldest, SPLITS * KEYS) * KEYS
+    begin = oldest + split * span
+    end = tl.minimum(end, begin + span)
+    peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    y = tl.zeros((QUERIES, PADDED), tl.float32)
+    for position in range(begin, end, KEYS):
+        positions = position + tl.arange(0, KEYS)
+        stored = positions < end  # beyond it lies what another request left, perhaps NaN
+        block = tl.load(blocks + sequence * longest + positions // _BLOCK_TOKENS, stored, other=0).to(
+            tl.int64
+        )
+        keys = (
+            cache
+            + ((block * _BLOCK_TOKENS + positions % _BLOCK_TOKENS) * 2 * KV_HEADS + kv_head)[:, None] * DIM
+            + dims
+        )
+        k = tl.load(keys, stored[:, None] & (dims < DIM), other=0.0)
+        v = tl.load(keys + KV_HEADS * DIM, stored[:, None] & (dims < DIM), other=0.0)
+        scores = dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32)) * scale
+        age = own[:, None] - positions[None, :]
+        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        peak, total = higher, total * fading + tl.sum(weights, 1)
+        y = dot(weights.to(v.dtype), v, y * fading[:, None])
+
+    total = tl.where(total == 0, 1.0, total)  # a split that this query sees nothing of
+    tl.store(
+        out + (rows[:, None] * SPLITS + split) * DIM + dims, y / total[:, None], real[:, None] & (dims < DIM)
+    )
+    if SPLITS > 1:
+        tl.store(log_totals + rows * SPLITS + split, peak + tl.log(total), real)
+
+
+@triton.jit
+def merge_splits(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    splits = row * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(log_totals + splits)
+    weights = tl.exp(logs - tl.max(logs))
+    y = tl.load(parts + splits[:, None] * DIM + dims[None, :], dims[None, :] < DIM, other=0.0)
+    tl.store(out + row * DIM + dims, tl.sum(y * weights[:, None], 0) / tl.sum(weights), dims < DIM)
+
+
+def attend(qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    kv_heads, dim = cache.shape.kv_heads, cache.shape.head_dim
+    tokens, (sequences, longest) = len(qkv), batch.blocks.shape
+    group, rest = divmod(qkv.shape[1] - 2 * kv_heads * dim, kv_heads * dim)
+    if group < 1 or rest or len(batch.cos) != tokens or not 2 <= 2 * batch.cos.shape[1] <= dim:
+        raise ValueError(f"qkv {tuple(qkv.shape)} and its angles do not fit {cache.shape}")
+    heads, padded = kv_heads * group, max(16, triton.next_power_of_2(dim))
+    indices = (gpu.packed(part, torch.int32) for part in (batch.starts, batch.lengths, batch.blocks))
+    paging = cache.blocks, *indices, sequences, longest, kv_heads, group, dim, padded
+
+    queries = cache.blocks.new_empty(tokens, heads, dim)
+    inputs = (gpu.packed(part, torch.float32) for part in (qkv, batch.cos, batch.sin))
+    grid = tokens, triton.cdiv(heads + 2 * kv_heads, 8)
+    gpu.launch(rotate_and_store, grid, *inputs, queries, *paging, batch.cos.shape[1], 8)
+
+    tile = attention_tile(tokens, sequences, longest * BLOCK_TOKENS, padded * queries.element_size())
+    out = parts = log_totals = qkv.new_empty((tokens, heads * dim), dtype=torch.float32)
+    if tile.splits > 1:
+        parts, log_totals = (
+            out.new_empty(tokens, heads, tile.splits, dim),
+            out.new_empty(tokens, heads, tile.splits),
+        )
+    tiles, window = tokens * group // tile.queries + sequences, min(cache.shape.window or 2**30, 2**30)
+    arguments = parts, log_totals, float(scale), window, *paging, *tile
+    gpu.launch(attend_tiles, (tiles, kv_heads, tile.splits), queries, *arguments, num_stages=2)
+    if tile.splits > 1:
+        gpu.launch(merge_splits, (tokens * heads,), parts, log_totals, out, dim, padded, tile.splits)
+    return out

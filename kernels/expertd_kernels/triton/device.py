@@ -1,0 +1,63 @@
+"""Every crossing between the host and the device: launches, copies and waits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from expertd_kernels.weights import Format, Host
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+_WIDEN_PRODUCTS = tl.constexpr(INTERPRETED)  # the interpreter multiplies bfloat16 wrongly
+DTYPES = {Format.FLOAT32: torch.float32, Format.FLOAT16: torch.float16, Format.BFLOAT16: torch.bfloat16}
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
+    if first.is_cuda and torch.cuda.current_device() != first.device.index:
+        torch.cuda.set_device(first.device)  # Triton uses the thread's device, which starts as 0
+    if all(grid):
+        kernel[grid](first, *arguments, **constants)
+
+
+def to_device(values: Host, device: torch.device) -> Tensor:
+    """Does not wait, and `values` may change as soon as it returns."""
+    staged = torch.empty(
+        values.shape, dtype=getattr(torch, values.dtype.name), pin_memory=device.type == "cuda"
+    )
+    if type(staged) is Tensor:  # a fake one has no memory
+        np.copyto(staged.numpy(), values)
+    return staged.to(device, non_blocking=True)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Host]:
+    """The only place where the host waits for the device, once for all the tensors."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.current_stream(tensors[0].device).synchronize()
+    return [copy.numpy() for copy in copies]
+
+
+def packed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Row-major and aligned to 16 bytes. Triton would compile a kernel anew for another alignment."""
+    values = values.to(dtype).contiguous()
+    return values.clone() if values.storage_offset() * dtype.itemsize % 16 else values
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one block of threads may have."""
+    if device.type != "cuda":
+        return 0
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b` in float32. float32 inputs keep all their bits."""
+    if _WIDEN_PRODUCTS:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")

@@ -1,0 +1,302 @@
+"""The grouped expert FFN, in three launches whatever the number of experts.
+
+Pairs are sorted by expert once. Each program of the two products then takes one tile of one expert's
+pairs, and finds that expert's weights through a table of addresses. Bucket 0 holds the dropped pairs, and
+bucket e + 1 those of expert e.
+"""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from expertd_kernels.interface import Expert, ExpertShape
+from expertd_kernels.triton import device as gpu
+from expertd_kernels.triton.dense import Dense
+from expertd_kernels.triton.device import DTYPES, dot
+from expertd_kernels.triton.tiles import ExpertTile, expert_tile, expert_tiles
+from expertd_kernels.weights import Format, Host
+
+# A bucket's entry in the table: each matrix's address, then its bias's or 0.
+_GATE, _UP, _DOWN, _ENTRY = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4), tl.constexpr(6)
+_TILES_TOGETHER = tl.constexpr(8)  # row tiles that run side by side, and so share weights in the L2 cache
+_SCANNED = 1024
+
+
+@triton.jit(do_not_specialize=["pairs", "keep_tally"], do_not_specialize_on_alignment=["ids"])
+def group_pairs(
+    ids: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    tally: tl.tensor,
+    pairs: tl.tensor,
+    keep_tally: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A stable counting sort, with one program a bucket."""
+    bucket = tl.program_id(0)
+    start = 0
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        start += tl.sum((tl.load(ids + pair, pair < pairs, other=bucket) + 1 < bucket).to(tl.int32))
+    count = 0
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = tl.load(ids + pair, pair < pairs, other=bucket) + 1 == bucket
+        tl.store(order + start + count + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mine)
+        count += tl.sum(mine.to(tl.int32))
+    tl.store(counts + bucket, count)
+    if keep_tally * count > 0:
+        tl.atomic_add(tally + 2 * bucket, 1)
+        tl.atomic_add(tally + 2 * bucket + 1, count)
+
+
+@triton.jit
+def _find_tile(
+    counts: tl.tensor, BUCKETS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, ACROSS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's bucket, its first and last places in the sorted order, and its column tile."""
+    program, per_band = tl.program_id(0), _TILES_TOGETHER * ACROSS
+    top = program // per_band * _TILES_TOGETHER
+    height = tl.minimum(tl.num_programs(0) // ACROSS - top, _TILES_TOGETHER)
+    tile, column = top + program % per_band % height, program % per_band // height
+
+    buckets = tl.arange(0, PADDED)
+    sizes = tl.load(counts + buckets, buckets < BUCKETS, other=0)
+    tiles = tl.cdiv(sizes, ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    bucket = tl.sum(before.to(tl.int32))
+    start = tl.sum(tl.where(before, sizes, 0))
+    first = start + (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+    return bucket, first, start + tl.sum(tl.where(buckets == bucket, sizes, 0)) - 1, column
+
+
+@triton.jit
+def _weights(
+    entry: tl.tensor, like: tl.tensor, columns: tl.tensor, inputs: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Pointers `[inputs, columns]` into a row-major matrix."""
+    matrix = tl.multiple_of(tl.load(entry).to(tl.pointer_type(like.dtype.element_ty)), 16)
+    return matrix + columns[None, :].to(tl.int64) * WIDTH + inputs[:, None]
+
+
+@triton.jit
+def _bias(entry: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    address = tl.load(entry + 1)
+    return tl.load(
+        address.to(tl.pointer_type(tl.float32)) + columns, (columns >= 0) & (address != 0), other=0.0
+    )[None, :]
+
+
+@triton.jit
+def _load(pointers: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers) if WHOLE else tl.load(pointers, inside, other=0.0)
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        y = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u
+        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu":
+        y = tl.where(x < 0, 0.0, x)
+    else:
+        tl.static_assert(ACTIVATION == "relu2")
+        y = tl.where(x < 0, 0.0, x * x)
+    return y
+
+
+@triton.jit(do_not_specialize_on_alignment=["row_of"])
+def experts_up(
+    x: tl.tensor,
+    row_of: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    table: tl.tensor,
+    hidden: tl.tensor,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`hidden = activation(gate x) * up x`, in sorted order. Rows of `x` are gathered as they are read."""
+    bucket, first, last, across = _find_tile(counts, BUCKETS, PADDED, ROWS, (INNER + COLUMNS - 1) // COLUMNS)
+    if (bucket == 0) | (bucket >= BUCKETS):
+        return
+    # Spare rows and columns repeat real ones, so only the last step along the inputs needs a mask.
+    places, columns, inputs = (
+        first + tl.arange(0, ROWS),
+        across * COLUMNS + tl.arange(0, COLUMNS),
+        tl.arange(0, DEPTH),
+    )
+    rows = tl.load(row_of + tl.load(order + tl.minimum(places, last))).to(tl.int64)
+    entry, wrapped = table + bucket * _ENTRY, columns % INNER
+    xs, ups = x + rows[:, None] * WIDTH + inputs[None, :], _weights(entry + _UP, x, wrapped, inputs, WIDTH)
+    up = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if GATED:
+        gates, gate = (
+            _weights(entry + _GATE, x, wrapped, inputs, WIDTH),
+            tl.zeros((ROWS, COLUMNS), tl.float32),
+        )
+    for k in range(0, WIDTH, DEPTH):
+        inside = inputs < WIDTH - k
+        values = _load(xs + k, inside[None, :], WIDTH % DEPTH == 0)
+        up = dot(values, _load(ups + k, inside[:, None], WIDTH % DEPTH == 0), up)
+        if GATED:
+            gate = dot(values, _load(gates + k, inside[:, None], WIDTH % DEPTH == 0), gate)
+    up += _bias(entry + _UP, wrapped)
+    y = (
+        _activate(gate + _bias(entry + _GATE, wrapped), ACTIVATION) * up
+        if GATED
+        else _activate(up, ACTIVATION)
+    )
+    real = (places <= last)[:, None] & (columns < INNER)[None, :]
+    tl.store(
+        hidden + places[:, None].to(tl.int64) * INNER + columns[None, :], y.to(hidden.dtype.element_ty), real
+    )
+
+
+@triton.jit
+def experts_down(
+    hidden: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    INNER: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`out = down hidden`, scattered back to the pairs' own order."""
+    bucket, first, last, across = _find_tile(
+        counts, BUCKETS, PADDED, ROWS, (OUT_WIDTH + COLUMNS - 1) // COLUMNS
+    )
+    if bucket >= BUCKETS:
+        return
+    places, columns, inputs = (
+        first + tl.arange(0, ROWS),
+        across * COLUMNS + tl.arange(0, COLUMNS),
+        tl.arange(0, DEPTH),
+    )
+    entry, wrapped = table + bucket * _ENTRY + _DOWN, columns % OUT_WIDTH
+    xs = hidden + tl.minimum(places, last)[:, None].to(tl.int64) * INNER + inputs[None, :]
+    downs = _weights(entry, hidden, wrapped, inputs, INNER)
+    y = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, tl.where(bucket == 0, 0, INNER), DEPTH):
+        inside = inputs < INNER - k
+        values = _load(xs + k, inside[None, :], INNER % DEPTH == 0)
+        y = dot(values, _load(downs + k, inside[:, None], INNER % DEPTH == 0), y)
+    pairs = tl.load(order + tl.minimum(places, last)).to(tl.int64)
+    real = (places <= last)[:, None] & (columns < OUT_WIDTH)[None, :]
+    tl.store(out + pairs[:, None] * OUT_WIDTH + columns[None, :], y + _bias(entry, wrapped), real)
+
+
+class Table:
+    """The address of each expert's weights. Moving an expert rewrites one entry."""
+
+    def __init__(self, shape: ExpertShape, format: Format, device: torch.device) -> None:
+        self.shape, self._dtype, self._device = shape, DTYPES[format], device
+        self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device))
+        self._held: dict[int, list[Dense | None]] = {}
+        self._entries = np.zeros((shape.experts + 1, _ENTRY.value), np.int64)
+        self._uploaded: Tensor | None = None
+        self._tally = torch.zeros(shape.experts + 1, 2, dtype=torch.int64, device=device)
+
+    def put(self, index: int, expert: Expert) -> None:
+        shape = self.shape
+        sizes = [(shape.inner, shape.width)] * 2 + [(shape.out_width, shape.inner)]
+        expected = sizes if shape.gated else [None, *sizes[1:]]
+        if not 0 <= index < shape.experts or [w and tuple(w.values.shape) for w in expert] != expected:
+            raise ValueError(f"expert {index} does not fit {shape}")
+        if any(w and DTYPES[w.format] != self._dtype for w in expert):
+            raise ValueError(f"on a GPU, all of a layer's experts must be {self._dtype}")
+        held = self._held[index] = [Dense.of(weight, self._device) if weight else None for weight in expert]
+        self._entries[index + 1] = [
+            address for matrix in held for address in (matrix.addresses() if matrix else (0, 0))
+        ]
+        self._uploaded = None
+
+    def drop(self, index: int) -> None:
+        del self._held[index]
+
+    def tally(self) -> Host:
+        return gpu.to_host([self._tally])[0][1:].copy()
+
+    def warm_up(self) -> None:
+        x = torch.zeros(1, self.shape.width, device=self._device)
+        for tile in self._tiles:
+            self._run(x, gpu.to_device(np.array([[0], [-1]], np.int32), self._device), tile, keep_tally=False)
+
+    def run(self, x: Tensor, pairs: Host | Tensor) -> Tensor:
+        """Pairs on the host are checked. Those on the device come from `split`, and need every expert."""
+        if x.shape[1:] != (self.shape.width,) or len(pairs.shape) != 2 or len(pairs) != 2:
+            raise ValueError(f"x {tuple(x.shape)} and pairs {tuple(pairs.shape)} do not fit {self.shape}")
+        tile = expert_tile(self._tiles, pairs.shape[1], max(len(self._held), 1))
+        if isinstance(pairs, Tensor):
+            self._require(set(range(self.shape.experts)) if len(self._held) < self.shape.experts else set())
+            return self._run(x, pairs, tile, keep_tally=True)
+        pairs = pairs.copy()  # it may lie in memory that another process can write
+        if pairs.size and not 0 <= pairs[0].min() <= pairs[0].max() < len(x):
+            raise ValueError(f"a row is outside [0, {len(x)})")
+        self._require(set(pairs[1].tolist()) - {-1})
+        return self._run(x, gpu.to_device(pairs.astype(np.int32), self._device), tile, keep_tally=False)
+
+    def _require(self, experts: set[int]) -> None:
+        if absent := experts - self._held.keys():
+            raise ValueError(f"expert {min(absent)} is not in the table")
+
+    def _run(self, x: Tensor, pairs: Tensor, tile: ExpertTile, *, keep_tally: bool) -> Tensor:
+        shape, count, buckets = self.shape, pairs.shape[1], self.shape.experts + 1
+        out = x.new_empty((count, shape.out_width), dtype=torch.float32)
+        if count == 0:
+            return out
+        if self._uploaded is None:
+            self._uploaded = gpu.to_device(self._entries, self._device)
+        x, (rows, ids) = gpu.packed(x, self._dtype), pairs
+        order, counts, hidden = ids.new_empty(count), ids.new_empty(buckets), x.new_empty(count, shape.inner)
+        gpu.launch(group_pairs, (buckets,), ids, order, counts, self._tally, count, int(keep_tally), _SCANNED)
+
+        tiles = (count + min(buckets, count) * (tile.rows - 1)) // tile.rows  # the most that there can be
+        where = order, counts, self._uploaded
+        tiling = buckets, triton.next_power_of_2(buckets), tile.rows, tile.depth
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        columns = tile.columns // 2 if shape.gated else tile.columns
+        sizes = shape.width, shape.inner, shape.gated, shape.activation.value, columns
+        gpu.launch(
+            experts_up,
+            (tiles * triton.cdiv(shape.inner, columns),),
+            x,
+            rows,
+            *where,
+            hidden,
+            *sizes,
+            *tiling,
+            **options,
+        )
+        grid = (tiles * triton.cdiv(shape.out_width, tile.columns),)
+        gpu.launch(
+            experts_down,
+            grid,
+            hidden,
+            *where,
+            out,
+            shape.inner,
+            shape.out_width,
+            tile.columns,
+            *tiling,
+            **options,
+        )
+        return out

@@ -1,0 +1,101 @@
+"""The `Kernels` interface over torch tensors on one device."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from expertd_kernels.interface import (
+    BLOCK_TOKENS,
+    Batch,
+    ExpertShape,
+    ExpertTable,
+    KVCache,
+    KVShape,
+    Norm,
+    Sampling,
+    Scores,
+    Share,
+)
+from expertd_kernels.triton import attention, routing, sampling
+from expertd_kernels.triton import device as gpu
+from expertd_kernels.triton.dense import Dense, normalize
+from expertd_kernels.triton.experts import Table
+from expertd_kernels.weights import Format, Host, Weight
+
+
+def _kv_dtype(weights: Format) -> torch.dtype:
+    return torch.float32 if weights is Format.FLOAT32 else torch.float16
+
+
+class TritonKernels:
+    """A product's input is rounded to the weights' format. Sums, and all results, are float32."""
+
+    def __init__(self, device: str) -> None:
+        self.device, self._device = device, torch.device(device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+    def upload(self, values: Host) -> Tensor:
+        return gpu.to_device(values, self._device)
+
+    def download(self, values: Tensor | Host) -> Host:
+        return values if isinstance(values, np.ndarray) else gpu.to_host([values])[0]
+
+    def matrix(self, weight: Weight) -> Dense:
+        return Dense.of(weight, self._device)
+
+    def embed(self, table: Dense, tokens: Tensor, scale: float) -> Tensor:
+        return table.values.index_select(0, tokens).float() * scale
+
+    def linear(self, x: Tensor, weight: Dense, norm: Norm | None = None, scale: float = 1.0) -> Tensor:
+        y = weight(normalize(x, norm, weight.values.dtype) if norm else x)
+        return y if scale == 1 else y.mul_(scale)
+
+    def linear_add(self, hidden: Tensor, x: Tensor, weight: Dense, scale: float) -> None:
+        hidden.add_(weight(x), alpha=scale)
+
+    def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
+        hidden.add_(y, alpha=scale)
+
+    def kv_block_bytes(self, shape: KVShape, weights: Format) -> int:
+        return BLOCK_TOKENS * 2 * shape.kv_heads * shape.head_dim * _kv_dtype(weights).itemsize
+
+    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
+        size = blocks, BLOCK_TOKENS, 2, shape.kv_heads, shape.head_dim
+        return KVCache(shape, torch.empty(size, dtype=_kv_dtype(weights), device=self._device))
+
+    def attend(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        return attention.attend(qkv, cache, batch, scale)
+
+    def gate(self, hidden: Tensor, weight: Dense, norm: Norm, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+        x = normalize(hidden, norm, torch.float32)
+        return x, *routing.choose(weight.widened(x), top_k)  # rounding would change which experts win
+
+    def split(
+        self, x: Tensor, ids: Tensor, owners: Host, workers: int, on_host: Collection[int] = ()
+    ) -> tuple[list[Share], Tensor]:
+        x, ids = gpu.packed(x, torch.float32), gpu.packed(ids, torch.int32)
+        if workers == 1 and not on_host:
+            return routing.keep_whole(x, ids, len(owners))
+        return routing.deal(x, ids, owners, workers, on_host)
+
+    def expert_table(self, shape: ExpertShape, format: Format) -> Table:
+        return Table(shape, format, self._device)
+
+    def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Tensor:
+        assert isinstance(table, Table)
+        y = table.run(share.x, share.pairs)
+        if out is not None:
+            out[:] = self.download(y)
+        return y
+
+    def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:
+        return routing.combine(parts, slots, weights, width)
+
+    def sample(self, logits: Tensor, rows: Sequence[Sampling]) -> list[int]:
+        return sampling.sample(logits, rows)
+
+    def score(self, logits: Tensor, tokens: Sequence[int], count: int) -> Scores:
+        return sampling.score(logits, tokens, count)

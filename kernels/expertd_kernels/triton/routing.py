@@ -1,0 +1,149 @@
+"""From a gate's scores to each worker's share, and from their replies back to tokens."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from expertd_kernels.interface import Share
+from expertd_kernels.triton import device as gpu
+from expertd_kernels.weights import Host
+
+_BLOCK = 512
+
+
+@triton.jit
+def choose_experts(
+    scores: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> None:
+    """One token's top-k and their softmax. NaN ranks last, and spoils only the weights."""
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    score = tl.load(scores + token * EXPERTS + experts, experts < EXPERTS, other=0.0)
+    ranked = tl.where(score == score, score, -float("inf"))
+    rank = tl.full((PADDED,), TOP_K, tl.int32)
+    for place in range(TOP_K):
+        left = (rank == TOP_K) & (experts < EXPERTS)
+        best = tl.max(tl.where(left, ranked, -float("inf")))
+        rank = tl.where(experts == tl.min(tl.where(left & (ranked == best), experts, PADDED)), place, rank)
+    chosen = rank < TOP_K
+    mass = tl.where(chosen | (score != score), tl.exp(score - tl.sum(tl.where(rank == 0, score, 0.0))), 0.0)
+    tl.store(ids + token * TOP_K + rank, experts, chosen)
+    tl.store(weights + token * TOP_K + rank, mass / tl.sum(mass), chosen)
+
+
+def choose(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    tokens, experts = scores.shape
+    if not 1 <= top_k <= experts:
+        raise ValueError("top_k must be between 1 and the number of experts")
+    ids, weights = scores.new_empty((tokens, top_k), dtype=torch.int32), scores.new_empty(tokens, top_k)
+    gpu.launch(
+        choose_experts,
+        (tokens,),
+        scores,
+        ids,
+        weights,
+        experts,
+        triton.next_power_of_2(experts),
+        top_k,
+        num_warps=1,
+    )
+    return ids, weights
+
+
+@triton.jit(do_not_specialize=["count"])
+def list_pairs(
+    ids: tl.tensor,
+    pairs: tl.tensor,
+    slots: tl.tensor,
+    count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    expert = tl.load(ids + pair, pair < count, other=-1)
+    kept = (expert >= 0) & (expert < EXPERTS)
+    tl.store(pairs + pair, pair // TOP_K, pair < count)
+    tl.store(pairs + count + pair, tl.where(kept, expert, -1), pair < count)
+    tl.store(slots + pair, tl.where(kept, pair, -1), pair < count)
+
+
+def keep_whole(x: Tensor, ids: Tensor, experts: int) -> tuple[list[Share], Tensor]:
+    """The one share of a single worker. Nothing leaves the device, so an id out of range is just dropped."""
+    count = ids.numel()
+    pairs, slots = ids.new_empty(2, count), torch.empty_like(ids)
+    gpu.launch(
+        list_pairs, (triton.cdiv(count, _BLOCK),), ids, pairs, slots, count, experts, ids.shape[1], _BLOCK
+    )
+    return [Share(x, pairs)], slots
+
+
+def deal(
+    x: Tensor, ids: Tensor, owners: Host, workers: int, on_host: Collection[int]
+) -> tuple[list[Share], Tensor]:
+    """The sizes of the shares must reach the host in any case, so the pairs are dealt out there."""
+    experts, *host_x = gpu.to_host([ids, x] if on_host else [ids])
+    experts = experts.ravel()
+    if experts.size and not -1 <= experts.min() <= experts.max() < len(owners):
+        raise ValueError(f"an expert is outside [-1, {len(owners)})")
+    kept = np.flatnonzero(experts >= 0)
+    order = kept[np.argsort(owners[experts[kept]], kind="stable")]
+    worker, token = owners[experts[order]], order // ids.shape[1]
+    opens_row = np.diff(worker * np.int64(len(x)) + token, prepend=-1) != 0
+    row, tokens = opens_row.cumsum() - 1, token[opens_row]
+    slots = np.full(experts.size, -1)
+    slots[order] = np.arange(len(order))
+
+    indices = gpu.to_device(np.concatenate([slots, tokens]).astype(np.int32), x.device)
+    rows = x.index_select(0, indices[slots.size :])
+    pair_ends, row_ends = (
+        w.searchsorted(np.arange(workers + 1)).tolist() for w in (worker, worker[opens_row])
+    )
+    shares = []
+    for w in range(workers):
+        own_pairs, own_rows = slice(*pair_ends[w : w + 2]), slice(*row_ends[w : w + 2])
+        pairs = np.array([row[own_pairs] - row_ends[w], experts[order[own_pairs]]], np.int32)
+        shares.append(Share(host_x[0][tokens[own_rows]] if w in on_host else rows[own_rows], pairs))
+    return shares, indices[: slots.size].view(ids.shape)
+
+
+@triton.jit(do_not_specialize=["count"])
+def combine_rows(
+    rows: tl.tensor,
+    slots: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y = tl.zeros((BLOCK,), tl.float32)
+    for place in tl.static_range(TOP_K):
+        slot = tl.load(slots + token * TOP_K + place).to(tl.int64)
+        kept = (slot >= 0) & (slot < count)
+        weight = tl.load(weights + token * TOP_K + place, kept, other=0.0)
+        y += weight * tl.load(rows + slot * WIDTH + columns, kept & (columns < WIDTH), other=0.0)
+    tl.store(out + token * WIDTH + columns, y, columns < WIDTH)
+
+
+def combine(parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:
+    tokens, top_k = slots.shape
+    if weights.shape != slots.shape or any(part.shape[1:] != (width,) for part in parts):
+        raise ValueError("the parts, slots and weights do not fit each other")
+    out = slots.new_empty((tokens, width), dtype=torch.float32)
+    rows = gpu.packed(
+        torch.cat(list(parts)) if len(parts) > 1 else parts[0] if parts else out[:0], torch.float32
+    )
+    arguments = rows, gpu.packed(slots, torch.int32), gpu.packed(weights, torch.float32), out, len(rows)
+    gpu.launch(combine_rows, (tokens, triton.cdiv(width, _BLOCK)), *arguments, width, top_k, _BLOCK)
+    return out

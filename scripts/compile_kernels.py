@@ -1,0 +1,148 @@
+"""Compiles the Triton kernels for real chips, on any host, and checks the machine code.
+
+Calls go through `TritonKernels` and Triton's own dispatch; only the driver is replaced, and nothing runs.
+Every tile that the table can choose must compile, fit the chip's shared memory, and use tensor cores for
+16-bit products. After the server's warm-up, no size of batch may need another compilation.
+"""
+
+import collections
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from expertd_kernels import Activation, Batch, Expert, ExpertShape, Format, KVShape, Norm, Weight
+from expertd_kernels.triton import TritonKernels, device
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
+WIDTH, INNER, EXPERTS, TOP_K = 2048, 768, 128, 8  # Qwen3-30B-A3B's
+HEADS, KV = 32, KVShape(4, 128)
+PRODUCTS = ("experts_up", "experts_down", "attend_tiles")
+
+
+class Chip:
+    """Stands in for Triton's driver, and keeps what is compiled."""
+
+    def __init__(self, capability: int) -> None:
+        self.capability, self.compiled = capability, {}
+        triton.runtime.driver.set_active(self)
+        device.shared_memory = lambda _: SHARED_KIB[capability] << 10
+        device.launch = self.launch
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, _):
+        return 0
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        self.compiled.setdefault(compiled.hash, (compiled, arguments[0].dtype))
+
+
+def weight(rows: int, columns: int, format: Format) -> Weight:
+    return Weight(np.zeros((rows, columns), format.storage), format)
+
+
+def step(kernels, format, table, sequences: int, each: int, blocks: int) -> None:
+    """One layer's launches. The values mean nothing."""
+    tokens, norm = sequences * each, Norm(torch.ones(WIDTH), 1e-6)
+    hidden, angles = torch.empty(tokens + 1, WIDTH)[1:], torch.empty(tokens, KV.head_dim // 2)
+    kernels.linear(hidden, kernels.matrix(weight(1, WIDTH, format)), norm)
+    indices = (
+        torch.empty(size, dtype=torch.int32) for size in (sequences + 1, sequences, (sequences, blocks))
+    )
+    qkv = torch.empty(tokens, (HEADS + 2 * KV.kv_heads) * KV.head_dim)
+    kernels.attend(qkv, kernels.kv_cache(KV, format, 1), Batch(*indices, angles, angles), 0.1)
+    x, ids, weights = kernels.gate(hidden, kernels.matrix(weight(EXPERTS, WIDTH, format)), norm, TOP_K)
+    (share,), slots = kernels.split(x, ids, np.zeros(EXPERTS, np.int32), 1)
+    kernels.combine([kernels.experts(share, table)] if table else [], slots, weights, WIDTH)
+
+
+def inspect(compiled) -> tuple[int, int, bool]:
+    """Registers a thread, bytes of stack that they spill to, and whether tensor cores are used."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return registers, stack, bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", compiled.asm["ptx"]))
+
+
+def check(capability: int) -> tuple[str, list[str]]:
+    chip, kernels, faults = Chip(capability), TritonKernels("cpu"), []
+    shape = ExpertShape(EXPERTS, WIDTH, INNER, WIDTH, True, Activation.SILU)
+    for format in Format:
+        table, up = kernels.expert_table(shape, format), kernels.matrix(weight(INNER, WIDTH, format)).values
+        for index in range(EXPERTS):
+            table.put(index, Expert(*(Weight(values, format) for values in (up, up, up.view(WIDTH, INNER)))))
+        table.warm_up()
+        for sizes in [(1, 3, 1), (1, 1, 1), (1, 1, 256)]:  # as in `expertd.router.warmup`
+            step(kernels, format, None, *sizes)
+        warm = set(chip.compiled)
+        for sizes in [
+            (1, 1, 16),
+            (3, 1, 33),
+            (16, 1, 64),
+            (17, 1, 99),
+            (2, 16, 3),
+            (1, 513, 33),
+            (4, 512, 32),
+        ]:
+            step(kernels, format, table, *sizes)
+        faults += [
+            f"{chip.compiled[key][0].name} was compiled after warm-up" for key in chip.compiled.keys() - warm
+        ]
+    if capability == 86:  # the other variants, on the chip with the least room
+        for activation in set(Activation) - {Activation.SILU}:
+            ragged = ExpertShape(5, 1000, 1000, 1000, activation is Activation.GELU_TANH, activation)
+            kernels.expert_table(ragged, Format.BFLOAT16).warm_up()
+
+    worst = collections.defaultdict(int)
+    for compiled, dtype in chip.compiled.values():
+        registers, stack, tensor_cores = inspect(compiled)
+        shared, halves = compiled.metadata.shared, dtype.itemsize == 2
+        if "-v" in sys.argv:
+            copies = "cp.async" in compiled.asm["ptx"]
+            print(
+                capability, compiled.name, dtype, f"{shared=} {registers=} {stack=} {tensor_cores=} {copies=}"
+            )
+        if shared > SHARED_KIB[capability] << 10:
+            faults.append(f"{compiled.name} in {dtype} needs {shared} bytes of shared memory")
+        if compiled.name in PRODUCTS and halves and not tensor_cores:
+            faults.append(f"{compiled.name} in {dtype} uses no tensor cores")
+        for name, value in [("shared", shared), ("registers", registers), (f"stack {halves}", stack)]:
+            worst[name] = max(worst[name], value)
+    row = f"| sm_{capability} | {len(chip.compiled)} |"
+    row += f" {worst['shared'] >> 10} of {SHARED_KIB[capability]} KiB |"
+    row += f" {worst['registers']} | {worst['stack True']} B | {worst['stack False']} B |"
+    return row, [f"sm_{capability}: {fault}" for fault in faults]
+
+
+def main() -> None:
+    with ProcessPoolExecutor(
+        min(len(os.sched_getaffinity(0)), 5), multiprocessing.get_context("spawn")
+    ) as pool:
+        rows, faults = zip(*pool.map(check, SHARED_KIB), strict=True)
+    print("| Chip | Kernels | Shared memory | Most registers | Worst spill, 16-bit | Worst spill, float32 |")
+    print("|---" * 6 + "|", *rows, sep="\n")
+    sys.exit("\n".join(fault for some in faults for fault in some) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Runs each kind of step once before the first request, so that no kernel is compiled while serving."""
+
+import numpy as np
+
+from expertd.models.decoder import Decoder
+from expertd.router.pool import Call
+from expertd.router.runner import Runner
+from expertd.router.scheduler import Chunk
+from expertd.router.sequence import Request, Sequence
+from expertd_kernels import BLOCK_TOKENS, Array
+
+
+class _NoExperts:
+    """Drops every pair, after the same kernels as a real call."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._kernels, self._layers = decoder.kernels, decoder.spec.layers
+
+    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
+        shape = self._layers[layer].experts
+        ids[:] = -1
+        _, slots = self._kernels.split(x, ids, np.zeros(shape.experts, np.int32), 1)
+        return Call(self._kernels, [], slots, weights, shape.out_width)
+
+    def confirm(self) -> None:
+        pass
+
+
+def warm_up(decoder: Decoder, max_model_len: int) -> None:
+    """A prefill, a short decode, and a decode whose block table is as long as any can be."""
+    runner = Runner(decoder, _NoExperts(decoder), blocks=1)
+    for tokens, longest in [(3, 3), (1, 1), (1, max_model_len)]:
+        sequence = Sequence(Request([0] * tokens, max_tokens=1, temperature=1.0, top_k=2, logprobs=1))
+        sequence.blocks = [0] * -(-longest // BLOCK_TOKENS)
+        runner.run([Chunk(sequence, 0, tokens)])

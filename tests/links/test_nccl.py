@@ -1,0 +1,90 @@
+"""Our side of the nccl link, with gloo standing in for NCCL. `make gpu-check` runs the real one."""
+
+import contextlib
+import os
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from expertd.errors import Unavailable
+from expertd.links import groups, meeting
+from expertd.links.mailbox import Mailbox
+from expertd.router.member import Member
+from expertd.router.members import Members
+from expertd.router.pool import Pool
+from tests.support.engines import Parts
+from tests.support.kernels import floats, triton_kernels
+from tests.support.waiting import wait_for
+
+
+class StandIn:
+    """Takes the arguments that torch's ProcessGroupNCCL declares."""
+
+    @staticmethod
+    def Options(is_high_priority_stream=False):
+        return SimpleNamespace(config=SimpleNamespace(blocking=1))
+
+    def __init__(self, store, rank, size, options):
+        assert options.config.blocking == 0 and os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+        self.sent, self.aborted, self._meeting = [], False, (store, rank, size)
+
+    def eager_connect_single_device(self, device):
+        options = groups.ProcessGroupGloo._Options()
+        options._devices = [groups.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        self._gloo = groups.ProcessGroupGloo(*self._meeting, options)
+        self.recv = self._gloo.recv
+
+    def send(self, tensors, peer, tag):
+        self.sent.append(tuple(tensors[0].shape))
+        return self._gloo.send(tensors, peer, tag)
+
+    def abort(self):
+        self.aborted = True
+
+
+def carry(source, target):
+    for letter in source.outgoing():
+        target.deliver(*letter)
+    target.close("the other end closed")
+
+
+def test_rows_take_the_second_group_and_an_abort_fails_the_step(tiny, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", StandIn, raising=False)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(groups, "_nccl_groups", made := [])
+    parts, ours, theirs = Parts(tiny, triton_kernels()), Mailbox(), Mailbox()
+
+    def serve():
+        with contextlib.suppress(RuntimeError):
+            meeting.serve(theirs, parts.workers[0], "127.0.0.1")
+
+    threads = [
+        threading.Thread(target=carry, args=pair, daemon=True) for pair in [(ours, theirs), (theirs, ours)]
+    ]
+    threads.append(threading.Thread(target=serve, daemon=True))
+    for thread in threads:
+        thread.start()
+    link, changes = meeting.connect("nccl", ours, parts.pool, "127.0.0.1"), []
+    members = Members([8, 8], 1, changes.append)
+    members.add(Member("far", 0, "", "cuda:1", link, parts.workers[0], ours))
+    wait_for(lambda: changes)
+    pool, rng = Pool(parts.kernels, parts.pool.shapes, members), np.random.default_rng(0)
+    call = [
+        torch.tensor(values)
+        for values in (floats(rng, 2, 60), np.int32([[0, 5], [7, -1]]), floats(rng, 2, 2))
+    ]
+
+    assert pool.submit(0, *call).result().equal(parts.pool.submit(0, *call).result())
+    pool.confirm()
+    assert sorted(group.sent for group in made) == [[(1,), (2, 60)], [(1,), (4, 60)]]
+
+    pool.submit(0, *call).result()
+    ours.close("no heartbeat")  # on a GPU, the reply could still have been on its way
+    with pytest.raises(Unavailable, match="no heartbeat"):
+        pool.confirm()
+    for thread in threads:
+        thread.join()
+    assert [group.aborted for group in made] == [True, True]
