@@ -47,7 +47,7 @@ async def prefill(url: str, tokens: int = 512) -> float:
     return float(response.raise_for_status().json()["usage"]["prompt_tokens"] / seconds)
 
 
-async def decode(url: str, streams: int, tokens: int) -> float:
+async def decode(url: str, streams: int, tokens: int, first_topic: int = 0) -> float:
     """Counts streamed tokens only while every stream is decoding."""
 
     async def arrivals(client: httpx.AsyncClient, topic: str) -> list[float]:
@@ -60,7 +60,7 @@ async def decode(url: str, streams: int, tokens: int) -> float:
         return times
 
     async with _client(url) as client:
-        topics = itertools.islice(itertools.cycle(TOPICS), streams)
+        topics = itertools.islice(itertools.cycle(TOPICS), first_topic, first_topic + streams)
         each = await asyncio.gather(*(arrivals(client, topic) for topic in topics))
     begin, end = max(times[0] for times in each), min(times[-1] for times in each)
     return sum(begin < moment <= end for times in each for moment in times) / (end - begin)

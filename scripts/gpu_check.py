@@ -11,7 +11,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = {
-    "tests": ["-m", "pytest", "-q", "tests/kernels/test_against_reference.py", "tests/gpu/test_triton.py"],
+    "tests": [
+        "-m",
+        "pytest",
+        "-q",
+        "tests/kernels/test_against_reference.py",
+        "tests/gpu/test_triton.py",
+        "tests/gpu/test_offload.py",
+    ],
     "link": ["benchmarks/gpu/link.py"],
     "ffn": ["benchmarks/gpu/ffn.py"],
     "model": ["benchmarks/gpu/model.py"],
@@ -38,8 +45,9 @@ def main() -> None:
     else:
         sys.exit(f"gpu-check: torch {torch.__version__} finds no GPU, so nothing was checked")
 
+    sources = [str(ROOT / folder) for folder in ("server", "kernels", ".")]
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in ("server", "kernels", ".")),
+        "PYTHONPATH": os.pathsep.join(filter(None, [*sources, os.environ.get("PYTHONPATH")])),
         "EXPERTD_TEST_DEVICE": "cpu" if options.rehearse else "cuda:0",
         "TRITON_INTERPRET": str(int(options.rehearse)),
         "HF_HUB_OFFLINE": "1",

@@ -1,5 +1,6 @@
 """A real nccl link between two processes: right results, its round trip, and an abort that we survive."""
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from timing import DEVICE, REHEARSAL
 
-from expertd.links import meeting
+from expertd.links import distributed, meeting
 from expertd.links.base import LinkError
 from expertd.links.mailbox import Mailbox
 from expertd_kernels import Share
@@ -24,6 +25,7 @@ from tests.support import models
 from tests.support.engines import Parts
 
 KIND, ROWS, TRIPS = ("gloo", (1, 40), 2) if REHEARSAL else ("nccl", (1, 40, 100_000), 500)
+FATAL_ROWS = 7
 ONE_GPU = torch.cuda.device_count() < 2
 
 
@@ -56,10 +58,20 @@ def pose_as_host(name: str) -> None:
 def worker(pipe, folder: Path) -> None:
     pose_as_host("worker")
     parts = Parts(folder, TritonKernels(DEVICE if ONE_GPU else "cuda:1"))
+    send_rows = distributed._End.send_rows
+
+    def freeze_before_the_rows(end, rows):
+        """The hard case: the router has the header, and its device is waiting for the rest."""
+        if len(rows) == FATAL_ROWS:
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return send_rows(end, rows)
+
+    distributed._End.send_rows = freeze_before_the_rows
     meeting.serve(mailbox_over(pipe), parts.workers[0], "127.0.0.1")
 
 
-def exercise(parts: Parts, mailbox: Mailbox, pid: int) -> None:
+def exercise(parts: Parts, mailbox: Mailbox) -> None:
     link, kernels = meeting.connect(KIND, mailbox, parts.pool, "127.0.0.1"), parts.kernels
 
     def share(rows: int) -> Share:
@@ -78,16 +90,13 @@ def exercise(parts: Parts, mailbox: Mailbox, pid: int) -> None:
     median = statistics.median(trip(work) for _ in range(TRIPS))
     print(f"{KIND} on {'one device' if ONE_GPU else 'two GPUs'}: right results; {median * 1e6:.0f} µs a trip")
 
-    os.kill(pid, signal.SIGSTOP)
-    threading.Timer(1, mailbox.close, ["no heartbeat"]).start()
+    threading.Timer(3, mailbox.close, ["no heartbeat"]).start()
     began = time.perf_counter()
-    try:
-        trip(share(ROWS[-1]))
-    except LinkError:
-        kernels.download(parts.workers[0].compute(0, work))
-        print(f"Aborted a frozen link, and computed again {time.perf_counter() - began - 1:.2f} s later")
-    else:
-        raise AssertionError("a frozen worker answered")
+    with contextlib.suppress(LinkError):  # over NCCL it returns garbage, which `Pool.confirm` catches
+        trip(share(FATAL_ROWS))
+    assert mailbox.reason, "a frozen worker answered"
+    kernels.download(parts.workers[0].compute(0, work))
+    print(f"Aborted a frozen link, and computed again {time.perf_counter() - began - 3:.2f} s later")
 
 
 def main() -> None:
@@ -109,7 +118,7 @@ def main() -> None:
         watchdog.daemon = True
         watchdog.start()
         try:
-            exercise(Parts(folder, TritonKernels(DEVICE)), mailbox_over(ours), child.pid)
+            exercise(Parts(folder, TritonKernels(DEVICE)), mailbox_over(ours))
         finally:
             child.kill()
     sys.stdout.flush()

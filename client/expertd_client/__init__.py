@@ -10,13 +10,25 @@ from expertd_client._errors import (
     Unavailable,
 )
 from expertd_client._stream import Stream
-from expertd_client._types import Choice, Cluster, Completion, Logprob, Model, Options, Router, Usage, Worker
+from expertd_client._types import (
+    Choice,
+    Cluster,
+    Completion,
+    Expert,
+    Logprob,
+    Model,
+    Options,
+    Router,
+    Usage,
+    Worker,
+)
 
 __all__ = [
     "Choice",
     "Client",
     "Cluster",
     "Completion",
+    "Expert",
     "ExpertdError",
     "Logprob",
     "Model",

@@ -6,7 +6,7 @@ import httpx
 
 from expertd_client import _errors, _wire
 from expertd_client._stream import Stream
-from expertd_client._types import Cluster, Completion, Model, Options
+from expertd_client._types import Cluster, Completion, Expert, Model, Options
 from expertd_client._wire import Json, Messages, Prompt
 
 T = TypeVar("T")
@@ -54,6 +54,9 @@ class Client:
 
     def cluster(self) -> Cluster:
         return self._call("v1/cluster", Cluster.model_validate)
+
+    def experts(self) -> list[Expert]:
+        return self._call("v1/experts", lambda body: list(map(Expert.model_validate, body["experts"])))
 
     def close(self) -> None:
         self._http.close()

@@ -85,6 +85,22 @@ class Worker(BaseModel):
     rows: int
     hits: int
     misses: int
+    capacity: int
+    budget_bytes: int
+    pinned_bytes: int
+    evictions: int
+    loaded_bytes: int
+    cold_bytes: int
+    stalled_seconds: float
+
+
+class Expert(BaseModel):
+    layer: int
+    expert: int
+    workers: list[str]
+    tier: str
+    rows: int
+    load: float
 
 
 class Cluster(BaseModel):

@@ -124,6 +124,9 @@ class Kernels(Protocol):
     """Floating inputs may have any strides and any of the three formats. Sums are in float32."""
 
     device: str
+    host_weights: bool  # whether it computes on weights where they lie in host memory
+
+    def zeros(self, rows: int, width: int) -> Array: ...
 
     def upload(self, values: Host) -> Array: ...
 
@@ -143,8 +146,6 @@ class Kernels(Protocol):
 
     def add(self, hidden: Array, y: Array, scale: float) -> None:
         """`hidden += scale * y`."""
-
-    def kv_block_bytes(self, shape: KVShape, weights: Format) -> int: ...
 
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
         """A layer's cache, at the precision that suits weights of this format."""

@@ -77,7 +77,10 @@ def rotate(heads: Tensor, batch: Batch) -> Tensor:
 
 
 class ReferenceKernels:
-    device = "cpu"
+    device, host_weights = "cpu", True
+
+    def zeros(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, width)
 
     def upload(self, values: Host) -> Tensor:
         return torch.tensor(values)
@@ -99,9 +102,6 @@ class ReferenceKernels:
 
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
         hidden += y.float() * scale
-
-    def kv_block_bytes(self, shape: KVShape, weights: Format) -> int:
-        return int(self.kv_cache(shape, weights, 1).blocks.nbytes)
 
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
         dtype = torch.float32 if weights is Format.FLOAT32 else torch.float16

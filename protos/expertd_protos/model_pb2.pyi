@@ -143,6 +143,8 @@ class Model(_message.Message):
     IDENTITY_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    WORKER_SCRATCH_FIELD_NUMBER: _builtins.int
+    SEATS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """a hub id or a path, as it was given"""
     revision: _builtins.str
@@ -151,8 +153,14 @@ class Model(_message.Message):
     """on the router's host"""
     vocab_size: _builtins.int
     max_model_len: _builtins.int
+    worker_scratch: _builtins.int
+    """the bytes that the largest call takes"""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
+    @_builtins.property
+    def seats(self) -> _containers.RepeatedCompositeFieldContainer[Global___Seat]:
+        """The router plans the memory of the workers that `expertd serve` starts beside it."""
+
     def __init__(
         self,
         *,
@@ -162,11 +170,35 @@ class Model(_message.Message):
         identity: Global___Identity | None = ...,
         vocab_size: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
+        worker_scratch: _builtins.int = ...,
+        seats: _abc.Iterable[Global___Seat] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "identity", b"identity", "max_model_len", b"max_model_len", "name", b"name", "revision", b"revision", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "identity", b"identity", "max_model_len", b"max_model_len", "name", b"name", "revision", b"revision", "seats", b"seats", "vocab_size", b"vocab_size", "worker_scratch", b"worker_scratch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class Seat(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERT_MEMORY_FIELD_NUMBER: _builtins.int
+    HOST_MEMORY_FIELD_NUMBER: _builtins.int
+    expert_memory: _builtins.int
+    host_memory: _builtins.int
+    def __init__(
+        self,
+        *,
+        expert_memory: _builtins.int = ...,
+        host_memory: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_memory", b"expert_memory", "host_memory", b"host_memory"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Seat: _TypeAlias = Seat  # noqa: Y015

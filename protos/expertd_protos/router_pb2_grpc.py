@@ -55,6 +55,11 @@ class RouterStub:
                 request_serializer=expertd__protos_dot_router__pb2.GetClusterRequest.SerializeToString,
                 response_deserializer=expertd__protos_dot_router__pb2.Cluster.FromString,
                 _registered_method=True)
+        self.GetCensus = channel.unary_unary(
+                '/expertd.v1.Router/GetCensus',
+                request_serializer=expertd__protos_dot_router__pb2.GetCensusRequest.SerializeToString,
+                response_deserializer=expertd__protos_dot_router__pb2.Census.FromString,
+                _registered_method=True)
         self.Generate = channel.stream_stream(
                 '/expertd.v1.Router/Generate',
                 request_serializer=expertd__protos_dot_router__pb2.Command.SerializeToString,
@@ -89,6 +94,12 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetCluster(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCensus(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,6 +142,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.GetCluster,
                     request_deserializer=expertd__protos_dot_router__pb2.GetClusterRequest.FromString,
                     response_serializer=expertd__protos_dot_router__pb2.Cluster.SerializeToString,
+            ),
+            'GetCensus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCensus,
+                    request_deserializer=expertd__protos_dot_router__pb2.GetCensusRequest.FromString,
+                    response_serializer=expertd__protos_dot_router__pb2.Census.SerializeToString,
             ),
             'Generate': grpc.stream_stream_rpc_method_handler(
                     servicer.Generate,
@@ -251,6 +267,33 @@ class Router:
             '/expertd.v1.Router/GetCluster',
             expertd__protos_dot_router__pb2.GetClusterRequest.SerializeToString,
             expertd__protos_dot_router__pb2.Cluster.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCensus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/expertd.v1.Router/GetCensus',
+            expertd__protos_dot_router__pb2.GetCensusRequest.SerializeToString,
+            expertd__protos_dot_router__pb2.Census.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,7 @@ class RouterStub:
     GetTokenizer: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetTokenizerRequest, _router_pb2.TokenizerFiles]
     GetExperts: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetExpertsRequest, _router_pb2.ExpertLayers]
     GetCluster: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]
+    GetCensus: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetCensusRequest, _router_pb2.Census]
     Generate: _grpc.StreamStreamMultiCallable[_router_pb2.Command, _router_pb2.Step]
     """Carries any number of generations. Those still open when the call ends are cancelled."""
     Join: _grpc.UnaryStreamMultiCallable[_router_pb2.JoinRequest, _router_pb2.Membership]
@@ -50,6 +51,7 @@ class RouterAsyncStub(RouterStub):
     GetTokenizer: _aio.UnaryUnaryMultiCallable[_router_pb2.GetTokenizerRequest, _router_pb2.TokenizerFiles]  # type: ignore[assignment]
     GetExperts: _aio.UnaryUnaryMultiCallable[_router_pb2.GetExpertsRequest, _router_pb2.ExpertLayers]  # type: ignore[assignment]
     GetCluster: _aio.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]  # type: ignore[assignment]
+    GetCensus: _aio.UnaryUnaryMultiCallable[_router_pb2.GetCensusRequest, _router_pb2.Census]  # type: ignore[assignment]
     Generate: _aio.StreamStreamMultiCallable[_router_pb2.Command, _router_pb2.Step]  # type: ignore[assignment]
     """Carries any number of generations. Those still open when the call ends are cancelled."""
     Join: _aio.UnaryStreamMultiCallable[_router_pb2.JoinRequest, _router_pb2.Membership]  # type: ignore[assignment]
@@ -85,6 +87,13 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.GetClusterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.Cluster, _abc.Awaitable[_router_pb2.Cluster]]: ...
+
+    @_abc_1.abstractmethod
+    def GetCensus(
+        self,
+        request: _router_pb2.GetCensusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.Census, _abc.Awaitable[_router_pb2.Census]]: ...
 
     @_abc_1.abstractmethod
     def Generate(

@@ -121,6 +121,13 @@ class WorkerStats(_message.Message):
     ROWS_FIELD_NUMBER: _builtins.int
     HITS_FIELD_NUMBER: _builtins.int
     MISSES_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    BUDGET_BYTES_FIELD_NUMBER: _builtins.int
+    PINNED_BYTES_FIELD_NUMBER: _builtins.int
+    EVICTIONS_FIELD_NUMBER: _builtins.int
+    LOADED_BYTES_FIELD_NUMBER: _builtins.int
+    COLD_BYTES_FIELD_NUMBER: _builtins.int
+    STALLED_SECONDS_FIELD_NUMBER: _builtins.int
     resident_experts: _builtins.int
     resident_bytes: _builtins.int
     rows: _builtins.int
@@ -129,6 +136,18 @@ class WorkerStats(_message.Message):
     """one for each resident expert that a call needed"""
     misses: _builtins.int
     """one for each other expert that a call needed"""
+    capacity: _builtins.int
+    """in experts"""
+    budget_bytes: _builtins.int
+    pinned_bytes: _builtins.int
+    """of experts that a GPU worker keeps in host memory"""
+    evictions: _builtins.int
+    loaded_bytes: _builtins.int
+    """moved into fast memory"""
+    cold_bytes: _builtins.int
+    """of experts computed where they lay, without a load"""
+    stalled_seconds: _builtins.float
+    """that calls waited for either"""
     def __init__(
         self,
         *,
@@ -137,11 +156,67 @@ class WorkerStats(_message.Message):
         rows: _builtins.int = ...,
         hits: _builtins.int = ...,
         misses: _builtins.int = ...,
+        capacity: _builtins.int = ...,
+        budget_bytes: _builtins.int = ...,
+        pinned_bytes: _builtins.int = ...,
+        evictions: _builtins.int = ...,
+        loaded_bytes: _builtins.int = ...,
+        cold_bytes: _builtins.int = ...,
+        stalled_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hits", b"hits", "misses", b"misses", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "capacity", b"capacity", "cold_bytes", b"cold_bytes", "evictions", b"evictions", "hits", b"hits", "loaded_bytes", b"loaded_bytes", "misses", b"misses", "pinned_bytes", b"pinned_bytes", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
+
+@_typing.final
+class GetExpertStatsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetExpertStatsRequest: _TypeAlias = GetExpertStatsRequest  # noqa: Y015
+
+@_typing.final
+class ExpertStats(_message.Message):
+    """One entry for each of the model's experts, layer after layer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIERS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    LOADS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """gpu, ram, pinned or disk"""
+
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def loads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """rows a second, lately"""
+
+    def __init__(
+        self,
+        *,
+        tiers: _abc.Iterable[_builtins.str] | None = ...,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+        loads: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loads", b"loads", "rows", b"rows", "tiers", b"tiers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertStats: _TypeAlias = ExpertStats  # noqa: Y015

@@ -49,6 +49,11 @@ class WorkerStub:
                 request_serializer=expertd__protos_dot_worker__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=expertd__protos_dot_worker__pb2.WorkerStats.FromString,
                 _registered_method=True)
+        self.GetExpertStats = channel.unary_unary(
+                '/expertd.v1.Worker/GetExpertStats',
+                request_serializer=expertd__protos_dot_worker__pb2.GetExpertStatsRequest.SerializeToString,
+                response_deserializer=expertd__protos_dot_worker__pb2.ExpertStats.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -63,7 +68,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Says which experts the router will send rows for. Returns when they are loaded.
+        """Says which experts the router will send rows for. Returns when those that fit are loaded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +77,12 @@ class WorkerServicer:
     def GetStats(self, request, context):
         """Also the heartbeat: it is answered while the worker computes or loads.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetExpertStats(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -93,6 +104,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=expertd__protos_dot_worker__pb2.GetStatsRequest.FromString,
                     response_serializer=expertd__protos_dot_worker__pb2.WorkerStats.SerializeToString,
+            ),
+            'GetExpertStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetExpertStats,
+                    request_deserializer=expertd__protos_dot_worker__pb2.GetExpertStatsRequest.FromString,
+                    response_serializer=expertd__protos_dot_worker__pb2.ExpertStats.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +192,33 @@ class Worker:
             '/expertd.v1.Worker/GetStats',
             expertd__protos_dot_worker__pb2.GetStatsRequest.SerializeToString,
             expertd__protos_dot_worker__pb2.WorkerStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetExpertStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/expertd.v1.Worker/GetExpertStats',
+            expertd__protos_dot_worker__pb2.GetExpertStatsRequest.SerializeToString,
+            expertd__protos_dot_worker__pb2.ExpertStats.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,9 +36,10 @@ class WorkerStub:
     status says why it ended.
     """
     Load: _grpc.UnaryUnaryMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadReply]
-    """Says which experts the router will send rows for. Returns when they are loaded."""
+    """Says which experts the router will send rows for. Returns when those that fit are loaded."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetStatsRequest, _worker_pb2.WorkerStats]
     """Also the heartbeat: it is answered while the worker computes or loads."""
+    GetExpertStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetExpertStatsRequest, _worker_pb2.ExpertStats]
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -48,9 +49,10 @@ class WorkerAsyncStub(WorkerStub):
     status says why it ended.
     """
     Load: _aio.UnaryUnaryMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadReply]  # type: ignore[assignment]
-    """Says which experts the router will send rows for. Returns when they are loaded."""
+    """Says which experts the router will send rows for. Returns when those that fit are loaded."""
     GetStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetStatsRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
     """Also the heartbeat: it is answered while the worker computes or loads."""
+    GetExpertStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetExpertStatsRequest, _worker_pb2.ExpertStats]  # type: ignore[assignment]
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -69,7 +71,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.LoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.LoadReply, _abc.Awaitable[_worker_pb2.LoadReply]]:
-        """Says which experts the router will send rows for. Returns when they are loaded."""
+        """Says which experts the router will send rows for. Returns when those that fit are loaded."""
 
     @_abc_1.abstractmethod
     def GetStats(
@@ -78,5 +80,12 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
         """Also the heartbeat: it is answered while the worker computes or loads."""
+
+    @_abc_1.abstractmethod
+    def GetExpertStats(
+        self,
+        request: _worker_pb2.GetExpertStatsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ExpertStats, _abc.Awaitable[_worker_pb2.ExpertStats]]: ...
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

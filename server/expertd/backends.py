@@ -6,18 +6,30 @@ from dataclasses import dataclass
 
 from expertd import host
 from expertd.errors import ExpertdError
-from expertd.gpus import usable_gpus
+from expertd.gpus import Gpu, free_gpu_memory, usable_gpus
 from expertd.topology import Layout, Site, arrange
 from expertd_kernels import Kernels
 
 
-def arrange_here(asked: Sequence[str], workers: int | None, kernels: str) -> Layout:
+def arrange_here(
+    asked: Sequence[str], workers: int | None, kernels: str, imagined: list[Gpu] | None = None
+) -> Layout:
     if kernels == "cpu":
         if set(asked) - {"cpu"}:
             raise ExpertdError("--kernels cpu cannot run on a GPU")
         asked = asked or ["cpu"]
+    if imagined is not None:
+        return arrange(imagined, asked, workers)
     gpus = [] if set(asked) == {"cpu"} else usable_gpus()
     return arrange(gpus, asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def free_memory(devices: Sequence[str]) -> dict[str, int]:
+    """The bytes that these devices have free, and the host's as `cpu`."""
+    gpus = [] if set(devices) == {"cpu"} else usable_gpus()
+    return {gpu.device: free_gpu_memory(gpu) for gpu in gpus if gpu.device in devices} | {
+        "cpu": host.free_memory()
+    }
 
 
 @dataclass(frozen=True)
@@ -30,13 +42,6 @@ class Backend:
     def site(self) -> Site:
         gpus = [] if self.device == "cpu" else usable_gpus()
         return Site(host.locality(), next((gpu.uuid for gpu in gpus if gpu.device == self.device), ""))
-
-    def free_memory(self) -> int:
-        if self.device == "cpu":
-            return host.free_memory()
-        import torch
-
-        return int(torch.cuda.mem_get_info(self.device)[0])
 
     def load(self) -> Kernels:
         return self._load_cpu() if self.device == "cpu" and self.kernels != "triton" else self._load_triton()

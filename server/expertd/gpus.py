@@ -5,6 +5,7 @@ import functools
 import logging
 from importlib.metadata import version
 from typing import NamedTuple
+from uuid import UUID
 
 log = logging.getLogger("expertd")
 # CUdevice_attribute
@@ -39,6 +40,25 @@ def visible_gpus() -> list[Gpu]:
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
     return [_describe(driver, index) for index in range(count.value)]
+
+
+def imagined_gpus(memories: list[int]) -> list[Gpu]:
+    return [Gpu(f"cuda:{n}", "imagined", str(n), (9, 0), memory, 0, 0) for n, memory in enumerate(memories)]
+
+
+def free_gpu_memory(gpu: Gpu) -> int:
+    """From NVML, which needs no context either. Where that cannot say, the card is taken to be empty."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return gpu.memory
+    handle, total_free_used = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
+    failed = (
+        nvml.nvmlInit_v2()
+        or nvml.nvmlDeviceGetHandleByUUID(f"GPU-{UUID(gpu.uuid)}".encode(), ctypes.byref(handle))
+        or nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
+    )
+    return gpu.memory if failed else min(int(total_free_used[1]), gpu.memory)
 
 
 def _describe(driver: ctypes.CDLL, index: int) -> Gpu:

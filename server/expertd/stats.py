@@ -1,4 +1,4 @@
-"""What a worker reports of itself. The fields are those of `WorkerStats` in worker.proto."""
+"""What a worker reports of itself. worker.proto has messages with the same fields, and explains them."""
 
 from dataclasses import dataclass
 
@@ -10,3 +10,17 @@ class WorkerStats:
     rows: int = 0
     hits: int = 0
     misses: int = 0
+    capacity: int = 0
+    budget_bytes: int = 0
+    pinned_bytes: int = 0
+    evictions: int = 0
+    loaded_bytes: int = 0
+    cold_bytes: int = 0
+    stalled_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class ExpertStats:
+    tiers: list[str]
+    rows: list[int]
+    loads: list[float]

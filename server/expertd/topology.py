@@ -1,5 +1,6 @@
 """Which process runs on which device, and which link joins two of them. Pure functions."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,21 @@ _CPU_WORKERS = 2
 class Layout(NamedTuple):
     router: str
     workers: tuple[str, ...]  # the device of each worker process
+
+
+class HostState(NamedTuple):
+    """What a supervisor saw before it started anything."""
+
+    layout: Layout
+    free: dict[str, int]  # the bytes of each device
+
+    @classmethod
+    def parse(cls, text: str) -> "HostState":
+        (router, workers), free = json.loads(text)
+        return cls(Layout(router, tuple(workers)), free)
+
+    def __str__(self) -> str:
+        return json.dumps(self)
 
 
 class Site(NamedTuple):

@@ -12,7 +12,7 @@ from expertd.router.placement import place
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Chunk
 from expertd.router.sequence import Request, Sequence
-from expertd.router.warmup import warm_up
+from expertd.router.warmup import run_steps
 from expertd_kernels.triton import TritonKernels, device
 from expertd_kernels.triton.dense import Dense
 from tests.support import models
@@ -74,7 +74,7 @@ def run_step(folder, workers, waits, on_host=()):
     sequences = [Sequence(request), Sequence(Request([1] * 20, 9))]
     sequences[0].blocks, sequences[1].blocks = [0], [1, 2]
     with FakeTensorMode(allow_non_fake_inputs=True), OneDevice():
-        warm_up(parts.decoder, 4096)
+        run_steps(parts.decoder, 4096)
         waits.clear()
         Runner(parts.decoder, parts.pool, 3).run([Chunk(sequences[0], 0, 5), Chunk(sequences[1], 19, 20)])
     *layers, prompt_scores, tokens, scores = waits

@@ -1,18 +1,13 @@
 """The router's pure decisions."""
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from expertd.errors import ExpertdError
 from expertd.router.blocks import Blocks
-from expertd.router.budget import plan_kv
 from expertd.router.placement import place, placed_on
 from expertd.router.scheduler import Scheduler
 from expertd.router.sequence import Request, Sequence
-
-GIB, BLOCK = 1 << 30, 1 << 20
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(1, 9))
@@ -63,25 +58,3 @@ def test_idle_blocks_beyond_the_limit_are_reused_before_fresh_memory():
         touched.update(taken)
     assert len(touched) == 6
     assert blocks.cached([bytes([94])]) and not blocks.cached([bytes([93])])
-
-
-def test_the_context_follows_the_kv_budget():
-    assert plan_kv(BLOCK, 131072, 64 * GIB, None, None).max_model_len == 65536
-    assert plan_kv(BLOCK, 131072, 4 * GIB, None, None).max_model_len == 16384
-    assert plan_kv(BLOCK, 131072, 64 * GIB, None, 131072).blocks == 8192
-    assert plan_kv(BLOCK, 4096, 64 * GIB, GIB, None)[::2] == (1024, 4096)
-
-
-@pytest.mark.parametrize(
-    ("kv_memory", "length", "message"),
-    [
-        (None, 200_000, "context is 131072"),
-        (1, None, "one block"),
-        (5 * GIB, None, "only 4.0 GiB is free"),
-        (GIB, 20_000, "--kv-memory"),
-        (None, 99_000, "free"),
-    ],
-)
-def test_a_budget_that_cannot_work_is_refused(kv_memory, length, message):
-    with pytest.raises(ExpertdError, match=message):
-        plan_kv(BLOCK, 131072, 4 * GIB, kv_memory, length)

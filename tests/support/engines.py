@@ -22,13 +22,13 @@ from tests.support.waiting import wait_for
 
 
 class Parts:
-    def __init__(self, folder, kernels=None, workers=1):
+    def __init__(self, folder, kernels=None, workers=1, limits=None):
         self.kernels = kernels or cpu_kernels()
         self.spec, self.checkpoint = read_spec(folder), Checkpoint(folder)
         tensors = find_tensors(self.spec, self.checkpoint)
         self.layers = [layer.experts for layer in tensors.layers]
         self.decoder = Decoder(self.spec, tensors, self.checkpoint, self.kernels)
-        self.workers = [Worker(self.checkpoint, self.layers, self.kernels) for _ in range(workers)]
+        self.workers = [Worker(self.checkpoint, self.layers, self.kernels, limits) for _ in range(workers)]
         changes = []
         self.members = Members([layer.shape.experts for layer in self.layers], workers, changes.append)
         for worker in self.workers:

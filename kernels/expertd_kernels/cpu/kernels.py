@@ -75,11 +75,14 @@ class Table:
 class CpuKernels:
     """With `cores`, the calling thread is pinned to the first, and the helper threads to the others."""
 
-    device = "cpu"
+    device, host_weights = "cpu", True
 
     def __init__(self, threads: int = 1, cores: Sequence[int] = (), build: str | None = None) -> None:
         self.build = build or _native.builds()[0]
         self._cpu = _native.Processor(self.build, threads, cores)
+
+    def zeros(self, rows: int, width: int) -> Host:
+        return np.zeros((rows, width), F32)
 
     def upload(self, values: Host) -> Host:
         return values
@@ -107,13 +110,9 @@ class CpuKernels:
     def add(self, hidden: Host, y: Array, scale: float) -> None:
         self._cpu.add(_floats(y), scale, hidden)
 
-    def kv_block_bytes(self, shape: KVShape, weights: Format) -> int:
-        block, dtype = _kv_layout(shape, weights)
-        return int(np.prod(block)) * dtype.itemsize
-
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
         block, dtype = _kv_layout(shape, weights)
-        memory = reserve(blocks * self.kv_block_bytes(shape, weights), huge_pages=True)
+        memory = reserve(blocks * int(np.prod(block)) * dtype.itemsize, huge_pages=True)
         return KVCache(shape, memory.view(dtype).reshape(blocks, *block))
 
     def attend(self, qkv: Array, cache: KVCache, batch: Batch, scale: float) -> Host:

@@ -36,7 +36,7 @@ class Dense:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rounds `x` to the weights' format, and gives the float32 sums."""
-        x, weights = x.to(self.values.dtype), self.values.T
+        x, weights = gpu.packed(x, self.values.dtype), self.values.T
         y = x.new_empty((len(x), len(self.values)), dtype=torch.float32)  # `out` also keeps autocast away
         if x.device.type == "cpu" or x.dtype is torch.float32:  # only GPUs have `out_dtype`
             torch.mm(x.float(), weights.float(), out=y)

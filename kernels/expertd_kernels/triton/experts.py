@@ -237,7 +237,7 @@ class Table:
 
     def warm_up(self) -> None:
         x = torch.zeros(1, self.shape.width, device=self._device)
-        for tile in self._tiles:
+        for tile in () if gpu.INTERPRETED else self._tiles:
             self._run(x, gpu.to_device(np.array([[0], [-1]], np.int32), self._device), tile, keep_tally=False)
 
     def run(self, x: Tensor, pairs: Host | Tensor) -> Tensor:

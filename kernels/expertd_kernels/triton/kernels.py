@@ -32,10 +32,15 @@ def _kv_dtype(weights: Format) -> torch.dtype:
 class TritonKernels:
     """A product's input is rounded to the weights' format. Sums, and all results, are float32."""
 
+    host_weights = False
+
     def __init__(self, device: str) -> None:
         self.device, self._device = device, torch.device(device)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+
+    def zeros(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, width, device=self._device)
 
     def upload(self, values: Host) -> Tensor:
         return gpu.to_device(values, self._device)
@@ -58,9 +63,6 @@ class TritonKernels:
 
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
         hidden.add_(y, alpha=scale)
-
-    def kv_block_bytes(self, shape: KVShape, weights: Format) -> int:
-        return BLOCK_TOKENS * 2 * shape.kv_heads * shape.head_dim * _kv_dtype(weights).itemsize
 
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
         size = blocks, BLOCK_TOKENS, 2, shape.kv_heads, shape.head_dim

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple, NoReturn, TypeVar
 
 import grpc
 
@@ -16,6 +16,7 @@ from expertd.api.tokenizer import Tokenizer
 from expertd.errors import ExpertdError
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
+T = TypeVar("T")
 log = logging.getLogger("expertd.api")
 _RETRY_SECONDS, _CLUSTER_SECONDS = 0.2, 3.0
 
@@ -81,13 +82,10 @@ class RouterClient:
         return self._served
 
     async def cluster(self, *, refresh: bool) -> router_pb2.Cluster:
-        self.served()
-        try:
-            request = router_pb2.GetClusterRequest(refresh=refresh)
-            cluster: router_pb2.Cluster = await self._stub.GetCluster(request, timeout=_CLUSTER_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            raise unavailable(f"the router does not answer ({rpc.reason(error)})") from error
-        return cluster
+        return await self._ask(self._stub.GetCluster, router_pb2.GetClusterRequest(refresh=refresh))
+
+    async def census(self) -> router_pb2.Census:
+        return await self._ask(self._stub.GetCensus, router_pb2.GetCensusRequest())
 
     @contextlib.contextmanager
     def generate(self, generations: Sequence[router_pb2.Generation]) -> Iterator[Call]:
@@ -107,6 +105,13 @@ class RouterClient:
     def cancel(self, id: int) -> None:
         if self._calls.pop(id, None):
             self._send(router_pb2.Command(id=id, cancel=router_pb2.Cancel()))
+
+    async def _ask(self, method: Callable[..., Awaitable[T]], request: object) -> T:
+        self.served()
+        try:
+            return await method(request, timeout=_CLUSTER_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise unavailable(f"the router could not answer ({rpc.reason(error)})") from error
 
     def _send(self, command: router_pb2.Command) -> None:
         assert self._commands is not None

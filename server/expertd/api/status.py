@@ -1,13 +1,20 @@
 """The routes that describe the server."""
 
+import asyncio
+import contextlib
 import time
 from typing import Any
 
 from fastapi import APIRouter
+from fastapi.responses import Response
 from google.protobuf.message import Message
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from expertd.api.errors import ApiError, unavailable
+from expertd.api.metrics import render
 from expertd.api.router_client import RouterClient, Served
+from expertd.api.transport import encode
+from expertd_protos import router_pb2
 
 Json = dict[str, Any]
 
@@ -53,6 +60,19 @@ def status_routes(router: RouterClient) -> APIRouter:
             "workers": workers,
         }
 
+    @routes.get("/v1/experts")
+    async def experts() -> Response:
+        census = await router.census()
+        body = await asyncio.to_thread(lambda: encode({"experts": list(map(_flat, census.experts))}))
+        return Response(body, media_type="application/json")
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        state = router_pb2.Cluster()
+        with contextlib.suppress(ApiError):
+            state = await router.cluster(refresh=True)
+        return Response(render(state), media_type=CONTENT_TYPE_LATEST)
+
     return routes
 
 
@@ -61,5 +81,8 @@ def _flat(message: Message) -> Json:
     fields: Json = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        fields |= _flat(value) if isinstance(value, Message) else {field.name: value}
+        if isinstance(value, Message):
+            fields |= _flat(value)
+        else:
+            fields[field.name] = list(value) if field.is_repeated else value
     return fields

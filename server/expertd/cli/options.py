@@ -1,5 +1,6 @@
 """Each option, declared once. Every one is also EXPERTD_<OPTION> in the environment."""
 
+import re
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -52,6 +53,12 @@ def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text):
+        raise ValueError(f"{text!r} is not a number of seconds")
+    return float(text)
 
 
 def _address(name: str, help: str) -> Any:
@@ -116,7 +123,38 @@ MaxModelLen = Annotated[
 ]
 KVMemory = Annotated[
     int | None,
-    _size("kv-memory", "The most memory for the KV cache. Default: a quarter of what is free, up to 4GiB."),
+    _size("kv-memory", "Memory for the KV cache. Default: what the experts leave; on a CPU, up to 4GiB."),
+]
+ExpertMemory = Annotated[
+    int | None,
+    _size("expert-memory", "The most fast memory for each worker's experts. Default: what is free."),
+]
+HostMemory = Annotated[
+    int | None,
+    _size(
+        "host-memory",
+        "The most pinned RAM for GPU workers' offloaded experts. Default: half of what is free.",
+    ),
+]
+IdleOffload = Annotated[
+    float,
+    _option(
+        "idle-offload",
+        "Offload an expert that is unused for this long; 0 never does.",
+        _seconds,
+        metavar="SECONDS",
+    ),
+]
+DryRun = Annotated[bool, _option("dry-run", "Read only the config, and print what each process would hold.")]
+ImagineRam = Annotated[int | None, _size("imagine-ram", "For --dry-run: the host's free memory.")]
+ImagineGpus = Annotated[
+    str | None,
+    _option(
+        "imagine-gpus",
+        "For --dry-run: each GPU's memory, as in 24GiB,24GiB, or none.",
+        lambda text: ",".join(str(parse_size(size)) for size in text.split(",") if size != "none"),
+        metavar="SIZES",
+    ),
 ]
 MaxBatchTokens = Annotated[
     int,
@@ -132,4 +170,5 @@ Logging = Annotated[LogLevel, _option("log-level", "The least severe message to 
 
 # What the supervisor tells its children.
 Fd = Annotated[int | None, typer.Option("--fd", hidden=True)]
-Seat = Annotated[int, typer.Option("--seat", hidden=True)]
+Seat = Annotated[int | None, typer.Option("--seat", hidden=True)]
+HostState = Annotated[str | None, typer.Option("--host-state", hidden=True)]

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from expertd import process
 from expertd.addresses import Address, bind
 from expertd.cli import options as o
+from expertd.errors import ExpertdError
+from expertd.topology import HostState
 
 if TYPE_CHECKING:
     from expertd.backends import Backend
@@ -22,27 +24,36 @@ def serve(
     listen: o.Listen = "127.0.0.1:0",
     max_model_len: o.MaxModelLen = None,
     kv_memory: o.KVMemory = None,
+    expert_memory: o.ExpertMemory = None,
+    host_memory: o.HostMemory = None,
+    idle_offload: o.IdleOffload = 300,
     max_batch_tokens: o.MaxBatchTokens = 512,
     threads: o.Threads = None,
     log_level: o.Logging = o.LogLevel.WARNING,
+    dry_run: o.DryRun = False,
+    imagine_ram: o.ImagineRam = None,
+    imagine_gpus: o.ImagineGpus = None,
 ) -> None:
     """Serve a model: start a front end, a router and workers on this host."""
 
     def run() -> None:
-        from expertd.backends import arrange_here
+        from expertd.memory import Wishes
+        from expertd.supervisor.dry_run import print_plan
         from expertd.supervisor.main import ServeOptions, main
+        from expertd.supervisor.survey import survey
 
-        layout = arrange_here(devices.split(",") if devices else [], workers, kernels)
-        worker = {"threads": threads, "kernels": kernels}
-        router = {
-            "link": link,
-            "max_model_len": max_model_len,
-            "kv_memory": kv_memory,
-            "max_batch_tokens": max_batch_tokens,
-            **worker,
-        }
+        if not dry_run and (imagine_ram, imagine_gpus) != (None, None):
+            raise ExpertdError("--imagine-ram and --imagine-gpus need --dry-run")
+        cards = None if imagine_gpus is None else [int(size) for size in imagine_gpus.split(",") if size]
+        state = survey(devices.split(",") if devices else [], workers, kernels, imagine_ram, cards)
+        wishes = Wishes(kv_memory, max_model_len, expert_memory, host_memory)
+        if dry_run:
+            print_plan(model, state, link, wishes, max_batch_tokens)
+            return
+        worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
+        router = {"link": link, "max_batch_tokens": max_batch_tokens, **vars(wishes), **worker}
         common = {"log_level": log_level}
-        main(ServeOptions(model, Address(host, port), Address.parse(listen), layout, common, router, worker))
+        main(ServeOptions(model, Address(host, port), Address.parse(listen), state, common, router, worker))
 
     process.run(run, log_level)
 
@@ -57,13 +68,18 @@ def router(
     model_path: o.ModelPath = None,
     max_model_len: o.MaxModelLen = None,
     kv_memory: o.KVMemory = None,
+    expert_memory: o.ExpertMemory = None,
+    host_memory: o.HostMemory = None,
+    idle_offload: o.IdleOffload = 300,
     max_batch_tokens: o.MaxBatchTokens = 512,
     threads: o.Threads = None,
     log_level: o.Logging = o.LogLevel.INFO,
+    host_state: o.HostState = None,
 ) -> None:
     """Run a router alone. It serves while at least --workers workers have joined."""
 
     def run() -> None:
+        from expertd.memory import Wishes
         from expertd.router.main import RouterOptions, main
         from expertd.worker.worker import Worker
 
@@ -74,12 +90,13 @@ def router(
             listen=Address.parse(listen),
             workers=int(backend.device == "cpu") if workers is None else workers,
             link=link.value,
-            max_model_len=max_model_len,
-            kv_memory=kv_memory,
+            wishes=Wishes(kv_memory, max_model_len, expert_memory, host_memory),
+            idle_offload=idle_offload,
+            host=HostState.parse(host_state) if host_state else None,
             max_batch_tokens=max_batch_tokens,
             backend=backend,
         )
-        main(options, Worker)
+        main(options, Worker.start)
 
     process.run(run, log_level)
 
@@ -89,16 +106,22 @@ def worker(
     device: o.Device = None,
     kernels: o.Kernels = o.KernelChoice.AUTO,
     model_path: o.ModelPath = None,
+    expert_memory: o.ExpertMemory = None,
+    host_memory: o.HostMemory = None,
+    idle_offload: o.IdleOffload = 300,
     threads: o.Threads = None,
     log_level: o.Logging = o.LogLevel.INFO,
-    seat: o.Seat = 0,
+    seat: o.Seat = None,
 ) -> None:
     """Run a worker alone. It learns the model from the router."""
 
     def run() -> None:
+        from expertd.memory import Wishes
         from expertd.worker.main import WorkerOptions, main
 
-        main(WorkerOptions(Address.parse(join), model_path, _backend(device, kernels, threads, seat)))
+        backend = _backend(device, kernels, threads, seat or 0)
+        wishes = Wishes(expert_memory=expert_memory, host_memory=host_memory)
+        main(WorkerOptions(Address.parse(join), model_path, backend, seat, wishes, idle_offload))
 
     process.run(run, log_level)
 

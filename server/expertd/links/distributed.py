@@ -19,9 +19,10 @@ class _End:
         self._kernels = kernels
         self.control = GlooPair(mailbox, rank, host)
         self.rows: Pair = self.control
-        mailbox.on_close(self.abort)
+        mailbox.on_close(self.control.abort)
         if kind == "nccl":
             self.rows = NcclPair(mailbox, rank, host, kernels.device)
+            mailbox.on_close(self.rows.abort)
             self.rows.connect(rank)
 
     def send_header(self, header: Header) -> Any:

@@ -6,8 +6,9 @@ A dead rank takes down its whole group, and a group cannot admit a newcomer, so 
 import contextlib
 import ipaddress
 import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +28,7 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": f"{MEETING_SECONDS:.0f}",  # bounds the wait for a peer to connect
     "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
 }
 # A group's destructor joins its watchdog, which may take a minute after a failure. So none is destroyed.
@@ -119,19 +121,40 @@ class NcclPair(Pair):
         options._timeout = timedelta(seconds=MEETING_SECONDS)
         self._group = group(self._store, rank, 2, options)
         _nccl_groups.append(self._group)
+        # torch would let one thread free the communicator while another queues a transfer on it.
+        self._lock, self._aborted = threading.Lock(), False
 
     def connect(self, rank: int) -> None:
         """NCCL connects each direction at its first use, so that is done now and not in a request."""
-        self._group.eager_connect_single_device(self.device)
-        probe = torch.zeros(1, device=self.device)
-        for transfer in (self.send, self.receive) if rank == ROUTER else (self.receive, self.send):
-            self.finish([transfer(probe)])
-        probe.item()
+        with self._usable():
+            self._group.eager_connect_single_device(self.device)
+        # Not on the stream that is serving, which would then wait for this newcomer.
+        with torch.cuda.stream(torch.cuda.Stream(self.device) if self.device.type == "cuda" else None):
+            probe = torch.zeros(1, device=self.device)
+            for transfer in (self.send, self.receive) if rank == ROUTER else (self.receive, self.send):
+                self.finish([transfer(probe)])
+            probe.item()
+
+    def send(self, tensor: torch.Tensor) -> Any:
+        with self._usable():
+            return super().send(tensor)
+
+    def receive(self, tensor: torch.Tensor) -> Any:
+        with self._usable():
+            return super().receive(tensor)
 
     def finish(self, transfers: Sequence[Any]) -> None:
         for transfer in transfers:
             transfer.wait()  # with a timeout, it would block the host
 
     def abort(self) -> None:
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError), self._usable():
+            self._aborted = True
             self._group.abort()
+
+    @contextlib.contextmanager
+    def _usable(self) -> Iterator[None]:
+        with self._lock:
+            if self._aborted:
+                raise RuntimeError("the link was aborted")
+            yield

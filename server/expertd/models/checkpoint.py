@@ -106,7 +106,12 @@ class Shard:
             raise ExpertdError(f"{self.path} is truncated; download it again")
 
     def check_unchanged(self) -> None:
-        now = os.fstat(self.fd)
+        try:
+            now = self.path.stat()
+        except OSError as error:
+            raise ExpertdError(
+                f"{self.path} vanished while it was being served; restore it and restart"
+            ) from error
         if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
             raise ExpertdError(f"{self.path} changed while it was being served; restart the server")
 
@@ -147,6 +152,10 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def check_unchanged(self) -> None:
+        for shard in self.shards:
+            shard.check_unchanged()
 
     def region(self, name: str, *shape: int) -> Region:
         """The tensor of that name, which must have that shape."""

@@ -27,7 +27,7 @@ class Decoder:
         self, spec: ModelSpec, tensors: ModelTensors, checkpoint: Checkpoint, kernels: Kernels
     ) -> None:
         self.spec, self.kernels = spec, kernels
-        self.format = tensors.layers[0].qkv.weights[0].format
+        self.format = tensors.format
         load = DenseLoader(checkpoint, kernels, spec.norm_eps)
         self._embedding = load.matrix(tensors.embedding)
         self._layers = [
@@ -44,10 +44,6 @@ class Decoder:
         ]
         self._norm = load.norm(tensors.norm)
         self._head = load.matrix(tensors.head) if tensors.head else self._embedding
-
-    def block_bytes(self) -> int:
-        """What one block of the KV cache takes, over all layers."""
-        return sum(self.kernels.kv_block_bytes(layer.kv, self.format) for layer in self.spec.layers)
 
     def new_caches(self, blocks: int) -> list[KVCache]:
         return [self.kernels.kv_cache(layer.kv, self.format, blocks) for layer in self.spec.layers]

@@ -1,5 +1,6 @@
 """The seam between a model and its experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, TypeAlias
@@ -9,6 +10,8 @@ from expertd_kernels import Activation, Array, ExpertShape, Format
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
+# The most bytes of offloaded experts that are computed at once, unless one alone is larger.
+WAVE_BYTES = 48 << 20
 
 
 class ExpertRegions(NamedTuple):
@@ -37,6 +40,15 @@ class ExpertLayer:
         gate, up, down = self.experts[0]
         inner, width = up.shape
         return ExpertShape(len(self.experts), width, inner, down.shape[0], gate is not None, self.activation)
+
+
+def aligned(size: int) -> int:
+    return (size + 63) & -64
+
+
+def slot_bytes(layers: Sequence[ExpertLayer]) -> int:
+    """Room for any of these experts."""
+    return max(sum(aligned(r.nbytes) for r in expert if r) for layer in layers for expert in layer.experts)
 
 
 class Pending(Protocol):

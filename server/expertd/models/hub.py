@@ -22,7 +22,7 @@ TOKENIZER_FILES = (
 )
 
 
-def locate(model: str, revision: str | None = None) -> Path:
+def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -34,6 +34,8 @@ def locate(model: str, revision: str | None = None) -> Path:
         )
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ExpertdError(f"{model} does not exist")
+    if not weights:
+        return _download(model, revision, ["config.json"], progress=False)
     folder = _download(model, revision, [*TOKENIZER_FILES, "generation_config.json", INDEX], progress=False)
     family_of(folder)
     if missing := [name for name in weight_files(folder) if not (folder / name).exists()]:

@@ -8,7 +8,7 @@ from expertd.errors import ExpertdError
 from expertd.models.checkpoint import read_json
 from expertd.models.families import Family, Scales, family_of
 from expertd.models.rope import Rope, rope_of
-from expertd_kernels import Activation, ExpertShape, KVShape
+from expertd_kernels import Activation, ExpertShape, Format, KVShape
 
 _ACTIVATIONS = {activation.value: activation for activation in Activation} | {
     "swish": Activation.SILU,
@@ -46,6 +46,7 @@ class LayerSpec:
 @dataclass(frozen=True)
 class ModelSpec:
     family: Family
+    format: Format  # as the config declares it; the tensors have the last word
     vocab_size: int
     width: int
     context: int
@@ -81,6 +82,7 @@ def read_spec(folder: Path) -> ModelSpec:
 
     return ModelSpec(
         family=family,
+        format=next((f for f in Format if str(config.dtype) == f"torch.{f}"), Format.FLOAT32),
         vocab_size=config.vocab_size,
         width=width,
         context=config.max_position_embeddings,

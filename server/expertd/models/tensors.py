@@ -7,7 +7,7 @@ from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import ExpertLayer, ExpertRegions
 from expertd.models.families import Family, Stacked
 from expertd.models.spec import LayerSpec, ModelSpec
-from expertd_kernels import ExpertShape
+from expertd_kernels import ExpertShape, Format
 
 
 class Projection(NamedTuple):
@@ -33,6 +33,10 @@ class ModelTensors:
     layers: tuple[LayerTensors, ...]
     norm: Region
     head: Projection | None  # None: the embedding
+
+    @property
+    def format(self) -> Format:
+        return self.layers[0].qkv.weights[0].format
 
 
 def find_tensors(spec: ModelSpec, checkpoint: Checkpoint) -> ModelTensors:

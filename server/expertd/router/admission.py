@@ -8,26 +8,26 @@ from expertd.addresses import Address, own_host_towards
 from expertd.errors import ExpertdError, Unavailable
 from expertd.links import meeting
 from expertd.links.base import Side
+from expertd.models.checkpoint import Checkpoint
 from expertd.router.member import Member
 from expertd.router.members import Members
 from expertd.router.remote import RemoteControl
 from expertd.topology import Site, choose_link
-from expertd_protos import model_pb2, router_pb2
+from expertd_protos import router_pb2
 
 _HEARTBEAT_SECONDS = 0.5
 
 
 class Admission:
-    def __init__(
-        self, members: Members, side: Side, identity: model_pb2.Identity, site: Site, link: str
-    ) -> None:
-        self._members, self._side, self._identity = members, side, identity
+    def __init__(self, members: Members, side: Side, checkpoint: Checkpoint, site: Site, link: str) -> None:
+        self._members, self._side, self._checkpoint = members, side, checkpoint
         self._site, self._link = site, link
 
     @contextlib.contextmanager
     def admit(self, request: router_pb2.JoinRequest) -> Iterator[Member]:
         """Raises ExpertdError for a worker that can never join."""
-        if difference := wire.difference(self._identity, request.identity):
+        self._checkpoint.check_unchanged()  # the fingerprint is only a sample
+        if difference := wire.difference(wire.identity(self._checkpoint), request.identity):
             raise ExpertdError(difference)
         kind = choose_link(self._link, self._site, Site(request.locality, request.gpu))
         try:

@@ -35,7 +35,7 @@ class Client:
 
 
 class Engine:
-    """`start`, `cancel` and `leave` may be called from any thread, and take effect between steps."""
+    """`start`, `cancel`, `leave` and `stop` may be called from any thread, and take effect between steps."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler, self._runner = scheduler, runner
@@ -52,6 +52,14 @@ class Engine:
 
     def leave(self, client: Client) -> None:
         self._commands.put(lambda: self._leave(client))
+
+    def stop(self, reason: str) -> None:
+        """Makes `run` raise."""
+
+        def fail() -> None:
+            raise ExpertdError(reason)
+
+        self._commands.put(fail)
 
     def run(self) -> NoReturn:
         while True:

@@ -4,23 +4,24 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from expertd import rpc, wire
+from expertd import memory, rpc, wire
 from expertd.addresses import Address
-from expertd.backends import Backend
+from expertd.backends import Backend, free_memory
 from expertd.links.local import LocalLink
 from expertd.links.mailbox import Mailbox
+from expertd.memory import Limits, Role, Wishes
 from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
 from expertd.models.decoder import Decoder
-from expertd.models.experts import ExpertLayer
+from expertd.models.experts import ExpertLayer, slot_bytes
+from expertd.models.needs import MOST_RUNNING, Needs, needs_of
 from expertd.models.spec import read_spec
 from expertd.models.tensors import find_tensors
 from expertd.router.admission import Admission
 from expertd.router.blocks import Blocks
-from expertd.router.budget import plan_kv
 from expertd.router.engine import Engine
 from expertd.router.member import LocalWorker, Member
 from expertd.router.members import Members
@@ -29,14 +30,13 @@ from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
 from expertd.router.service import RouterService
 from expertd.router.warmup import warm_up
-from expertd.topology import has_local_worker
+from expertd.topology import HostState, has_local_worker
 from expertd_kernels import Kernels
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
 log = logging.getLogger("expertd.router")
-_MOST_RUNNING = 256
 
-MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels], LocalWorker]
+MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, Limits], LocalWorker]
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,9 @@ class RouterOptions:
     listen: Address
     workers: int
     link: str
-    max_model_len: int | None
-    kv_memory: int | None
+    wishes: Wishes
+    idle_offload: float
+    host: HostState | None  # from a supervisor, whose whole server this router plans for
     max_batch_tokens: int
     backend: Backend
 
@@ -58,21 +59,26 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     spec, checkpoint = read_spec(folder), Checkpoint(folder)
     tensors = find_tensors(spec, checkpoint)
     layers = [layer.experts for layer in tensors.layers]
+    needs = needs_of(spec, tensors.format, options.max_batch_tokens)
+    local = has_local_worker(options.backend.device, options.workers)
+    required = options.workers + local
+    (own, *others), kv = _plan_memory(options, replace(needs, expert=slot_bytes(layers)), local)
+    assert kv
     kernels = options.backend.load()
     decoder = Decoder(spec, tensors, checkpoint, kernels)
-    local = has_local_worker(kernels.device, options.workers)
-    required, free = options.workers + local, options.backend.free_memory()
-    if kernels.device != "cpu":
-        free = max(free - sum(e.nbytes for layer in layers for e in layer.experts) // required, 0)
-    kv = plan_kv(decoder.block_bytes(), spec.context, free, options.kv_memory, options.max_model_len)
     warm_up(decoder, kv.max_model_len)
 
     members = Members([layer.shape.experts for layer in layers], required, server.set_serving)
     pool = Pool(kernels, [layer.shape for layer in layers], members)
-    scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, _MOST_RUNNING)
+    scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, MOST_RUNNING)
     engine = Engine(scheduler, Runner(decoder, pool, kv.blocks))
     if local:
-        members.add(_local_member(members.new_id(), make_local_worker(checkpoint, layers, kernels)))
+        limits = Limits(own.experts, own.pinned, options.idle_offload)
+        member = _local_member(members.new_id(), make_local_worker(checkpoint, layers, kernels, limits))
+        member.mailbox.on_close(
+            lambda: engine.stop(f"the router's own worker failed: {member.mailbox.reason}")
+        )
+        members.add(member)
 
     model = model_pb2.Model(
         name=options.model,
@@ -81,6 +87,8 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         identity=wire.identity(checkpoint),
         vocab_size=spec.vocab_size,
         max_model_len=kv.max_model_len,
+        worker_scratch=needs.worker_scratch,
+        seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.pinned) for one in others[:-1]],
     )
     service = RouterService(
         spec=spec,
@@ -90,7 +98,7 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         device=kernels.device,
         engine=engine,
         members=members,
-        admission=Admission(members, pool, model.identity, options.backend.site(), options.link),
+        admission=Admission(members, pool, checkpoint, options.backend.site(), options.link),
     )
     router_pb2_grpc.add_RouterServicer_to_server(service, server.grpc)
     server.grpc.start()
@@ -100,6 +108,14 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     finally:
         members.close()
         server.stop()
+
+
+def _plan_memory(options: RouterOptions, needs: Needs, local: bool) -> memory.Plan:
+    if options.host:
+        roles = memory.roles_of(options.host.layout, needs.experts, options.link)
+        return memory.plan(needs, roles, options.host.free, options.wishes)
+    device, share = options.backend.device, -(-needs.experts // (options.workers + 1)) * local
+    return memory.plan(needs, [Role("router", device, True, share)], free_memory([device]), options.wishes)
 
 
 def _local_member(id: str, worker: LocalWorker) -> Member:

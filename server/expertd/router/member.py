@@ -7,13 +7,15 @@ from typing import Protocol
 from expertd.links.base import Computer, Link
 from expertd.links.mailbox import Mailbox
 from expertd.models.experts import ExpertId
-from expertd.stats import WorkerStats
+from expertd.stats import ExpertStats, WorkerStats
 
 
 class Control(Protocol):
     def load(self, experts: Sequence[ExpertId]) -> None: ...
 
     def stats(self) -> WorkerStats: ...
+
+    def experts(self) -> ExpertStats: ...
 
 
 class LocalWorker(Control, Computer, Protocol):

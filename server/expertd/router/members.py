@@ -10,6 +10,7 @@ from typing import NamedTuple
 from expertd.errors import Unavailable
 from expertd.router.member import Member
 from expertd.router.placement import place, placed_on
+from expertd.sizes import format_size
 from expertd_kernels import Host
 
 log = logging.getLogger("expertd.router")
@@ -95,6 +96,7 @@ class Members:
                 list(threads.map(lambda index: _load(plan, index), range(len(members))))
             with self._lock:
                 if all(member in self._seats for member in members):
+                    _report_offload(members)
                     for member in members:
                         member.state = "ready"
                     self._last_loss = ""
@@ -113,5 +115,15 @@ def _load(plan: Plan, index: int) -> None:
         member.state = "loading"
     try:
         member.control.load(experts)
+        member.refresh()
     except Exception as error:
         member.mailbox.close(f"it could not load its experts: {error}")
+
+
+def _report_offload(members: Sequence[Member]) -> None:
+    short = [(max(member.experts - member.stats.capacity, 0), member.stats) for member in members]
+    if count := sum(missing for missing, _ in short):
+        size = sum(missing * stats.budget_bytes // stats.capacity for missing, stats in short if missing)
+        total, room = sum(member.experts for member in members), sum(stats.budget_bytes for _, stats in short)
+        message = "%d of %d experts (%s) are offloaded, and are read as needed; the workers have room for %s"
+        log.warning(message, count, total, format_size(size), format_size(room))

@@ -9,7 +9,7 @@ from expertd.errors import Unavailable
 from expertd.links import letters
 from expertd.links.mailbox import Mailbox
 from expertd.models.experts import ExpertId
-from expertd.stats import WorkerStats
+from expertd.stats import ExpertStats, WorkerStats
 from expertd_protos import worker_pb2, worker_pb2_grpc
 
 _HEARTBEAT_DEADLINE = 3.0
@@ -41,3 +41,10 @@ class RemoteControl:
             raise Unavailable(
                 f"no heartbeat for {_HEARTBEAT_DEADLINE:.0f} s" if silent else rpc.reason(error)
             ) from error
+
+    def experts(self) -> ExpertStats:
+        try:
+            stats = self._stub.GetExpertStats(worker_pb2.GetExpertStatsRequest(), timeout=_HEARTBEAT_DEADLINE)
+        except grpc.RpcError as error:
+            raise Unavailable(rpc.reason(error)) from error
+        return ExpertStats(list(stats.tiers), list(stats.rows), list(stats.loads))

@@ -14,6 +14,7 @@ from expertd.errors import ExpertdError, Unavailable
 from expertd.links.base import LinkError
 from expertd.models.spec import ModelSpec
 from expertd.router.admission import Admission, watch
+from expertd.router.census import census
 from expertd.router.engine import Client, Engine, Output
 from expertd.router.members import Members
 from expertd.router.messages import decode_generation, encode_member, encode_output
@@ -60,6 +61,13 @@ class RouterService(router_pb2_grpc.RouterServicer):
             threads.shutdown(wait=False)
         cluster.workers.extend(map(encode_member, self.members.present()))
         return cluster
+
+    def GetCensus(self, request: router_pb2.GetCensusRequest, context: Context) -> router_pb2.Census:
+        try:
+            experts = list(census(self.members.plan()))
+        except Unavailable as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        return router_pb2.Census(experts=experts)
 
     def Generate(
         self, request_iterator: Iterator[router_pb2.Command], context: Context

@@ -1,5 +1,7 @@
 """Runs each kind of step once before the first request, so that no kernel is compiled while serving."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from expertd.models.decoder import Decoder
@@ -28,6 +30,11 @@ class _NoExperts:
 
 def warm_up(decoder: Decoder, max_model_len: int) -> None:
     """A prefill, a short decode, and a decode whose block table is as long as any can be."""
+    with ThreadPoolExecutor(1) as thread:  # the CPU kernels pin their caller, and its later threads with it
+        thread.submit(run_steps, decoder, max_model_len).result()
+
+
+def run_steps(decoder: Decoder, max_model_len: int) -> None:
     runner = Runner(decoder, _NoExperts(decoder), blocks=1)
     for tokens, longest in [(3, 3), (1, 1), (1, max_model_len)]:
         sequence = Sequence(Request([0] * tokens, max_tokens=1, temperature=1.0, top_k=2, logprobs=1))

@@ -18,7 +18,7 @@ from expertd.errors import ExpertdError
 from expertd.models import hub
 from expertd.supervisor.children import Child, flags, stop
 from expertd.supervisor.progress import loading
-from expertd.topology import Layout
+from expertd.topology import HostState
 
 log = logging.getLogger("expertd.serve")
 _POLL_SECONDS = 0.25
@@ -31,7 +31,7 @@ class ServeOptions:
     model: str
     http: Address
     listen: Address
-    layout: Layout
+    host: HostState
     common: Mapping[str, object]  # options for every child
     router: Mapping[str, object]
     worker: Mapping[str, object]
@@ -58,8 +58,9 @@ def main(options: ServeOptions) -> None:
         began = time.monotonic()
         settings = {
             "listen": listen,
-            "device": options.layout.router,
-            "workers": len(options.layout.workers),
+            "host_state": options.host,
+            "device": options.host.layout.router,
+            "workers": len(options.host.layout.workers),
             "model_path": folder,
             **options.router,
         }
@@ -72,7 +73,7 @@ def main(options: ServeOptions) -> None:
                     "worker", {"join": listen.dialable(), "device": device, "seat": seat, **options.worker}
                 ),
             )
-            for seat, device in enumerate(options.layout.workers)
+            for seat, device in enumerate(options.host.layout.workers)
         ]
         essential = [router, *others]
         others += workers

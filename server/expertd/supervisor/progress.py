@@ -24,7 +24,10 @@ def loading() -> Iterator[Callable[[Cluster | None], None]]:
         def show(cluster: Cluster | None) -> None:
             nonlocal last_stage, last_line
             workers = cluster.workers if cluster else []
-            loaded, total = sum(w.resident_experts for w in workers), sum(w.experts for w in workers)
+            loaded, total = (
+                sum(w.resident_experts for w in workers),
+                sum(min(w.experts, w.capacity or w.experts) for w in workers),
+            )
             stage = "Loading experts" if total else "Starting workers" if cluster else "Loading dense weights"
             text = f"{stage}: {loaded} of {total}" if total else stage
             bar.update(task, description=text, completed=loaded, total=total or None)

@@ -11,10 +11,13 @@ import grpc
 
 from expertd import rpc, wire
 from expertd.addresses import Address, own_host_towards
-from expertd.backends import Backend
+from expertd.backends import Backend, free_memory
 from expertd.errors import ExpertdError
+from expertd.memory import Limits, Role, Wishes, plan
 from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
+from expertd.models.experts import ExpertLayer, slot_bytes
+from expertd.models.needs import Needs
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc, worker_pb2_grpc
@@ -28,6 +31,9 @@ class WorkerOptions:
     join: Address
     model_path: Path | None
     backend: Backend
+    seat: int | None  # among a supervisor's workers
+    wishes: Wishes
+    idle_offload: float
 
 
 def main(options: WorkerOptions) -> None:
@@ -38,7 +44,8 @@ def main(options: WorkerOptions) -> None:
     identity = wire.identity(checkpoint)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
         raise ExpertdError(f"cannot join {options.join}: {difference}")
-    worker = Worker(checkpoint, wire.decode_layers(layers.layers), kernels)
+    experts = wire.decode_layers(layers.layers)
+    worker = Worker.start(checkpoint, experts, kernels, _limits(options, model, experts))
 
     fatal: list[ExpertdError] = []
     server = rpc.Server(Address(own_host_towards(options.join), 0), "expertd.v1.Worker")
@@ -77,6 +84,17 @@ def _learn_model(
                 raise ExpertdError(f"{address} is not an expertd router") from error
             waiting.note(error)
             time.sleep(_RETRY_SECONDS)
+
+
+def _limits(options: WorkerOptions, model: model_pb2.Model, layers: list[ExpertLayer]) -> Limits:
+    """A worker that no supervisor started takes its device for its own, and may be sent any expert."""
+    if options.seat is not None:
+        seat = model.seats[options.seat]
+        return Limits(seat.expert_memory or None, seat.host_memory, options.idle_offload)
+    needs = Needs(sum(len(layer.experts) for layer in layers), slot_bytes(layers), model.worker_scratch)
+    role = Role("worker", options.backend.device, experts=needs.experts)
+    (own,) = plan(needs, [role], free_memory([role.device]), options.wishes).allotments
+    return Limits(own.experts, own.pinned, options.idle_offload)
 
 
 def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:

@@ -42,6 +42,11 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     ) -> worker_pb2.WorkerStats:
         return wire.encode_stats(self._worker.stats())
 
+    def GetExpertStats(
+        self, request: worker_pb2.GetExpertStatsRequest, context: grpc.ServicerContext
+    ) -> worker_pb2.ExpertStats:
+        return worker_pb2.ExpertStats(**vars(self._worker.experts()))
+
     def _serve_link(self, mailbox: Mailbox) -> None:
         try:
             meeting.serve(mailbox, self._worker, self._host)

@@ -1,68 +1,153 @@
 """What a worker does, whether it has its own process or shares the router's."""
 
+import contextlib
 import threading
+import time
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
+from expertd.host import usable_cores
+from expertd.memory import Limits, slots_for
 from expertd.models.checkpoint import Checkpoint
-from expertd.models.experts import ExpertId, ExpertLayer
-from expertd.stats import WorkerStats
-from expertd.worker.store import ExpertStore
+from expertd.models.experts import ExpertId, ExpertLayer, slot_bytes
+from expertd.stats import ExpertStats, WorkerStats
+from expertd.worker.cache import ExpertCache
+from expertd.worker.call import Call
+from expertd.worker.mover import HostMover, TableMover
+from expertd.worker.policy import Policy
+from expertd.worker.usage import Usage
 from expertd_kernels import Array, Host, Kernels, Share
+
+_TENDING_SECONDS = 1.0
+_LOADED_AT_ONCE = 8  # between two calls
 
 
 class Worker:
-    def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels) -> None:
-        self.kernels = kernels
-        self.shapes = [layer.shape for layer in layers]
-        self._store = ExpertStore(checkpoint, layers, kernels)
-        self._busy = threading.Lock()  # no slot changes under a running kernel
-        self._rows = self._hits = self._misses = 0
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        layers: Sequence[ExpertLayer],
+        kernels: Kernels,
+        limits: Limits | None = None,
+    ) -> None:
+        self.kernels, self.shapes = kernels, [layer.shape for layer in layers]
+        self._limits = limits = limits or Limits()
+        self._keys = [
+            (layer, expert) for layer, shape in enumerate(self.shapes) for expert in range(shape.experts)
+        ]
+        grid = len(layers), max(shape.experts for shape in self.shapes)
+        self._slot_bytes = slot_bytes(layers)
+        capacity = slots_for(limits.expert_memory, self._slot_bytes, len(self._keys))
+        self.mover = _make_mover(checkpoint, layers, kernels, capacity, limits.host_memory)
+        self._cache = ExpertCache(grid[1], capacity, self.mover, Policy(*grid))
+        self._busy = threading.Lock()  # the cache takes one caller at a time
+        self._rows, self._usage = np.zeros(grid, np.int64), Usage(grid, time.monotonic())
         self._tallied = False
+
+    @classmethod
+    def start(
+        cls, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, limits: Limits
+    ) -> Self:
+        """A worker that tends its cache for the life of the process."""
+        worker = cls(checkpoint, layers, kernels, limits)
+
+        def tend_for_ever() -> None:
+            while True:
+                time.sleep(_TENDING_SECONDS)
+                worker.tend(time.monotonic())
+
+        threading.Thread(target=tend_for_ever, name="tending", daemon=True).start()
+        return worker
 
     def compute(self, layer: int, share: Share, out: Host | None = None) -> Array:
         with self._busy:
-            if not isinstance(share.pairs, np.ndarray) and self._store.complete:
+            if (
+                not isinstance(share.pairs, np.ndarray)
+                and self.mover.resident[layer] == self.shapes[layer].experts
+            ):
                 self._tallied = True  # the device counts this call, and the host never waits to see it
-                return self.kernels.experts(share, self._store.tables[layer], out)
-            share = Share(share.x, self.kernels.download(share.pairs))
-            needed = self._checked([(layer, expert) for expert in set(share.pairs[1].tolist()) - {-1}])
-            missing = [key for key in needed if key not in self._store.slots]
-            for key in missing:
-                self._store.load(key)
-            y = self.kernels.experts(share, self._store.tables[layer], out)
-            self._rows += len(y)
-            self._hits += len(needed) - len(missing)
-            self._misses += len(missing)
-        return y
+                return self.kernels.experts(share, self.mover.tables[layer], out)
+            call = Call(self.kernels, self.mover, layer, share, out)
+            self._cache.run(layer, call.counts, len(share.x), call.compute, call.compute_cold)
+            self._rows[layer, : len(call.counts)] += call.counts
+            return call.result()
 
     def load(self, experts: Sequence[ExpertId]) -> None:
-        """Holds these and no others. Calls go on meanwhile."""
-        wanted = set(self._checked(experts))
+        """Holds as many of these as fit, and no others. Calls go on meanwhile."""
+        if unknown := set(experts) - set(self._keys):
+            raise ValueError("there is no expert {1} in layer {0}".format(*min(unknown)))
+        order = list(experts)
+        if len(order) > self._cache.capacity:
+            order.sort(key=lambda key: key[1])  # some of every layer
         with self._busy:
-            for key in self._store.slots.keys() - wanted:
-                self._store.drop(key)
-        for key in experts:
+            self._cache.offload(self._cache.slots.keys() - set(order))
+            self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity])
+        for first in range(0, len(order), _LOADED_AT_ONCE):
             with self._busy:
-                if key not in self._store.slots:
-                    self._store.load(key)
+                self._usage.last_used[:] = time.monotonic()
+                self._cache.fill(order[first : first + _LOADED_AT_ONCE])
+
+    def tend(self, now: float) -> None:
+        """Notes which experts have been used, and offloads those that have been idle for too long."""
+        self._usage.update(self._totals()[1], now)
+        if self._limits.idle_offload:
+            idle = self._usage.last_used <= now - self._limits.idle_offload
+            if any(idle[key] for key in list(self._cache.slots)):
+                with self._busy:
+                    idle &= self._usage.is_current(self._totals()[1])
+                    self._cache.offload([key for key in self._cache.slots if idle[key]])
 
     def stats(self) -> WorkerStats:
         """Takes no lock, since it is the heartbeat."""
-        calls = pairs = 0
-        if self._tallied:
-            calls, pairs = np.concatenate([table.tally() for table in self._store.tables]).sum(0).tolist()
+        cache, mover, cold, (unseen_hits, rows) = self._cache, self.mover, self.mover.cold, self._totals()
         return WorkerStats(
-            resident_experts=len(self._store.slots),
-            resident_bytes=self._store.resident_bytes,
-            rows=self._rows + pairs,
-            hits=self._hits + calls,
-            misses=self._misses,
+            resident_experts=len(cache.slots),
+            resident_bytes=mover.resident_bytes,
+            rows=int(rows.sum()),
+            hits=cache.hits + unseen_hits,
+            misses=cache.misses,
+            capacity=cache.capacity,
+            budget_bytes=cache.capacity * self._slot_bytes,
+            pinned_bytes=len(mover.pinned) * self._slot_bytes,
+            evictions=cache.evictions,
+            loaded_bytes=mover.bytes_loaded,
+            cold_bytes=cold.bytes_computed if cold else 0,
+            stalled_seconds=cache.stalled_seconds + (cold.stalled_seconds if cold else 0),
         )
 
-    def _checked(self, experts: Sequence[ExpertId]) -> Sequence[ExpertId]:
-        for layer, expert in experts:
-            if not (0 <= layer < len(self.shapes) and 0 <= expert < self.shapes[layer].experts):
-                raise ValueError(f"there is no expert {expert} in layer {layer}")
-        return experts
+    def experts(self) -> ExpertStats:
+        fast, slots, pinned = (
+            "ram" if self.kernels.device == "cpu" else "gpu",
+            self._cache.slots,
+            self.mover.pinned,
+        )
+        tiers = [fast if key in slots else "pinned" if key in pinned else "disk" for key in self._keys]
+        rows, load = self._totals()[1].tolist(), self._usage.load.tolist()
+        return ExpertStats(tiers, [rows[n][e] for n, e in self._keys], [load[n][e] for n, e in self._keys])
+
+    def _totals(self) -> tuple[int, Host]:
+        """The hits that only the device has counted, and every expert's rows."""
+        hits, rows = 0, self._rows.copy()
+        for layer, table in enumerate(self.mover.tables if self._tallied else []):
+            calls, pairs = table.tally().T
+            hits += int(calls.sum())
+            rows[layer, : len(pairs)] += pairs
+        return hits, rows
+
+
+def _make_mover(
+    checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, capacity: int, host_bytes: int
+) -> TableMover:
+    if kernels.host_weights:
+        return HostMover(checkpoint, layers, kernels, capacity)
+    from expertd.worker.device_mover import DeviceMover
+
+    mover = DeviceMover(checkpoint, layers, kernels, capacity, host_bytes)
+    if capacity < sum(len(layer.experts) for layer in layers):
+        with contextlib.suppress(ImportError):  # a bare checkout has no build of the CPU kernels
+            from expertd_kernels.cpu import CpuKernels
+
+            mover.enable_cold(CpuKernels(usable_cores()))
+    return mover

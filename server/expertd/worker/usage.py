@@ -1,0 +1,30 @@
+"""How busy each expert has been lately, from running totals of its rows."""
+
+import math
+
+import numpy as np
+
+from expertd_kernels import Host
+
+_MEMORY_SECONDS = 30.0
+
+
+class Usage:
+    """Arrays are `[layers, experts]`."""
+
+    def __init__(self, shape: tuple[int, int], now: float) -> None:
+        self.load: Host = np.zeros(shape)  # rows a second, averaged with exponential weights
+        self.last_used: Host = np.full(shape, now)
+        self._totals: Host = np.zeros(shape, np.int64)
+        self._updated = now
+
+    def update(self, totals: Host, now: float) -> None:
+        if now > self._updated:
+            fresh, seconds = totals - self._totals, now - self._updated
+            self.load = self.load + (fresh / seconds - self.load) * -math.expm1(-seconds / _MEMORY_SECONDS)
+            self.last_used[fresh > 0] = now
+            self._totals, self._updated = totals, now
+
+    def is_current(self, totals: Host) -> Host:
+        """True for the experts that have had no row since the last update."""
+        return np.asarray(totals == self._totals)

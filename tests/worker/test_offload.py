@@ -1,0 +1,133 @@
+"""A real CPU worker under a budget."""
+
+import os
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from expertd.errors import ExpertdError
+from expertd.memory import Limits
+from expertd.models.experts import slot_bytes
+from expertd.router.sequence import Request
+from expertd.worker import cold, mover
+from expertd_kernels import Share
+from tests.support import models
+from tests.support.engines import Parts, bits, generate
+from tests.support.kernels import floats
+
+REQUESTS = [
+    Request(models.random_tokens(n, 5 + 20 * n), 30, temperature=1.0, seed=n, logprobs=1) for n in range(4)
+]
+EVERY_EXPERT = Share(floats(np.random.default_rng(0), 40, 60), np.int32([range(40), np.arange(40) % 9 - 1]))
+
+
+@pytest.fixture(scope="module")
+def unlimited(tiny):
+    return Parts(tiny)
+
+
+def limited(folder, unlimited, slots, **limits):
+    return Parts(folder, limits=Limits(slots * slot_bytes(unlimited.layers), **limits))
+
+
+@pytest.mark.parametrize("slots", [1, 2, 7])
+def test_a_budget_changes_no_bit(tiny, unlimited, monkeypatch, slots):
+    monkeypatch.setattr(cold, "WAVE_BYTES", 3 * slot_bytes(unlimited.layers))
+    read = mover.read_into
+    monkeypatch.setattr(
+        mover, "read_into", lambda *arguments: (time.sleep(0.001), read(*arguments))
+    )  # a slow copy
+    parts = limited(tiny, unlimited, slots)
+    assert list(map(bits, generate(parts.engine(), REQUESTS))) == list(
+        map(bits, generate(unlimited.engine(), REQUESTS))
+    )
+    stats = parts.workers[0].stats()
+    assert stats.resident_experts == stats.capacity == slots and stats.resident_bytes <= stats.budget_bytes
+    assert min(stats.hits, stats.misses, stats.evictions, stats.cold_bytes, stats.stalled_seconds) > 0
+    assert stats.loaded_bytes == (stats.evictions + slots) * parts.layers[0].experts[0].nbytes
+
+
+def test_eviction_during_compute_changes_no_bit(tiny, unlimited):
+    (worker,), over = limited(tiny, unlimited, 5, idle_offload=1).workers, threading.Event()
+
+    def evict():
+        while not over.wait(0.0005):
+            worker.load([(1, 0), (0, 3)])
+            worker.tend(time.monotonic() + 10)
+
+    thread, expected = threading.Thread(target=evict), unlimited.workers[0].compute(0, EVERY_EXPERT)
+    thread.start()
+    try:
+        while worker.stats().evictions < 300:
+            out = np.ones_like(expected)
+            worker.compute(0, EVERY_EXPERT, out)
+            assert (out == expected).all()
+    finally:
+        over.set()
+        thread.join()
+
+
+def test_only_idle_experts_leave_and_they_come_back(tiny, unlimited):
+    (worker,), now = limited(tiny, unlimited, 16, idle_offload=10).workers, time.monotonic()
+    expected = worker.compute(1, EVERY_EXPERT)
+    resident = []
+    for later in (5, 11, 14, 16):
+        worker.tend(now + later)
+        resident.append(worker.experts().tiers.count("ram"))
+    assert resident == [16, 8, 8, 0]
+    assert [load > 0 for load in worker.experts().loads] == [False] * 8 + [True] * 8
+    assert (worker.compute(1, EVERY_EXPERT) == expected).all()
+    assert worker.experts().tiers == ["disk"] * 8 + ["ram"] * 8
+
+
+def test_zero_turns_idle_offload_off(unlimited):
+    for later in (1e6, 2e6):
+        unlimited.workers[0].tend(time.monotonic() + later)
+    assert unlimited.workers[0].stats().resident_experts == 16
+
+
+def test_no_page_of_the_checkpoint_stays_mapped(tiny, unlimited, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    parts = limited(folder, unlimited, 1)
+    parts.workers[0].compute(0, EVERY_EXPERT)
+    mapping = Path("/proc/self/smaps").read_text().partition(str(folder))[2]
+    assert mapping.partition("Rss:")[2].split()[0] == "0"
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"\x7f" * 1000)
+
+
+DAMAGE = {
+    "deleted": (Path.unlink, "vanished"),
+    "overwritten": (overwrite, "changed"),
+    "truncated": (lambda path: os.truncate(path, 5000), "changed"),
+    "replaced": (lambda path: Path(shutil.copy(path, f"{path}.new")).replace(path), "changed"),
+}
+
+
+@pytest.mark.parametrize(("damage", "message"), DAMAGE.values(), ids=DAMAGE)
+@pytest.mark.parametrize("slots", [1, 16], ids=["computed cold", "loaded"])
+def test_a_checkpoint_that_changes_gives_an_error(tiny, unlimited, tmp_path, damage, message, slots):
+    (worker,) = limited(shutil.copytree(tiny, tmp_path / "model"), unlimited, slots).workers
+    worker.compute(0, EVERY_EXPERT)
+    worker.load([(1, 0)])
+    damage(tmp_path / "model/model.safetensors")
+    with pytest.raises(ExpertdError, match=f"model.safetensors {message} while it was being served"):
+        worker.compute(0, EVERY_EXPERT)
+
+
+def test_a_change_in_the_middle_of_a_kernel_is_caught(tiny, unlimited, tmp_path, monkeypatch):
+    parts = limited(shutil.copytree(tiny, tmp_path / "model"), unlimited, 1)
+    run = parts.kernels.experts
+    monkeypatch.setattr(
+        parts.kernels, "experts", lambda *a: (overwrite(tmp_path / "model/model.safetensors"), run(*a))[1]
+    )
+    with pytest.raises(ExpertdError, match="changed"):
+        parts.workers[0].compute(1, EVERY_EXPERT)
