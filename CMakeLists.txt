@@ -14,7 +14,7 @@ find_package(Threads REQUIRED)
 set(OPTIONS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 set(SOURCE kernels/expertd_kernels/cpu/src)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCE}/module.cpp ${SOURCE}/team.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCE}/module.cpp ${SOURCE}/team.cpp ${SOURCE}/files.cpp)
 target_compile_options(_native PRIVATE ${OPTIONS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

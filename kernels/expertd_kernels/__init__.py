@@ -17,7 +17,7 @@ from expertd_kernels.interface import (
     Scores,
     Share,
 )
-from expertd_kernels.weights import Format, Host, Weight
+from expertd_kernels.weights import Format, Host, InFile, Weight
 
 __all__ = [
     "BLOCK_TOKENS",
@@ -29,6 +29,7 @@ __all__ = [
     "ExpertTable",
     "Format",
     "Host",
+    "InFile",
     "KVCache",
     "KVShape",
     "Kernels",

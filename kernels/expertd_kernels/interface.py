@@ -57,6 +57,7 @@ class ExpertTable(Protocol):
     """Where a layer's experts are. Only those that a call names have to be present."""
 
     shape: ExpertShape
+    reading_seconds: float  # that its calls have spent on matrices in files
 
     def put(self, index: int, expert: Expert) -> None: ...
 

@@ -1,5 +1,7 @@
 """The kernels in plain PyTorch: slow and obvious. Tests compare every fast kernel with these."""
 
+import math
+import os
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ from expertd_kernels.interface import (
     Scores,
     Share,
 )
-from expertd_kernels.weights import Format, Host, Weight
+from expertd_kernels.weights import Format, Host, InFile, Weight
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
@@ -40,7 +42,11 @@ class Dense(NamedTuple):
     @classmethod
     def of(cls, weight: Weight) -> "Dense":
         bias = None if weight.bias is None else torch.tensor(weight.bias)
-        return cls(torch.tensor(weight.format.widen(weight.values)), bias)
+        values, storage = weight.values, weight.format.storage
+        if isinstance(values, InFile):
+            data = os.pread(values.fd, math.prod(values.shape) * storage.itemsize, values.offset)
+            values = np.frombuffer(data, storage).reshape(values.shape)
+        return cls(torch.tensor(weight.format.widen(values)), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
@@ -48,6 +54,8 @@ class Dense(NamedTuple):
 
 
 class Table:
+    reading_seconds = 0.0  # not measured
+
     def __init__(self, shape: ExpertShape) -> None:
         self.shape = shape
         self.experts: dict[int, Expert] = {}

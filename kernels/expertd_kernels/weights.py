@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +27,19 @@ class Format(StrEnum):
         return values.astype(np.float32)
 
 
+class InFile(NamedTuple):
+    """An expert's matrix that is read from an open file each time it is used."""
+
+    fd: int
+    offset: int
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Weight:
     """A projection: `values[out, in]` of type `format.storage`, and a float32 `bias[out]`.
 
-    For the Triton kernels, `values` may also be a tensor that is already on their device.
+    `values` may also be `InFile` for kernels with `host_weights`, and a device tensor for the others.
     """
 
     values: Any

@@ -7,9 +7,19 @@ import time
 
 import numpy as np
 import pytest
-import torch
 
-from expertd_kernels import Activation, Batch, Expert, ExpertShape, Format, KVShape, Norm, Share, Weight
+from expertd_kernels import (
+    Activation,
+    Batch,
+    Expert,
+    ExpertShape,
+    Format,
+    InFile,
+    KVShape,
+    Norm,
+    Share,
+    Weight,
+)
 from expertd_kernels.cpu import CpuKernels, builds
 from expertd_kernels.memory import reserve
 from tests.support.kernels import DTYPES, experts, floats, run_attention, run_experts, table_of, weight
@@ -42,18 +52,25 @@ def test_attention_has_the_same_bits_in_any_chunks(build, shape, format):
 
 
 @each_build
-def test_an_expert_has_the_same_bits_at_any_address(build):
-    """A checkpoint's tensors need not be aligned."""
-    rng, kernels = np.random.default_rng(0), CpuKernels(build=build)
-    weights, work = experts(rng, SHAPE, torch.bfloat16), (floats(rng, 4, 60), [[0, 1, 2, 3], [0, 1, 2, 0]])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_expert_has_the_same_bits_in_memory_and_in_a_file(build, dtype, tmp_path):
+    rng, kernels = np.random.default_rng(0), CpuKernels(3, build=build)
+    weights, work = experts(rng, SHAPE, dtype, bias=True), (floats(rng, 4, 60), [[0, 1, 2, 3], [0, 1, 2, 0]])
 
-    def shifted(w):
-        return Weight(
-            np.frombuffer(b"\0" + w.values.tobytes(), np.uint16, offset=1).reshape(w.values.shape), w.format
-        )
+    def stored(w):
+        file.write(b"\0" + w.values.tobytes())  # a checkpoint's tensors need not be aligned
+        return Weight(InFile(file.fileno(), file.tell() - w.values.nbytes, w.values.shape), w.format, w.bias)
 
-    moved = [Expert(*map(shifted, expert)) for expert in weights]
-    assert (run_experts(kernels, SHAPE, moved, *work) == run_experts(kernels, SHAPE, weights, *work)).all()
+    with (tmp_path / "weights").open("w+b", buffering=0) as file:
+        moved = [Expert(*map(stored, expert)) for expert in weights]
+        assert (
+            run_experts(kernels, SHAPE, moved, *work) == run_experts(kernels, SHAPE, weights, *work)
+        ).all()
+        file.truncate(file.tell() - 1)
+        with pytest.raises(RuntimeError, match="ends too soon"):
+            run_experts(kernels, SHAPE, moved, *work)
+        with pytest.raises(ValueError, match="only an expert's"):
+            kernels.linear(work[0], kernels.matrix(moved[0].up))
 
 
 def test_offsets_beyond_two_billion_elements():

@@ -90,14 +90,6 @@ def test_zero_turns_idle_offload_off(unlimited):
     assert unlimited.workers[0].stats().resident_experts == 16
 
 
-def test_no_page_of_the_checkpoint_stays_mapped(tiny, unlimited, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    parts = limited(folder, unlimited, 1)
-    parts.workers[0].compute(0, EVERY_EXPERT)
-    mapping = Path("/proc/self/smaps").read_text().partition(str(folder))[2]
-    assert mapping.partition("Rss:")[2].split()[0] == "0"
-
-
 def overwrite(path):
     with path.open("r+b") as file:
         file.seek(100_000)
@@ -123,11 +115,14 @@ def test_a_checkpoint_that_changes_gives_an_error(tiny, unlimited, tmp_path, dam
         worker.compute(0, EVERY_EXPERT)
 
 
-def test_a_change_in_the_middle_of_a_kernel_is_caught(tiny, unlimited, tmp_path, monkeypatch):
+@pytest.mark.parametrize("damage", ["overwritten", "truncated"])
+def test_a_change_just_before_a_kernel_reads_is_caught(tiny, unlimited, tmp_path, monkeypatch, damage):
     parts = limited(shutil.copytree(tiny, tmp_path / "model"), unlimited, 1)
     run = parts.kernels.experts
     monkeypatch.setattr(
-        parts.kernels, "experts", lambda *a: (overwrite(tmp_path / "model/model.safetensors"), run(*a))[1]
+        parts.kernels,
+        "experts",
+        lambda *a: (DAMAGE[damage][0](tmp_path / "model/model.safetensors"), run(*a))[1],
     )
     with pytest.raises(ExpertdError, match="changed"):
         parts.workers[0].compute(1, EVERY_EXPERT)

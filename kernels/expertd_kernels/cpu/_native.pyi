@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
+from typing import overload
 
 from expertd_kernels.weights import Host
 
@@ -18,6 +19,11 @@ class Activation(Enum):
 class Matrix:
     rows: int
     cols: int
+    @overload
+    def __init__(
+        self, fd: int, offset: int, rows: int, cols: int, format: Format, bias: Host | None
+    ) -> None: ...
+    @overload
     def __init__(self, values: Host, format: Format, bias: Host | None) -> None: ...
 
 class Table:
@@ -44,7 +50,7 @@ class Processor:
     def gate(
         self, hidden: Host, weight: Matrix, norm: Host, eps: float, x: Host, ids: Host, weights: Host
     ) -> None: ...
-    def experts(self, x: Host, pairs: Host, table: Table, out: Host) -> None: ...
+    def experts(self, x: Host, pairs: Host, table: Table, out: Host) -> float: ...
     def attend(
         self,
         qkv: Host,

@@ -20,7 +20,7 @@ from expertd_kernels.interface import (
     Share,
 )
 from expertd_kernels.memory import reserve
-from expertd_kernels.weights import Format, Host, Weight
+from expertd_kernels.weights import Format, Host, InFile, Weight
 
 F32, I32 = np.dtype(np.float32), np.dtype(np.int32)
 
@@ -38,6 +38,9 @@ def _ints(values: Array) -> Host:
 
 def _bind(weight: Weight) -> _native.Matrix:
     bias = None if weight.bias is None else _floats(weight.bias)
+    if isinstance(weight.values, InFile):
+        fd, offset, (rows, cols) = weight.values
+        return _native.Matrix(fd, offset, rows, cols, _native.Format[weight.format], bias)
     return _native.Matrix(np.ascontiguousarray(weight.values), _native.Format[weight.format], bias)
 
 
@@ -51,7 +54,7 @@ class Table:
     """Refers to each expert's memory without copying it."""
 
     def __init__(self, shape: ExpertShape) -> None:
-        self.shape = shape
+        self.shape, self.reading_seconds = shape, 0.0
         activation = _native.Activation[shape.activation]
         self.native = _native.Table(
             shape.experts, shape.width, shape.inner, shape.out_width, shape.gated, activation
@@ -159,7 +162,7 @@ class CpuKernels:
         assert isinstance(table, Table)
         if out is None:
             out = np.empty((share.pairs.shape[1], table.shape.out_width), F32)
-        self._cpu.experts(_floats(share.x), _ints(share.pairs), table.native, out)
+        table.reading_seconds += self._cpu.experts(_floats(share.x), _ints(share.pairs), table.native, out)
         return out
 
     def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int) -> Host:

@@ -207,6 +207,8 @@ def experts_down(
 class Table:
     """The address of each expert's weights. Moving an expert rewrites one entry."""
 
+    reading_seconds = 0.0
+
     def __init__(self, shape: ExpertShape, format: Format, device: torch.device) -> None:
         self.shape, self._dtype, self._device = shape, DTYPES[format], device
         self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device))

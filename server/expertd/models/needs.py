@@ -44,8 +44,7 @@ def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
     return Needs(
         experts=sum(layer.experts.experts for layer in layers),
         expert=expert,
-        worker_scratch=4 * pairs * (max(layer.experts.inner for layer in layers) + 3 * width)
-        + max(WAVE_BYTES, expert),
+        worker_scratch=4 * pairs * (max(layer.experts.inner for layer in layers) + 3 * width) + WAVE_BYTES,
         dense=(2 - spec.tied_head) * spec.vocab_size * width * size + sum(map(dense, layers)),
         router_scratch=4 * ((12 * step_tokens + 2 * pairs) * width + logits),
         kv_block=BLOCK_TOKENS * sum(map(cached, layers)),

@@ -1,6 +1,7 @@
 // The grouped expert FFN, and the weighted sum of its outputs.
 #pragma once
 
+#include "files.h"
 #include "matmul.h"
 
 namespace expertd {
@@ -24,6 +25,21 @@ EXPERTD_INLINE Floats activate(Activation activation, Floats x) {
   return positive;
 }
 
+// Rows [first, first + count) of a matrix. From a file, a task reads just its own: they are still in the
+// cache when it multiplies them, and no page of the file is ever mapped.
+Matrix rows_of(const Matrix& w, int64_t first, int64_t count, Scratch buffer, const ExpertsJob& job) {
+  const int64_t row = w.cols * bytes_of(w.format);
+  Matrix part{w.data, w.format, count, w.cols, w.bias ? w.bias + first : nullptr};
+  if (w.data) {
+    part.data += first * row;
+  } else {
+    char* copy = reinterpret_cast<char*>(scratch(buffer, pieces(count * row, sizeof(float))));
+    __atomic_fetch_add(job.reading, read_exactly(w.fd, w.offset + first * row, count * row, copy), __ATOMIC_RELAXED);
+    part.data = copy;
+  }
+  return part;
+}
+
 void experts(Team& team, const ExpertsJob& job) {
   const Expert& shape = job.groups[0].expert;
   const Group& last = job.groups[job.group_count - 1];
@@ -36,13 +52,15 @@ void experts(Team& team, const ExpertsJob& job) {
   const int64_t inner_chunks = pieces(inner, kChunk);
   team.each(job.group_count * inner_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / inner_chunks];
-    const bool gated = group.expert.gate.data;
+    const bool gated = group.expert.gate.rows;
     const int64_t first = task % inner_chunks * kChunk, count = least(kChunk, inner - first);
+    const Matrix gates = gated ? rows_of(group.expert.gate, first, count, Scratch::gate, job) : Matrix{};
+    const Matrix ups = rows_of(group.expert.up, first, count, Scratch::task, job);
     const auto row = [&](int64_t i) { return packed + job.rows[group.first + i] * x_stride; };
     each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
       Products gate, up;
-      if (gated) multiply(x, group.expert.gate, first, count, gate);
-      multiply(x, group.expert.up, first, count, up);
+      if (gated) multiply(x, gates, 0, count, gate);
+      multiply(x, ups, 0, count, up);
       for (int64_t r = 0; r < x.count; ++r) {
         for (int64_t n = 0; n < count; n += kLanes) {
           const Floats active = activate(job.activation, load_some((gated ? gate : up)[r] + n, count - n));
@@ -58,10 +76,11 @@ void experts(Team& team, const ExpertsJob& job) {
   team.each(job.group_count * out_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / out_chunks];
     const int64_t first = task % out_chunks * kChunk, count = least(kChunk, out_width - first);
+    const Matrix downs = rows_of(group.expert.down, first, count, Scratch::task, job);
     const auto row = [&](int64_t i) { return hidden + (group.first + i) * hidden_stride; };
     each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
       Products y;
-      multiply(x, group.expert.down, first, count, y);
+      multiply(x, downs, 0, count, y);
       for (int64_t r = 0; r < x.count; ++r) {
         float* out = job.out + job.pairs[group.first + at + r] * out_width + first;
         for (int64_t n = 0; n < count; n += kLanes) store_some(out + n, load(y[r] + n), count - n);

@@ -18,6 +18,8 @@ struct Matrix {
   Format format = Format::float32;
   int64_t rows = 0, cols = 0;
   const float* bias = nullptr;  // [rows], or null
+  int fd = -1;                  // an expert's matrix may lie in a file instead, with `data` null
+  int64_t offset = 0;
 };
 
 struct Norm {
@@ -37,7 +39,7 @@ struct LinearJob {
 };
 
 struct Expert {
-  Matrix gate, up, down;  // gate.data is null in an expert without one
+  Matrix gate, up, down;  // gate.rows is 0 in an expert without one
 };
 
 // The pairs of one expert: entries [first, first + count) of the job's `rows` and `pairs`.
@@ -55,6 +57,7 @@ struct ExpertsJob {
   const int32_t* pairs;  // the row of out that each entry writes
   Activation activation;
   float* out;
+  int64_t* reading;  // the nanoseconds that all threads spend reading files are added here
 };
 
 // One layer's cache, [blocks, kv_heads, 2, kBlockTokens * padded_dim]. Keys are stored as

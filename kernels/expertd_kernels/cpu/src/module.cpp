@@ -76,6 +76,20 @@ struct Bound : Matrix {
     require(!b || dim(*b, 0) == dim(v, 0), "the bias must have one value for each row of the weights");
     static_cast<Matrix&>(*this) = {static_cast<const char*>(v.data()), f, dim(v, 0), dim(v, 1), b ? b->data() : nullptr};
   }
+
+  // The file must stay open while the matrix is in use.
+  Bound(int fd, int64_t offset, uint32_t rows, uint32_t cols, Format f, Vector b) : biases(b) {
+    require(rows > 0 && cols > 0 && offset >= 0, "a weight matrix cannot be empty, or start before its file");
+    require(!b || dim(*b, 0) == rows, "the bias must have one value for each row of the weights");
+    static_cast<Matrix&>(*this) = {nullptr, f, rows, cols, b ? b->data() : nullptr, fd, offset};
+  }
+
+  int64_t shape(int axis) const { return axis == 0 ? rows : cols; }
+
+  const Matrix& in_memory() const {
+    require(data, "only an expert's matrices may lie in a file");
+    return *this;
+  }
 };
 
 // Where each expert of a layer is now. A running call keeps the entries that it uses.
@@ -94,9 +108,9 @@ struct Table {
 
   void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
     require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
-    if (gate) require_shape(gate->values, "gate", inner, width);
-    require_shape(up.values, "up", inner, width);
-    require_shape(down.values, "down", out_width, inner);
+    if (gate) require_shape(*gate, "gate", inner, width);
+    require_shape(up, "up", inner, width);
+    require_shape(down, "down", out_width, inner);
     entries.at(expert) = std::make_shared<const Entry>(Entry{gate, up, down});
   }
 };
@@ -131,13 +145,13 @@ struct Processor {
     require_shape(out, "out", dim(tokens, 0), table.cols);
     const auto rows = in_range(tokens, "token", 0, table.rows);
     nb::gil_scoped_release release;
-    for (size_t t = 0; t < rows.size(); ++t) build.widen_row(table, rows[t], scale, out.data() + t * table.cols);
+    for (size_t t = 0; t < rows.size(); ++t) build.widen_row(table.in_memory(), rows[t], scale, out.data() + t * table.cols);
   }
 
   void linear(Rows x, const Bound& weight, Vector norm, float eps, float scale, bool accumulate, OutRows out) {
     require_shape(x, "x", dim(x, 0), weight.cols);
     require_shape(out, "out", dim(x, 0), weight.rows);
-    const LinearJob job{x.data(), dim(x, 0), norm_of(norm, eps, weight.cols), weight, scale, accumulate, out.data()};
+    const LinearJob job{x.data(), dim(x, 0), norm_of(norm, eps, weight.cols), weight.in_memory(), scale, accumulate, out.data()};
     nb::gil_scoped_release release;
     build.linear(team, job);
   }
@@ -160,13 +174,14 @@ struct Processor {
     nb::gil_scoped_release release;
     float* scores = scratch(Scratch::hidden, tokens * weight.rows);
     team.each(tokens, [&](int64_t t) { build.normalize(hidden.data() + t * width, width, checked, x.data() + t * width); });
-    build.linear(team, {x.data(), tokens, Norm{}, weight, 1.f, false, scores});
+    build.linear(team, {x.data(), tokens, Norm{}, weight.in_memory(), 1.f, false, scores});
     for (int64_t t = 0; t < tokens; ++t) {
       choose(scores + t * weight.rows, weight.rows, top_k, ids.data() + t * top_k, weights.data() + t * top_k);
     }
   }
 
-  void experts(Rows x, IdRows pairs, const Table& table, OutRows out) {
+  // Returns the seconds that a thread spent reading files, on average.
+  double experts(Rows x, IdRows pairs, const Table& table, OutRows out) {
     const int64_t count = dim(pairs, 1);
     require_shape(x, "x", dim(x, 0), table.width);
     require_shape(pairs, "pairs", 2, count);
@@ -190,9 +205,11 @@ struct Processor {
     for (int64_t p = 0; p < count; ++p) {
       if (ids[p] < 0) std::fill_n(out.data() + p * table.out_width, table.out_width, 0.f);
     }
-    if (groups.empty()) return;
+    if (groups.empty()) return 0;
+    int64_t reading = 0;
     build.experts(team, {x.data(), dim(x, 0), groups.data(), std::ssize(groups), rows.data(),
-                         by_expert.order.data(), table.activation, out.data()});
+                         by_expert.order.data(), table.activation, out.data(), &reading});
+    return reading * 1e-9 / team.threads();
   }
 
   void attend(Rows qkv, Rows cos, Rows sin, Ids starts, Ids lengths, IdRows blocks,
@@ -295,6 +312,8 @@ NB_MODULE(_native, m) {
       .value("relu2", Activation::relu2);
   nb::class_<Bound>(m, "Matrix")
       .def(nb::init<Bound::Values, Format, Vector>(), exact("values"), "format"_a, exact("bias").none())
+      .def(nb::init<int, int64_t, uint32_t, uint32_t, Format, Vector>(), "fd"_a, "offset"_a, "rows"_a, "cols"_a,
+           "format"_a, exact("bias").none())
       .def_prop_ro("rows", [](const Bound& matrix) { return matrix.rows; })
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
   nb::class_<Table>(m, "Table")

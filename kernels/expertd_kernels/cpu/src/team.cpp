@@ -59,7 +59,7 @@ void Team::run(int64_t tasks, Call call, const void* body) {
   }
   drain();
   while (unfinished_ > 0) sched_yield();
-  if (out_of_memory_.exchange(false)) throw std::bad_alloc();
+  if (failed_.exchange(false)) std::rethrow_exception(failure_);
 }
 
 void Team::drain() {
@@ -68,8 +68,8 @@ void Team::drain() {
     // The job cannot end while this task is unfinished, so its fields are safe to read.
     try {
       call_(body_, tasks_ - left);
-    } catch (const std::bad_alloc&) {
-      out_of_memory_ = true;
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
     --unfinished_;
     left = unclaimed_;

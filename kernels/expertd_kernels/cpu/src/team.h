@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <exception>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -19,6 +20,8 @@ class Team {
   // Left alone, the system wakes a worker on the core of the router that woke it.
   Team(int threads, const std::vector<int>& cores);
   ~Team();
+
+  int threads() const { return static_cast<int>(helpers_.size()) + 1; }
 
   template <class Body>
   void each(int64_t tasks, const Body& body) {
@@ -39,12 +42,13 @@ class Team {
   const void* body_ = nullptr;
   int64_t tasks_ = 0;
   std::atomic<int> sleepers_{0};
-  std::atomic<bool> closing_{false}, out_of_memory_{false};
+  std::atomic<bool> closing_{false}, failed_{false};
+  std::exception_ptr failure_;  // the first that a task of this job threw
   alignas(64) std::atomic<int64_t> unclaimed_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};
 };
 
-enum class Scratch { packed, hidden, task, count };
+enum class Scratch { packed, hidden, task, gate, count };
 
 // This thread's buffer of that name: aligned to 64 bytes, and valid until the next request for it.
 float* scratch(Scratch name, int64_t floats);
