@@ -64,7 +64,7 @@ class Table:
         self.experts[index] = expert
 
     def drop(self, index: int) -> None:
-        del self.experts[index]
+        self.experts.pop(index, None)
 
     def warm_up(self) -> None:
         """There is nothing to compile."""

@@ -29,7 +29,7 @@ class NoMover:
     def install(self, *_):
         pass
 
-    remove = release = prefetch = install
+    remove = release = install
 
 
 class Replay(NamedTuple):
@@ -40,7 +40,7 @@ class Replay(NamedTuple):
 def step(cache, ids, experts=32):
     """`ids[tokens, layers, k]` as one step."""
     for layer in range(ids.shape[1]):
-        cache.run(layer, np.bincount(ids[:, layer].ravel(), minlength=experts), len(ids), len, len)
+        cache.run(layer, np.bincount(ids[:, layer].ravel(), minlength=experts), len(ids), lambda *_: None)
 
 
 def replay(capacity, settings=None, chats=CHATS, experts=32):

@@ -58,9 +58,6 @@ class Slots:
     def computes_cold(self, rows):
         return rows <= self._cold_rows
 
-    def prefetch(self, keys):
-        pass
-
 
 class CacheMachine(RuleBasedStateMachine):
     @initialize(capacity=st.integers(1, 20), cold_rows=st.sampled_from([0, 2, 100]))
@@ -76,23 +73,20 @@ class CacheMachine(RuleBasedStateMachine):
         kernel_fails=st.sampled_from([False] * 5 + [True]),
     )
     def call(self, layer, counts, rows, faults, kernel_fails):
-        def compute(experts):
+        def compute(experts, cold):
             assert [self.mover.content[self.mover.table[layer, e]] for e in experts] == [
                 (layer, e) for e in experts
             ]
             if kernel_fails:
                 raise Failure
-            done.extend(experts)
-
-        def compute_cold(experts):
-            assert all(self.mover.computes_cold(counts[expert]) for expert in experts)
-            done.extend(experts)
+            assert all(self.mover.computes_cold(counts[expert]) for expert in cold)
+            done.extend(experts + cold)
 
         needed, done, self.mover.faults = np.flatnonzero(counts).tolist(), [], list(faults)
         hits, misses = self.cache.hits, self.cache.misses
         resident = sum((layer, expert) in self.cache.slots for expert in needed)
         try:
-            self.cache.run(layer, np.array(counts), rows, compute, compute_cold)
+            self.cache.run(layer, np.array(counts), rows, compute)
         except Failure:
             assert kernel_fails or {"fails", "refused"} & set(faults)
         else:
@@ -136,7 +130,7 @@ def test_resident_experts_compute_while_a_slow_copy_runs():
     cache.fill([(0, 0)])
     copy = mover._copy
     mover._copy = lambda *arguments: (computed.wait(30), order.append("copied"), copy(*arguments))
-    cache.run(0, np.array([1, 1]), 1, lambda experts: (order.append(experts), computed.set()), None)
+    cache.run(0, np.array([1, 1]), 1, lambda experts, cold: (order.append(experts), computed.set()))
     assert order == [[0], "copied", [1]]
 
 

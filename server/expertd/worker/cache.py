@@ -16,7 +16,8 @@ from expertd_kernels import Host
 # The most loads under way. It is also the most residents that one pass over a long prompt can push out.
 _WINDOW = 8
 
-Compute = Callable[[list[int]], None]
+# Takes experts that are resident, and experts to compute cold.
+Compute = Callable[[list[int], list[int]], None]
 
 
 class Mover(Protocol):
@@ -35,9 +36,6 @@ class Mover(Protocol):
 
     def computes_cold(self, rows: int) -> bool:
         """Whether that many rows are computed sooner where the expert lies than by loading it."""
-
-    def prefetch(self, keys: Sequence[ExpertId]) -> None:
-        """These will soon be computed cold."""
 
 
 class _Load(NamedTuple):
@@ -59,7 +57,7 @@ class ExpertCache:
         self._holder = np.zeros(capacity, np.int64)  # each slot's expert, as the policy numbers them
         self._evictable = np.zeros(capacity, bool)  # filled, and not needed by the running call
 
-    def run(self, layer: int, counts: Host, rows: int, compute: Compute, compute_cold: Compute) -> None:
+    def run(self, layer: int, counts: Host, rows: int, compute: Compute) -> None:
         """Has each expert with a count computed once: resident ones first, while the others load."""
         self._policy.observe(layer, counts, rows)
         needed = [(layer, expert) for expert in np.flatnonzero(counts).tolist()]
@@ -67,24 +65,20 @@ class ExpertCache:
         self.hits += len(ready)
         self.misses += len(needed) - len(ready)
         if len(ready) == len(needed):
-            compute([expert for _, expert in ready])
+            compute([expert for _, expert in ready], [])
             return
 
         loads: deque[_Load] = deque()
         try:
             self._pin(ready, True)
             queue, cold = self._sort_misses([key for key in needed if key not in self.slots], counts, rows)
-            self._mover.prefetch(cold)
             while ready or cold or queue or loads:
                 while queue and len(loads) < _WINDOW and (self._free or self._evictable.any()):
                     loads.append(self._start(queue.popleft()))
-                if ready:
-                    compute([expert for _, expert in ready])
+                if ready or cold:
+                    compute([expert for _, expert in ready], [expert for _, expert in cold])
                     self._pin(ready, False)
-                    ready = []
-                elif cold:
-                    compute_cold([expert for _, expert in cold])
-                    cold = []
+                    ready, cold = [], []
                 else:  # half of the loads go on while the others are computed
                     began = time.perf_counter()
                     ready = [self._finish(loads) for _ in range(-(-len(loads) // 2) if queue else len(loads))]

@@ -1,7 +1,7 @@
 """One share on its way through the cache, which may compute its experts in several parts."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -22,19 +22,20 @@ class Call:
             raise ValueError(f"there is no expert {ids[(ids < -1) | (ids >= experts)][0]} in layer {layer}")
         self.counts: Host = np.bincount(ids + 1, minlength=experts + 1)[1:]
 
-    def compute(self, experts: list[int]) -> None:
-        if len(experts) == np.count_nonzero(self.counts):
-            self._whole = self._kernels.experts(Share(self._x, self._pairs), self._table, self._out)
-        else:
-            self._part(experts, lambda pairs: self._kernels.experts(Share(self._x, pairs), self._table))
-
-    def compute_cold(self, experts: list[int]) -> None:
-        cold, x = self._cold, self._kernels.download(self._x)
-        assert cold
-        waves = cold.waves(experts)
+    def compute(self, resident: list[int], cold: list[int]) -> None:
+        if not cold:
+            self._part(resident, self._run_resident)
+            return
+        assert self._cold
+        waves, x = self._cold.waves(cold), self._kernels.download(self._x)  # before the device is busy
+        self._cold.prefetch(self._layer, waves[0])
+        beside = resident if self._cold.shares(self._table) else []
+        if resident and not beside:
+            self._part(resident, self._run_resident)
         for wave, following in zip(waves, [*waves[1:], []], strict=True):
-            cold.prefetch([(self._layer, expert) for expert in following])
-            self._part(wave, lambda pairs: self._kernels.upload(cold.compute(self._layer, wave, x, pairs)))  # noqa: B023
+            self._cold.prefetch(self._layer, following)
+            self._part(beside + wave, partial(self._run_cold, wave, x))
+            beside = []
 
     def result(self) -> Array:
         if self._whole is not None:
@@ -47,8 +48,18 @@ class Call:
     def _parts(self) -> Array:
         return self._kernels.zeros(self._pairs.shape[1], self._table.shape.out_width)
 
-    def _part(self, experts: list[int], run: Callable[[Host], Array]) -> None:
+    def _run_resident(self, pairs: Host, out: Host | None) -> Array:
+        return self._kernels.experts(Share(self._x, pairs), self._table, out)
+
+    def _run_cold(self, wave: list[int], x: Host, pairs: Host, out: Host | None) -> Array:
+        assert self._cold
+        return self._kernels.upload(self._cold.compute(self._layer, wave, Share(x, pairs), out))
+
+    def _part(self, experts: list[int], run: Callable[[Host, Host | None], Array]) -> None:
+        if len(experts) == np.count_nonzero(self.counts):
+            self._whole = run(self._pairs, self._out)
+            return
         wanted = np.zeros(len(self.counts) + 1, bool)  # id -1 reads the spare entry
         wanted[experts] = True
         chosen = np.flatnonzero(wanted[self._pairs[1]])
-        self._parts[self._kernels.upload(chosen)] = run(self._pairs.take(chosen, axis=1))
+        self._parts[self._kernels.upload(chosen)] = run(self._pairs.take(chosen, axis=1), None)

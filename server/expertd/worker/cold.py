@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from expertd.errors import ExpertdError
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import WAVE_BYTES, ExpertId, ExpertLayer, slot_bytes
-from expertd_kernels import Expert, Host, InFile, Kernels, Share, Weight
+from expertd_kernels import Expert, ExpertTable, Host, InFile, Kernels, Share, Weight
 
 _READ_AHEAD_BYTES = 1 << 20  # Linux cuts a longer request short
 # Asking ahead for bytes that the page cache has is not free, so it stops this long after the last disk read.
@@ -19,10 +19,17 @@ _WARY_WAVES = 16
 
 
 class ColdExperts:
-    def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        layers: Sequence[ExpertLayer],
+        kernels: Kernels,
+        tables: Sequence[ExpertTable] | None = None,
+    ) -> None:
+        """A CPU worker gives the `tables` of its resident experts, and calls `forget` when one leaves."""
         self.bytes_computed = 0
         self._checkpoint, self._layers, self._kernels = checkpoint, layers, kernels
-        self._tables = [kernels.expert_table(layer.shape, layer.format) for layer in layers]
+        self._tables = tables or [kernels.expert_table(layer.shape, layer.format) for layer in layers]
         self._wave = max(WAVE_BYTES // slot_bytes(layers), 1)
         self._wary, self._blocks_read = _WARY_WAVES, 0
         self._in_file: set[ExpertId] = set()
@@ -39,26 +46,34 @@ class ColdExperts:
         self._in_file.discard(key)
 
     def forget(self, key: ExpertId) -> None:
+        """Its entry in the table is no longer to be trusted."""
         self._tables[key[0]].drop(key[1])
-        self._in_memory.remove(key)
+        self._in_memory.discard(key)
+        self._in_file.discard(key)
+
+    def shares(self, table: ExpertTable) -> bool:
+        """Whether that table's resident experts are best computed in one kernel with the cold ones."""
+        return table in self._tables and not self._wary
 
     def waves(self, experts: list[int]) -> list[list[int]]:
         """Small enough that what is read ahead stays in the page cache until it is used."""
         return [experts[first : first + self._wave] for first in range(0, len(experts), self._wave)]
 
-    def prefetch(self, keys: Sequence[ExpertId]) -> None:
-        """Has the disk start on the first wave of these."""
-        for region in self._on_disk(keys[: self._wave]) if self._wary else []:
+    def prefetch(self, layer: int, wave: list[int]) -> None:
+        """Has the disk start on these."""
+        for region in self._on_disk([(layer, expert) for expert in wave]) if self._wary else []:
             fd, end = self._checkpoint.shards[region.file].fd, region.offset + region.nbytes
             for at in range(region.offset, end, _READ_AHEAD_BYTES):
                 os.posix_fadvise(fd, at, min(_READ_AHEAD_BYTES, end - at), os.POSIX_FADV_WILLNEED)
 
-    def compute(self, layer: int, wave: list[int], x: Host, pairs: Host) -> Host:
+    def compute(self, layer: int, wave: list[int], share: Share, out: Host | None = None) -> Host:
         keys, kernels = [(layer, expert) for expert in wave], self._kernels
         for key in set(keys) - self._in_file - self._in_memory:
             self._bind(key)
         try:
-            y = kernels.download(kernels.experts(Share(kernels.upload(x), pairs), self._tables[layer]))
+            y = kernels.download(
+                kernels.experts(Share(kernels.upload(share.x), share.pairs), self._tables[layer], out)
+            )
         except RuntimeError as error:
             raise ExpertdError(f"cannot read the checkpoint in {self._checkpoint.folder}: {error}") from error
         finally:  # afterwards, so that a change during the read is seen too

@@ -17,7 +17,7 @@ from expertd.models.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.worker.cold import ColdExperts
 from expertd.worker.mover import LOADERS, TableMover
 from expertd.worker.slots import expert_in, read_into
-from expertd_kernels import Expert, Host, Kernels
+from expertd_kernels import Expert, Host, Kernels, Share
 from expertd_kernels.memory import reserve
 
 log = logging.getLogger("expertd.worker")
@@ -71,7 +71,7 @@ class DeviceMover(TableMover):
 
         def compute(rows: int) -> float:
             x, pairs = np.zeros((rows, width), np.float32), np.array([range(rows), [0] * rows], np.int32)
-            return _seconds(lambda: cold.compute(0, [0], x, pairs))
+            return _seconds(lambda: cold.compute(0, [0], Share(x, pairs)))
 
         copy = _seconds(lambda: self._copy(memory, self._memory(0), None))
         self.cold_rows = most_cold_rows(copy, compute(1), compute(_MANY_ROWS))

@@ -45,10 +45,6 @@ class TableMover(ABC):
         self.resident[key[0]] -= 1
         self.resident_bytes -= self._regions(key).nbytes
 
-    def prefetch(self, keys: Sequence[ExpertId]) -> None:
-        if self.cold:
-            self.cold.prefetch(keys)
-
     @abstractmethod
     def load(self, key: ExpertId, slot: int) -> Future[None]: ...
 
@@ -76,8 +72,13 @@ class HostMover(TableMover):
         self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, capacity: int
     ) -> None:
         super().__init__(checkpoint, layers, kernels)
-        self.cold = ColdExperts(checkpoint, layers, kernels)
+        self.cold = ColdExperts(checkpoint, layers, kernels, self.tables)
         self._slab = reserve(capacity * self._slot_bytes, huge_pages=True)
+
+    def remove(self, key: ExpertId) -> None:
+        super().remove(key)
+        assert self.cold
+        self.cold.forget(key)
 
     def load(self, key: ExpertId, slot: int) -> Future[None]:
         return self._loaders.submit(read_into, self._memory(slot), self._regions(key), self._checkpoint)

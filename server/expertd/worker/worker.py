@@ -70,7 +70,7 @@ class Worker:
                 self._tallied = True  # the device counts this call, and the host never waits to see it
                 return self.kernels.experts(share, self.mover.tables[layer], out)
             call = Call(self.kernels, self.mover, layer, share, out)
-            self._cache.run(layer, call.counts, len(share.x), call.compute, call.compute_cold)
+            self._cache.run(layer, call.counts, len(share.x), call.compute)
             self._rows[layer, : len(call.counts)] += call.counts
             return call.result()
 
