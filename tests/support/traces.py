@@ -1,5 +1,6 @@
 """Replays the experts that Granite chose through the real cache, moving nothing."""
 
+from collections import Counter
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
@@ -37,20 +38,20 @@ class Replay(NamedTuple):
     loads_a_token: float
 
 
-def step(cache, ids, experts=32):
+def step(cache, ids):
     """`ids[tokens, layers, k]` as one step."""
     for layer in range(ids.shape[1]):
-        cache.run(layer, np.bincount(ids[:, layer].ravel(), minlength=experts), len(ids), lambda *_: None)
+        cache.run(layer, Counter(ids[:, layer].ravel().tolist()), len(ids), lambda *_: None)
 
 
-def replay(capacity, settings=None, chats=CHATS, experts=32):
+def replay(capacity, settings=None, chats=CHATS):
     """One chat after another from an empty cache, prefills included. Only decode is counted."""
     mover, counted = NoMover(), np.zeros(3)
-    cache = ExpertCache(experts, capacity, mover, Policy(chats[0][1].shape[1], experts, settings))
+    cache = ExpertCache(capacity, mover, Policy(chats[0][1].shape[1], settings))
     for prefill, decode in chats:
-        step(cache, prefill, experts)
+        step(cache, prefill)
         counted -= cache.hits, cache.misses, mover.loads
         for token in decode:
-            step(cache, token[None], experts)
+            step(cache, token[None])
         counted += cache.hits, cache.misses, mover.loads
     return Replay(counted[0] / counted[:2].sum(), counted[2] / sum(len(decode) for _, decode in chats))

@@ -63,7 +63,7 @@ class CacheMachine(RuleBasedStateMachine):
     @initialize(capacity=st.integers(1, 20), cold_rows=st.sampled_from([0, 2, 100]))
     def start(self, capacity, cold_rows):
         self.mover = Slots(cold_rows)
-        self.cache = ExpertCache(EXPERTS, capacity, self.mover, Policy(LAYERS, EXPERTS))
+        self.cache = ExpertCache(capacity, self.mover, Policy(LAYERS))
 
     @rule(
         layer=st.integers(0, LAYERS - 1),
@@ -86,7 +86,7 @@ class CacheMachine(RuleBasedStateMachine):
         hits, misses = self.cache.hits, self.cache.misses
         resident = sum((layer, expert) in self.cache.slots for expert in needed)
         try:
-            self.cache.run(layer, np.array(counts), rows, compute)
+            self.cache.run(layer, {e: counts[e] for e in needed}, rows, compute)
         except Failure:
             assert kernel_fails or {"fails", "refused"} & set(faults)
         else:
@@ -126,11 +126,11 @@ TestCache.settings = settings(max_examples=60, stateful_step_count=25)
 
 def test_resident_experts_compute_while_a_slow_copy_runs():
     mover, computed, order = Slots(cold_rows=0), threading.Event(), []
-    cache = ExpertCache(EXPERTS, 2, mover, Policy(LAYERS, EXPERTS))
+    cache = ExpertCache(2, mover, Policy(LAYERS))
     cache.fill([(0, 0)])
     copy = mover._copy
     mover._copy = lambda *arguments: (computed.wait(30), order.append("copied"), copy(*arguments))
-    cache.run(0, np.array([1, 1]), 1, lambda experts, cold: (order.append(experts), computed.set()))
+    cache.run(0, {0: 1, 1: 1}, 1, lambda experts, cold: (order.append(experts), computed.set()))
     assert order == [[0], "copied", [1]]
 
 
@@ -147,12 +147,12 @@ def test_the_policy_follows_another_model_whose_favourites_change():
         ids = (rng.gumbel(size=(340, 6, 64)) - np.log(ranks + 1)).argsort()[..., -4:]
         chats.append((ids[:40], ids[40:]))
         known.append((np.take_along_axis(ranks[None], ids[40:], 2) < 8).mean())
-    assert replay(6 * 8, chats=chats, experts=64).hit_rate >= 0.9 * np.mean(known)
+    assert replay(6 * 8, chats=chats).hit_rate >= 0.9 * np.mean(known)
 
 
 @pytest.mark.parametrize(("cold_rows", "most_lost"), [(10**9, 0), (0, 16)], ids=["cpu", "gpu"])
 def test_a_long_prefill_does_not_flush_what_decode_uses(cold_rows, most_lost):
-    cache = ExpertCache(32, 192, NoMover(cold_rows), Policy(24, 32))
+    cache = ExpertCache(192, NoMover(cold_rows), Policy(24))
     for token in CHATS[0][1]:
         step(cache, token[None])
     before = set(cache.slots)

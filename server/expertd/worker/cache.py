@@ -1,19 +1,18 @@
 """Which expert is in which slot of fast memory, and the order in which a call's experts are computed."""
 
+import bisect
 import heapq
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from itertools import islice
 from typing import NamedTuple, Protocol
-
-import numpy as np
 
 from expertd.models.experts import ExpertId
 from expertd.worker.policy import Policy
-from expertd_kernels import Host
 
-# The most loads under way. It is also the most residents that one pass over a long prompt can push out.
+# The most loads under way. A long prompt on a GPU streams through this many of the coldest slots.
 _WINDOW = 8
 
 # Takes experts that are resident, and experts to compute cold.
@@ -47,45 +46,39 @@ class _Load(NamedTuple):
 class ExpertCache:
     """One caller at a time. No load outlives the method that started it."""
 
-    def __init__(self, experts: int, capacity: int, mover: Mover, policy: Policy) -> None:
+    def __init__(self, capacity: int, mover: Mover, policy: Policy) -> None:
         self.capacity = capacity
         self.slots: dict[ExpertId, int] = {}
         self.hits = self.misses = self.evictions = 0
         self.stalled_seconds = 0.0
-        self._experts, self._mover, self._policy = experts, mover, policy
+        self._mover, self._policy = mover, policy
         self._free = list(range(capacity))  # a heap, so that memory is filled from the bottom
-        self._holder = np.zeros(capacity, np.int64)  # each slot's expert, as the policy numbers them
-        self._evictable = np.zeros(capacity, bool)  # filled, and not needed by the running call
+        self._ranking: deque[ExpertId] = deque()  # the residents, coldest first
+        self._ranked_at = 0
 
-    def run(self, layer: int, counts: Host, rows: int, compute: Compute) -> None:
-        """Has each expert with a count computed once: resident ones first, while the others load."""
+    def run(self, layer: int, counts: Mapping[int, int], rows: int, compute: Compute) -> None:
+        """Has each expert in `counts` computed once: resident and cold ones first, while the others load."""
         self._policy.observe(layer, counts, rows)
-        needed = [(layer, expert) for expert in np.flatnonzero(counts).tolist()]
-        ready = [key for key in needed if key in self.slots]
+        ready = [expert for expert in counts if (layer, expert) in self.slots]
         self.hits += len(ready)
-        self.misses += len(needed) - len(ready)
-        if len(ready) == len(needed):
-            compute([expert for _, expert in ready], [])
-            return
-
+        self.misses += len(counts) - len(ready)
+        queue, cold = self._sort_misses(layer, counts, rows) if len(ready) < len(counts) else (deque(), [])
         loads: deque[_Load] = deque()
         try:
-            self._pin(ready, True)
-            queue, cold = self._sort_misses([key for key in needed if key not in self.slots], counts, rows)
             while ready or cold or queue or loads:
-                while queue and len(loads) < _WINDOW and (self._free or self._evictable.any()):
+                while queue and len(loads) < _WINDOW and self._make_room(layer, ready, _WINDOW - len(loads)):
                     loads.append(self._start(queue.popleft()))
                 if ready or cold:
-                    compute([expert for _, expert in ready], [expert for _, expert in cold])
-                    self._pin(ready, False)
+                    compute(ready, cold)
                     ready, cold = [], []
                 else:  # half of the loads go on while the others are computed
                     began = time.perf_counter()
-                    ready = [self._finish(loads) for _ in range(-(-len(loads) // 2) if queue else len(loads))]
+                    ready = [
+                        self._finish(loads)[1] for _ in range(-(-len(loads) // 2) if queue else len(loads))
+                    ]
                     self.stalled_seconds += time.perf_counter() - began
         finally:
             self._abandon(loads)
-            self._pin([key for key in needed if key in self.slots], False)
 
     def fill(self, keys: Sequence[ExpertId]) -> None:
         """Loads as many of these as there are free slots for."""
@@ -95,73 +88,74 @@ class ExpertCache:
                 if self._free and key not in self.slots:
                     loads.append(self._start(key))
             while loads:
-                self._pin([self._finish(loads)], False)
+                self._finish(loads)
         finally:
             self._abandon(loads)
 
     def offload(self, keys: Iterable[ExpertId]) -> None:
         """Evicts those that are resident, and gives their memory back."""
-        resident = [key for key in keys if key in self.slots]
-        for key in resident:
-            heapq.heappush(self._free, self._evict(key))
-        if resident:
+        if resident := [key for key in keys if key in self.slots]:
+            for key in resident:
+                self._evict(key)
+            self._ranking = deque(key for key in self._ranking if key in self.slots)
             self._mover.release(self._free)
 
     def _sort_misses(
-        self, misses: list[ExpertId], counts: Host, rows: int
-    ) -> tuple[deque[ExpertId], list[ExpertId]]:
+        self, layer: int, counts: Mapping[int, int], rows: int
+    ) -> tuple[deque[ExpertId], list[int]]:
         """Those to load, hottest first, and those to compute cold."""
-        scores, queue, cold = self._policy.scores, deque[ExpertId](), list[ExpertId]()
-        misses.sort(key=lambda key: -scores[self._number(key)])
-        victims = self._coldest(len(misses) - len(self._free))
-        for key in misses:
-            rank = len(queue) - len(self._free)
-            admitted = rank < 0 or (
-                rank < len(victims) and self._policy.admits(self._number(key), victims[rank], rows)
+        policy, queue, cold = self._policy, deque[ExpertId](), []
+        # Scores change slowly, so the residents are ranked again only after as many lookups as there are slots.
+        if self.hits + self.misses - self._ranked_at >= self.capacity:
+            self._ranking, self._ranked_at = (
+                deque(sorted(self.slots, key=policy.score)),
+                self.hits + self.misses,
             )
-            (queue if admitted or not self._mover.computes_cold(int(counts[key[1]])) else cold).append(key)
+        victims, admitting = self._victims(layer, counts), not policy.is_bulk(rows)
+        misses = [(layer, expert) for expert in counts if (layer, expert) not in self.slots]
+        for key in sorted(misses, key=policy.score, reverse=True):
+            if full := len(queue) >= len(self._free):
+                admitting = admitting and policy.prefers(key, next(victims, key))
+            if not full or admitting or not self._mover.computes_cold(counts[key[1]]):
+                queue.append(key)
+            else:
+                cold.append(key[1])
         return queue, cold
 
-    def _coldest(self, count: int) -> list[int]:
-        holders = self._holder[self._evictable]
-        if count <= 0 or not len(holders):
-            return []
-        scores = self._policy.scores[holders]
-        some = scores.argpartition(min(count, len(holders)) - 1)[:count]
-        return list(holders[some[scores[some].argsort()]].tolist())
+    def _victims(self, layer: int, needed: Container[int], among: int | None = None) -> Iterator[ExpertId]:
+        return (key for key in islice(self._ranking, among) if key[0] != layer or key[1] not in needed)
+
+    def _make_room(self, layer: int, in_use: list[int], among: int) -> bool:
+        """If the few coldest are in use, it is better to wait for them than to evict a warmer one."""
+        if not self._free and (victim := next(self._victims(layer, in_use, among), None)):
+            self._ranking.remove(victim)
+            self._evict(victim)
+        return bool(self._free)
 
     def _start(self, key: ExpertId) -> _Load:
-        if not self._free:
-            self._free.append(self._evict(divmod(self._coldest(1)[0], self._experts)))
         load = _Load(key, self._free[0], self._mover.load(key, self._free[0]))
         heapq.heappop(self._free)
         return load
 
     def _finish(self, loads: deque[_Load]) -> ExpertId:
-        """Waits for the oldest load. Its expert is then resident and pinned."""
+        """Waits for the oldest load, and makes its expert resident."""
         key, slot, done = loads[0]
         done.result()
         self._mover.install(key, slot)
         loads.popleft()
-        self.slots[key], self._holder[slot] = slot, self._number(key)
+        self.slots[key] = slot
+        self._ranking.insert(
+            bisect.bisect(self._ranking, self._policy.score(key), key=self._policy.score), key
+        )
         return key
 
     def _abandon(self, loads: deque[_Load]) -> None:
         """After a failure. A slot is free only when nothing writes to it any more."""
-        wait([load.done for load in loads])
         for load in loads:
+            wait([load.done])
             heapq.heappush(self._free, load.slot)
 
-    def _evict(self, key: ExpertId) -> int:
-        slot = self.slots.pop(key)
-        self._evictable[slot] = False
+    def _evict(self, key: ExpertId) -> None:
+        heapq.heappush(self._free, self.slots.pop(key))
         self._mover.remove(key)
         self.evictions += 1
-        return slot
-
-    def _pin(self, keys: list[ExpertId], pinned: bool) -> None:
-        for key in keys:
-            self._evictable[self.slots[key]] = not pinned
-
-    def _number(self, key: ExpertId) -> int:
-        return key[0] * self._experts + key[1]

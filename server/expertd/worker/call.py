@@ -1,5 +1,6 @@
 """One share on its way through the cache, which may compute its experts in several parts."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -17,10 +18,11 @@ class Call:
         self._layer, self._x, self._out = layer, share.x, out
         self._pairs = kernels.download(share.pairs).copy()  # the router can still write the original
         self._whole: Array | None = None
-        ids, experts = self._pairs[1], self._table.shape.experts
-        if len(ids) and not -1 <= ids.min() <= ids.max() < experts:
-            raise ValueError(f"there is no expert {ids[(ids < -1) | (ids >= experts)][0]} in layer {layer}")
-        self.counts: Host = np.bincount(ids + 1, minlength=experts + 1)[1:]
+        self.counts = Counter(self._pairs[1].tolist())
+        del self.counts[-1]
+        for expert in self.counts:
+            if not 0 <= expert < self._table.shape.experts:
+                raise ValueError(f"there is no expert {expert} in layer {layer}")
 
     def compute(self, resident: list[int], cold: list[int]) -> None:
         if not cold:
@@ -56,10 +58,10 @@ class Call:
         return self._kernels.upload(self._cold.compute(self._layer, wave, Share(x, pairs), out))
 
     def _part(self, experts: list[int], run: Callable[[Host, Host | None], Array]) -> None:
-        if len(experts) == np.count_nonzero(self.counts):
+        if len(experts) == len(self.counts):
             self._whole = run(self._pairs, self._out)
             return
-        wanted = np.zeros(len(self.counts) + 1, bool)  # id -1 reads the spare entry
+        wanted = np.zeros(self._table.shape.experts + 1, bool)  # id -1 reads the spare entry
         wanted[experts] = True
         chosen = np.flatnonzero(wanted[self._pairs[1]])
         self._parts[self._kernels.upload(chosen)] = run(self._pairs.take(chosen, axis=1), None)

@@ -30,6 +30,11 @@ class ColdExperts:
         self.bytes_computed = 0
         self._checkpoint, self._layers, self._kernels = checkpoint, layers, kernels
         self._tables = tables or [kernels.expert_table(layer.shape, layer.format) for layer in layers]
+        self._sizes = [layer.experts[0].nbytes for layer in layers]
+        self._shards = [
+            {checkpoint.shards[region.file] for expert in layer.experts for region in expert if region}
+            for layer in layers
+        ]
         self._wave = max(WAVE_BYTES // slot_bytes(layers), 1)
         self._wary, self._blocks_read = _WARY_WAVES, 0
         self._in_file: set[ExpertId] = set()
@@ -68,8 +73,9 @@ class ColdExperts:
 
     def compute(self, layer: int, wave: list[int], share: Share, out: Host | None = None) -> Host:
         keys, kernels = [(layer, expert) for expert in wave], self._kernels
-        for key in set(keys) - self._in_file - self._in_memory:
-            self._bind(key)
+        for key in keys:
+            if key not in self._in_file and key not in self._in_memory:
+                self._bind(key)
         try:
             y = kernels.download(
                 kernels.experts(Share(kernels.upload(share.x), share.pairs), self._tables[layer], out)
@@ -77,11 +83,11 @@ class ColdExperts:
         except RuntimeError as error:
             raise ExpertdError(f"cannot read the checkpoint in {self._checkpoint.folder}: {error}") from error
         finally:  # afterwards, so that a change during the read is seen too
-            for file in {region.file for region in self._on_disk(keys)}:
-                self._checkpoint.shards[file].check_unchanged()
+            for shard in self._shards[layer]:
+                shard.check_unchanged()
         before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         self._wary = _WARY_WAVES if self._blocks_read > before else max(self._wary - 1, 0)
-        self.bytes_computed += sum(self._layers[layer].experts[expert].nbytes for expert in wave)
+        self.bytes_computed += len(wave) * self._sizes[layer]
         return y
 
     def _on_disk(self, keys: Sequence[ExpertId]) -> list[Region]:

@@ -4,11 +4,10 @@ A token visits the layers in a cycle, so the least recently used expert is the n
 scores nothing once a token's experts exceed the budget. This policy goes by frequency instead.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from expertd_kernels import Host
+from expertd.models.experts import ExpertId
 
 
 @dataclass(frozen=True)
@@ -26,22 +25,38 @@ class Settings:
 
 
 class Policy:
-    """Scores are indexed by `layer * experts + expert`."""
+    """A layer's clock ticks with each of its calls. Plain Python, since a call names only a few experts."""
 
-    def __init__(self, layers: int, experts: int, settings: Settings | None = None) -> None:
+    def __init__(self, layers: int, settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
-        self._rates = np.array([[self._settings.quick], [self._settings.slow]])
-        self._averages = np.zeros((layers, 2, experts))
-        self.scores: Host = np.zeros(layers * experts)
-        self._by_layer = self.scores.reshape(layers, experts)
+        self._clocks = [0] * layers
+        self._averages: dict[ExpertId, tuple[float, float, int]] = {}  # quick, slow, and as of which tick
 
-    def observe(self, layer: int, counts: Host, rows: int) -> None:
-        """A call of `rows` rows gave each expert `counts[E]` of them."""
-        if rows <= self._settings.bulk_rows:
-            averages = self._averages[layer, :, : len(counts)]
-            averages += self._rates * (counts / rows - averages)
-            self._by_layer[layer, : len(counts)] = averages[0] + self._settings.slow_weight * averages[1]
+    def is_bulk(self, rows: int) -> bool:
+        return rows > self._settings.bulk_rows
 
-    def admits(self, newcomer: int, victim: int, rows: int) -> bool:
-        leads = self.scores[newcomer] > self.scores[victim] * (1 + self._settings.margin)
-        return bool(leads) and rows <= self._settings.bulk_rows
+    def observe(self, layer: int, counts: Mapping[int, int], rows: int) -> None:
+        """A call of `rows` rows gave these experts that many each."""
+        if self.is_bulk(rows):
+            return
+        settings, now = self._settings, self._clocks[layer] + 1
+        self._clocks[layer] = now
+        for expert, count in counts.items():
+            quick, slow = self._faded((layer, expert))
+            self._averages[layer, expert] = (
+                quick + settings.quick * count / rows,
+                slow + settings.slow * count / rows,
+                now,
+            )
+
+    def score(self, key: ExpertId) -> float:
+        quick, slow = self._faded(key)
+        return quick + self._settings.slow_weight * slow
+
+    def prefers(self, newcomer: ExpertId, resident: ExpertId) -> bool:
+        return self.score(newcomer) > self.score(resident) * (1 + self._settings.margin)
+
+    def _faded(self, key: ExpertId) -> tuple[float, float]:
+        quick, slow, then = self._averages.get(key, (0.0, 0.0, 0))
+        ticks = self._clocks[key[0]] - then
+        return quick * (1 - self._settings.quick) ** ticks, slow * (1 - self._settings.slow) ** ticks

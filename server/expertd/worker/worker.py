@@ -41,9 +41,9 @@ class Worker:
         self._slot_bytes = slot_bytes(layers)
         capacity = slots_for(limits.expert_memory, self._slot_bytes, len(self._keys))
         self.mover = _make_mover(checkpoint, layers, kernels, capacity, limits.host_memory)
-        self._cache = ExpertCache(grid[1], capacity, self.mover, Policy(*grid))
+        self._cache = ExpertCache(capacity, self.mover, Policy(len(layers)))
         self._busy = threading.Lock()  # the cache takes one caller at a time
-        self._rows, self._usage = np.zeros(grid, np.int64), Usage(grid, time.monotonic())
+        self._rows, self._usage = [[0] * grid[1] for _ in layers], Usage(grid, time.monotonic())
         self._tallied = False
 
     @classmethod
@@ -71,7 +71,8 @@ class Worker:
                 return self.kernels.experts(share, self.mover.tables[layer], out)
             call = Call(self.kernels, self.mover, layer, share, out)
             self._cache.run(layer, call.counts, len(share.x), call.compute)
-            self._rows[layer, : len(call.counts)] += call.counts
+            for expert, count in call.counts.items():
+                self._rows[layer][expert] += count
             return call.result()
 
     def load(self, experts: Sequence[ExpertId]) -> None:
@@ -129,7 +130,7 @@ class Worker:
 
     def _totals(self) -> tuple[int, Host]:
         """The hits that only the device has counted, and every expert's rows."""
-        hits, rows = 0, self._rows.copy()
+        hits, rows = 0, np.array(self._rows)
         for layer, table in enumerate(self.mover.tables if self._tallied else []):
             calls, pairs = table.tally().T
             hits += int(calls.sum())
