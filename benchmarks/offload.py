@@ -103,7 +103,7 @@ def main() -> None:
     options = parser.parse_args()
     folder, budgets = hub.locate(options.model), list(map(parse_size, options.budgets.split(",")))
     files = [folder / name for name in weight_files(folder)]
-    print(f"{processor()}; two workers; medians of {options.rounds} rounds")
+    print(f"{processor()}; two workers; medians of {options.rounds} rounds, in tokens/s")
 
     with contextlib.ExitStack() as stack:
         commands = [
@@ -123,12 +123,13 @@ def main() -> None:
     )
     hit_rates = [sum(r[n][1] for r in warm) / sum(r[n][1] + r[n][2] for r in warm) for n in range(len(urls))]
     print(
-        "\n| Budget | Warm, tokens/s | Of unlimited | Cold, tokens/s | Hit rate | Peak RSS over budget | Same bits |"
+        "\n| Budget | Warm | Of unlimited | Cold | Hit rate | Peak RSS over budget | Same bits |"
     )
     print("|---" * 7 + "|")
     for n, budget in enumerate(budgets):
         speeds = f"{warm_speeds[n]:.1f} | {warm_speeds[n] / warm_speeds[-1]:.0%} | {cold_speeds[n]:.1f}"
-        rest = f"{hit_rates[n]:.2f} | {(peaks[n] - budget) >> 20} MiB | {'yes' if answers[n] == answers[-1] else 'NO'}"
+        same = "yes" if answers[n] == answers[-1] else "NO"
+        rest = f"{hit_rates[n]:.2f} | {(peaks[n] - budget) >> 20} MiB | {same}"
         print(f"| {budget >> 20} MiB | {speeds} | {rest} |")
     plot(options.plot, [budget >> 20 for budget in budgets], warm_speeds, cold_speeds, hit_rates)
 

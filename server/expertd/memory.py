@@ -121,7 +121,7 @@ def _fixed(needs: Needs, role: Role) -> Allotment:
 def _share_device(
     needs: Needs, here: list[Allotment], device: str, free: int, taken: int, wishes: Wishes
 ) -> list[Allotment]:
-    """Fixed needs and explicit options come first, then a modest KV cache, then experts, then more KV cache."""
+    """Fixed needs and options come first, then a modest KV cache, then experts, then more KV cache."""
     fixed = taken + sum(one.overhead + one.dense for one in here)
     placed = [one.role.experts for one in here if one.role.experts]
     slots = slots_for(wishes.expert_memory, needs.expert, max(placed, default=0))

@@ -24,7 +24,7 @@ class Failure(Exception):
 
 
 class Slots:
-    """Copies run on threads. Any use of a slot that is being written, or holds another expert, is an error."""
+    """Copies run on threads. Using a slot that is being written, or holds another expert, is an error."""
 
     def __init__(self, cold_rows):
         self.content, self.table, self.writing, self.faults = {}, {}, set(), []

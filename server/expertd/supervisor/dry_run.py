@@ -16,7 +16,8 @@ def print_plan(model: str, host: HostState, link: str, wishes: Wishes, step_toke
     layout, free = host
     spec = read_spec(hub.locate(model, weights=False))
     needs = needs_of(spec, spec.format, step_tokens)
-    experts = f"{needs.experts} experts of {format_size(needs.expert)} ({format_size(needs.experts * needs.expert)})"
+    experts = f"{needs.experts} experts of {format_size(needs.expert)}"
+    experts += f" ({format_size(needs.experts * needs.expert)})"
     print(f"{model}, {spec.format}: {format_size(needs.dense)} of dense weights, and {experts}")
     print("Free:", ", ".join(f"{format_size(size)} on {device}" for device, size in free.items()), flush=True)
     allotments, kv = plan(needs, roles_of(layout, needs.experts, link), free, wishes)

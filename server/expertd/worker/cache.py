@@ -105,7 +105,7 @@ class ExpertCache:
     ) -> tuple[deque[ExpertId], list[int]]:
         """Those to load, hottest first, and those to compute cold."""
         policy, queue, cold = self._policy, deque[ExpertId](), []
-        # Scores change slowly, so the residents are ranked again only after as many lookups as there are slots.
+        # Scores change slowly, so residents are ranked again only after as many lookups as there are slots.
         if self.hits + self.misses - self._ranked_at >= self.capacity:
             self._ranking, self._ranked_at = (
                 deque(sorted(self.slots, key=policy.score)),
