@@ -122,9 +122,7 @@ def main() -> None:
         [statistics.median(r[n][0] for r in rounds) for n in range(len(urls))] for rounds in (warm, cold)
     )
     hit_rates = [sum(r[n][1] for r in warm) / sum(r[n][1] + r[n][2] for r in warm) for n in range(len(urls))]
-    print(
-        "\n| Budget | Warm | Of unlimited | Cold | Hit rate | Peak RSS over budget | Same bits |"
-    )
+    print("\n| Budget | Warm | Of unlimited | Cold | Hit rate | Peak RSS over budget | Same bits |")
     print("|---" * 7 + "|")
     for n, budget in enumerate(budgets):
         speeds = f"{warm_speeds[n]:.1f} | {warm_speeds[n] / warm_speeds[-1]:.0%} | {cold_speeds[n]:.1f}"

@@ -7,3 +7,7 @@ class ExpertdError(Exception):
 
 class Unavailable(ExpertdError):
     """No request can be served now. The same request may succeed later."""
+
+
+class WorkerLost(Unavailable):
+    """The work can be done again without that worker."""

@@ -13,7 +13,17 @@ from expertd.errors import ExpertdError
 
 # Set by the supervisor to its own pid.
 SUPERVISOR_VARIABLE = "EXPERTD_SUPERVISOR_PID"
+# The longest that SIGTERM waits for open requests.
+DRAIN_SECONDS = 25
 _PR_SET_PDEATHSIG = 1
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, as opposed to Ctrl-C."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
 
 
 def run(main: Callable[[], None], log_level: str) -> NoReturn:
@@ -21,8 +31,8 @@ def run(main: Callable[[], None], log_level: str) -> NoReturn:
     _die_with_supervisor()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("expertd").setLevel(log_level.upper())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
     status = 1
     try:
         main()

@@ -106,17 +106,19 @@ def test_a_link_listens_only_on_the_address_it_was_given(connect):
     assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets} == {"127.0.0.1"}
 
 
-def test_losing_a_stuck_worker_wakes_the_router_and_leaves_the_other_link_sound(parts, connect):
+def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(parts, connect):
     stuck, release = Worker(parts.checkpoint, parts.layers, parts.kernels), threading.Event()
     stuck.compute = lambda *_: release.wait()
     lost, sound = connect(stuck), connect()
     pool = pool_of(parts, lost, sound)
     threading.Timer(0.2, lost.mailbox.close, ["no heartbeat"]).start()
-    with pytest.raises(Unavailable, match="no heartbeat"):
-        call(pool, [[0, 1]])
-    release.set()
-    sound.link.post(0, ONE_PAIR)
-    assert (sound.link.collect() == parts.workers[0].compute(0, ONE_PAIR)).all()
+    ids = [[0, 1], [2, 7]]
+    assert (call(pool, ids) == call(parts.pool, ids)).all()
+    release.set()  # its late reply goes nowhere
+    assert (call(pool, ids) == call(parts.pool, ids)).all()
+    sound.mailbox.close("killed")
+    with pytest.raises(Unavailable, match="killed"):
+        call(pool, ids)
 
 
 @pytest.mark.parametrize(("pairs", "cause"), [([[0], [8]], "no expert 8"), ([[1], [0]], "row 1 is outside")])

@@ -1,8 +1,10 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from expertd.errors import WorkerLost
 from expertd.router.engine import Client
 from expertd.router.sequence import Finish, Request
 from tests.support import models
@@ -110,3 +112,13 @@ def test_a_request_that_meets_nan_leaves_no_prefix_behind(tmp_path):
     ((failed,),) = generate(engine, [Request([5] * 20 + [models.POISON] + [5] * 20, max_tokens=1)])
     ((healthy,),) = generate(engine, [Request([5] * 20, max_tokens=1)])
     assert (failed.finish, healthy.finish, healthy.cached_tokens) == (Finish.FAILED, Finish.LENGTH, 0)
+
+
+def test_a_step_whose_reply_was_lost_on_its_way_is_done_again(parts, alone, monkeypatch):
+    def confirm():
+        if next(calls) % 3 == 0:
+            raise WorkerLost
+
+    calls = itertools.count()
+    monkeypatch.setattr(parts.pool, "confirm", confirm)
+    assert list(map(bits, generate(parts.engine(step_tokens=40), REQUESTS))) == alone

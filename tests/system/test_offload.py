@@ -27,7 +27,7 @@ EXACTLY = {"max_tokens": 8, "seed": 1, "logprobs": 0, "ignore_eos": True, "retur
 
 def test_a_budget_is_reported_everywhere_and_a_vanished_checkpoint_is_named(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    with Server(folder, "--expert-memory=60KiB") as server:
+    with Server(folder, "--expert-memory=60KiB", "--failover-wait=1") as server:
         server.ready().sdk.complete(models.random_tokens(0, 50), **EXACTLY)
         assert "12 of 16 experts (312.8 KiB) are offloaded" in server.output
         workers = server.sdk.cluster().workers

@@ -78,8 +78,9 @@ class Job:
                 _raise_failure(output)
                 delta = choices[index].take(output)
                 self.completion_tokens += len(delta.tokens)
+                if index % count == 0 and choices[index].outputs == 1:  # a resumed one would count anew
+                    self.cached_tokens += output.cached_tokens
                 if delta.finish_reason:
-                    self.cached_tokens += output.cached_tokens if index % count == 0 else 0
                     call.cancel(index)  # the router knows nothing of stop strings
                 yield delta
 
@@ -122,23 +123,23 @@ def _raise_failure(output: router_pb2.Output) -> None:
 
 class _Choice:
     def __init__(self, job: Job, index: int, prompt: Prompt) -> None:
-        self.index, self.prompt = index, prompt
+        self.index, self.prompt, self.outputs = index, prompt, 0
         self._tokenizer = job.served.tokenizer
         self._text = TextStream(
             job.body.stop, skip_leading_space=job.starts_text and self._tokenizer.adds_leading_space
         )
-        self._to_echo = job.echo
+        self._echo = job.echo
         self._offset = len(prompt.text) if job.echo else 0
 
     def take(self, output: router_pb2.Output) -> Delta:
         delta, piece = Delta(self.index), b""
-        if self._to_echo:
+        self.outputs += 1
+        if self._echo and self.outputs == 1:
             scores = [None, *output.prompt_scores]
             delta.text, delta.echoed = (
                 self.prompt.text,
                 list(map(Token, self.prompt.tokens, self.prompt.offsets, scores)),
             )
-            self._to_echo = False
         if output.HasField("token"):
             score = output.score if output.HasField("score") else None
             delta.tokens.append(Token(output.token, self._offset + self._text.length, score))

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import signal
 import socket
+from types import FrameType
 
 import uvicorn
 import uvloop
@@ -11,24 +13,40 @@ from expertd.addresses import Address
 from expertd.api.app import create_app
 from expertd.api.router_client import RouterClient
 from expertd.api.tokenizer import import_transformers
+from expertd.process import DRAIN_SECONDS
 
 log = logging.getLogger("expertd.api")
-_SHUTDOWN_SECONDS = 2
 
 
-def main(listener: socket.socket, router: Address) -> None:
+class _Server(uvicorn.Server):
+    """SIGTERM lets open requests finish. Ctrl-C, or a second signal, ends them with an error."""
+
+    def __init__(self, config: uvicorn.Config, router: RouterClient) -> None:
+        super().__init__(config)
+        self._router, self._loop = router, asyncio.get_running_loop()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        grace = 0 if sig == signal.SIGINT or self.should_exit else DRAIN_SECONDS
+        self._loop.call_soon_threadsafe(self._loop.call_later, grace, self._end_requests)
+        self.should_exit = True
+
+    def _end_requests(self) -> None:
+        self._router.fail_all("it is stopping")
+        self._loop.call_later(1, setattr, self, "force_exit", True)  # for clients that do not read
+
+
+def main(listener: socket.socket, router: Address, patience: float) -> None:
     log.info("listening on http://%s", Address(*listener.getsockname()[:2]))
-    uvloop.run(_serve(listener, router))
+    uvloop.run(_serve(listener, router, patience))
 
 
-async def _serve(listener: socket.socket, address: Address) -> None:
-    router = RouterClient(address)
+async def _serve(listener: socket.socket, address: Address, patience: float) -> None:
+    router = RouterClient(address, patience)
     config = uvicorn.Config(
         create_app(router),
         log_config=None,
         access_log=False,
         lifespan="off",
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
     )
 
@@ -37,7 +55,7 @@ async def _serve(listener: socket.socket, address: Address) -> None:
         await router.stay_connected()
 
     connection = asyncio.create_task(connect())
-    server = uvicorn.Server(config)
+    server = _Server(config, router)
     connection.add_done_callback(lambda _: setattr(server, "should_exit", True))
     await server.serve([listener])
     if connection.done():

@@ -145,6 +145,15 @@ IdleOffload = Annotated[
         metavar="SECONDS",
     ),
 ]
+FailoverWait = Annotated[
+    float,
+    _option(
+        "failover-wait",
+        "How long a request waits when no worker or no router is left.",
+        _seconds,
+        metavar="SECONDS",
+    ),
+]
 DryRun = Annotated[bool, _option("dry-run", "Read only the config, and print what each process would hold.")]
 ImagineRam = Annotated[int | None, _size("imagine-ram", "For --dry-run: the host's free memory.")]
 ImagineGpus = Annotated[

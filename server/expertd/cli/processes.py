@@ -28,6 +28,7 @@ def serve(
     host_memory: o.HostMemory = None,
     idle_offload: o.IdleOffload = 300,
     max_batch_tokens: o.MaxBatchTokens = 512,
+    failover_wait: o.FailoverWait = 60,
     threads: o.Threads = None,
     log_level: o.Logging = o.LogLevel.WARNING,
     dry_run: o.DryRun = False,
@@ -51,9 +52,14 @@ def serve(
             print_plan(model, state, link, wishes, max_batch_tokens)
             return
         worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
-        router = {"link": link, "max_batch_tokens": max_batch_tokens, **vars(wishes), **worker}
+        front = {"failover_wait": failover_wait}
+        router = {**front, "link": link, "max_batch_tokens": max_batch_tokens, **vars(wishes), **worker}
         common = {"log_level": log_level}
-        main(ServeOptions(model, Address(host, port), Address.parse(listen), state, common, router, worker))
+        main(
+            ServeOptions(
+                model, Address(host, port), Address.parse(listen), state, common, front, router, worker
+            )
+        )
 
     process.run(run, log_level)
 
@@ -72,11 +78,12 @@ def router(
     host_memory: o.HostMemory = None,
     idle_offload: o.IdleOffload = 300,
     max_batch_tokens: o.MaxBatchTokens = 512,
+    failover_wait: o.FailoverWait = 60,
     threads: o.Threads = None,
     log_level: o.Logging = o.LogLevel.INFO,
     host_state: o.HostState = None,
 ) -> None:
-    """Run a router alone. It serves while at least --workers workers have joined."""
+    """Run a router alone. It starts to serve once --workers workers have joined."""
 
     def run() -> None:
         from expertd.memory import Wishes
@@ -92,6 +99,7 @@ def router(
             link=link.value,
             wishes=Wishes(kv_memory, max_model_len, expert_memory, host_memory),
             idle_offload=idle_offload,
+            failover_wait=failover_wait,
             host=HostState.parse(host_state) if host_state else None,
             max_batch_tokens=max_batch_tokens,
             backend=backend,
@@ -131,6 +139,7 @@ def api(
     host: o.Host = "127.0.0.1",
     port: o.Port = 8000,
     log_level: o.Logging = o.LogLevel.INFO,
+    failover_wait: o.FailoverWait = 60,
     fd: o.Fd = None,
 ) -> None:
     """Run a front end alone. It needs no copy of the model."""
@@ -139,7 +148,7 @@ def api(
         listener = bind(Address(host, port), listen=True) if fd is None else socket.socket(fileno=fd)
         from expertd.api.main import main
 
-        main(listener, Address.parse(router))
+        main(listener, Address.parse(router), failover_wait)
 
     process.run(run, log_level)
 

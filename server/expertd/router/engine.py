@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import NoReturn
 
-from expertd.errors import ExpertdError, Unavailable
+from expertd.errors import ExpertdError, Unavailable, WorkerLost
 from expertd.router.runner import Result, Runner
 from expertd.router.scheduler import Chunk, Scheduler
 from expertd.router.sequence import Finish, Request, Score, Sequence
@@ -80,6 +80,8 @@ class Engine:
     def _run(self, chunks: list[Chunk]) -> None:
         try:
             results = self._runner.run(chunks)
+        except WorkerLost:
+            pass  # seen only at the step's end. Nothing is recorded, so the next step does it again.
         except Unavailable as error:
             self._fail(list(self._owners), Finish.UNAVAILABLE, str(error))
         except Exception as error:

@@ -48,6 +48,7 @@ class RouterOptions:
     link: str
     wishes: Wishes
     idle_offload: float
+    failover_wait: float
     host: HostState | None  # from a supervisor, whose whole server this router plans for
     max_batch_tokens: int
     backend: Backend
@@ -68,7 +69,9 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     decoder = Decoder(spec, tensors, checkpoint, kernels)
     warm_up(decoder, kv.max_model_len)
 
-    members = Members([layer.shape.experts for layer in layers], required, server.set_serving)
+    members = Members(
+        [layer.shape.experts for layer in layers], required, server.set_serving, options.failover_wait
+    )
     pool = Pool(kernels, [layer.shape for layer in layers], members)
     scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, MOST_RUNNING)
     engine = Engine(scheduler, Runner(decoder, pool, kv.blocks))

@@ -1,5 +1,6 @@
 """A worker as the router sees it."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -34,6 +35,7 @@ class Member:
     state: str = "joined"
     experts: int = 0
     stats: WorkerStats = field(default_factory=WorkerStats)
+    dismissed: threading.Event = field(default_factory=threading.Event)  # no plan has it any more
 
     def refresh(self) -> None:
         self.stats = self.control.stats()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from expertd.errors import Unavailable
 from expertd.router.member import Member
-from expertd.router.placement import place, placed_on
+from expertd.router.placement import place, placed_on, without
 from expertd.sizes import format_size
 from expertd_kernels import Host
 
@@ -22,17 +22,31 @@ class Plan(NamedTuple):
     on_host: frozenset[int]  # the members whose rows pass through the host
 
 
-class Members:
-    """There is a plan while at least `required` workers have loaded their experts."""
+def _plan(members: tuple[Member, ...], owners: list[Host]) -> Plan:
+    return Plan(
+        members, owners, frozenset(index for index, member in enumerate(members) if member.link.on_host)
+    )
 
-    def __init__(self, experts: Sequence[int], required: int, on_change: Callable[[bool], None]) -> None:
-        self._experts, self._required, self._on_change = experts, required, on_change
+
+class Members:
+    """Serving starts once `required` workers have loaded their experts, and goes on while any is left."""
+
+    def __init__(
+        self, experts: Sequence[int], required: int, on_change: Callable[[bool], None], patience: float = 0.0
+    ) -> None:
+        self._experts, self._required, self._on_change, self._patience = (
+            experts,
+            required,
+            on_change,
+            patience,
+        )
         self._seats: list[Member | None] = []  # a newcomer takes an empty one, so that few experts move
         self._plan: Plan | None = None
+        self._placed: tuple[Member, ...] = ()  # the members that the last full placement was for
         self._last_loss = ""
         self._numbers = itertools.count()
         self._closed = False
-        self._lock, self._placing = threading.Lock(), threading.Lock()
+        self._lock, self._placing = threading.Condition(), threading.Lock()
 
     def new_id(self) -> str:
         return f"worker-{next(self._numbers)}"
@@ -41,13 +55,23 @@ class Members:
         return tuple(member for member in self._seats if member)
 
     def plan(self) -> Plan:
+        """With no worker, it waits `patience` seconds for one."""
         if plan := self._plan:
             return plan
+        with self._lock:
+            if plan := self._lock.wait_for(lambda: self._plan, self._patience):
+                return plan
+            raise Unavailable(self.trouble())
+
+    def trouble(self) -> str:
+        """Why there is no plan, and nothing if there is one."""
+        if self._plan:
+            return ""
         count = len(self.present())
-        state = "the workers are loading their experts"
-        if count < self._required:
-            state = f"{count} of {self._required} workers are present"
-        raise Unavailable(self._last_loss + state)
+        missing = f"{count} of {self._required} workers are present"
+        return self._last_loss + (
+            missing if count < self._required else "the workers are loading their experts"
+        )
 
     def add(self, member: Member) -> None:
         with self._lock:
@@ -74,9 +98,12 @@ class Members:
     def _remove(self, member: Member) -> None:
         with self._lock:
             self._seats[self._seats.index(member)] = None
-            if self._plan and member in self._plan.members:
+            if (plan := self._plan) and member in plan.members:
                 self._last_loss = f"{member.id} was lost ({member.mailbox.reason}); "
-                self._publish(None)
+                lost, rest = plan.members.index(member), tuple(m for m in plan.members if m is not member)
+                # At once, with no warm-up: any worker can compute any expert.
+                self._publish(_plan(rest, without(plan.owners, lost, len(plan.members))) if rest else None)
+        member.dismissed.set()
         if not self._closed:
             log.warning("%s (pid %d) was lost: %s", member.id, member.pid, member.mailbox.reason)
             self._place_soon()
@@ -85,27 +112,38 @@ class Members:
         threading.Thread(target=self._place, name="placement", daemon=True).start()
 
     def _place(self) -> None:
-        """The old plan serves until the new one is loaded."""
+        """Newcomers load while the old plan serves. Only then are the others told what they may drop."""
         with self._placing:
             members = self.present()
-            if len(members) < self._required or (self._plan and self._plan.members == members):
+            enough = len(members) >= self._required or (self._placed and not self._plan)
+            if not members or not enough or members == self._placed:
                 return
-            on_host = frozenset(index for index, member in enumerate(members) if member.link.on_host)
-            plan = Plan(members, place(self._experts, len(members)), on_host)
-            with ThreadPoolExecutor(len(members)) as threads:
-                list(threads.map(lambda index: _load(plan, index), range(len(members))))
+            plan = _plan(members, place(self._experts, len(members)))
+            serving = [index for index, member in enumerate(members) if member.state == "ready"]
+            _load_all(plan, [index for index in range(len(members)) if index not in serving])
             with self._lock:
-                if all(member in self._seats for member in members):
-                    _report_offload(members)
-                    for member in members:
-                        member.state = "ready"
-                    self._last_loss = ""
-                    self._publish(plan)
-                    log.info("serving with %d workers", len(members))
+                if not all(member in self._seats for member in members):
+                    return  # that loss has asked for another placement
+                for member in members:
+                    member.state = "ready"
+                self._placed, self._last_loss = members, ""
+                self._publish(plan)
+            _load_all(plan, serving)
+            log.info("serving with %d workers", len(members))
 
     def _publish(self, plan: Plan | None) -> None:
+        if plan:
+            for index, member in enumerate(plan.members):
+                member.experts = sum(int((owners == index).sum()) for owners in plan.owners)
+            _report_offload(plan.members)
         self._plan = plan
+        self._lock.notify_all()
         self._on_change(plan is not None)
+
+
+def _load_all(plan: Plan, indices: Sequence[int]) -> None:
+    with ThreadPoolExecutor(len(plan.members)) as threads:
+        list(threads.map(lambda index: _load(plan, index), indices))
 
 
 def _load(plan: Plan, index: int) -> None:

@@ -21,3 +21,12 @@ def placed_on(owners: Sequence[Host], worker: int) -> list[ExpertId]:
     return [
         (layer, int(expert)) for layer, row in enumerate(owners) for expert in np.flatnonzero(row == worker)
     ]
+
+
+def without(owners: Sequence[Host], lost: int, workers: int) -> list[Host]:
+    """Deals out one worker's experts to the others, which keep their own, and are numbered on without it."""
+    flat = np.concatenate(owners)
+    orphans = flat == lost
+    flat -= flat > lost
+    flat[orphans] = np.arange(np.count_nonzero(orphans)) % (workers - 1)
+    return np.split(flat, np.cumsum([len(layer) for layer in owners])[:-1])

@@ -1,9 +1,9 @@
 """The all-to-all: post each worker its rows, then collect and combine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from expertd.errors import Unavailable
+from expertd.errors import Unavailable, WorkerLost
 from expertd.links.base import LinkError
 from expertd.router.member import Member
 from expertd.router.members import Members
@@ -11,6 +11,7 @@ from expertd_kernels import Array, ExpertShape, Kernels
 
 # A worker that ends a link says why over gRPC, a moment later.
 _REASON_SECONDS = 0.2
+_MOST_RESENDS = 8  # rows that end every link they take must not go round for ever
 
 
 @dataclass(slots=True)
@@ -37,12 +38,44 @@ class Call:
         return self.kernels.combine(parts, self.slots, self.weights, self.out_width)
 
 
+class Resending:
+    """A call that keeps its rows, and sends them again when a worker is lost under it."""
+
+    def __init__(self, post: Callable[[], Call]) -> None:
+        self._post, self._call = post, post()
+
+    def result(self) -> Array:
+        for _ in range(_MOST_RESENDS):
+            try:
+                return self._call.result()
+            except WorkerLost:
+                self._call = self._post()
+        try:
+            return self._call.result()
+        except WorkerLost as error:
+            raise Unavailable(
+                f"one worker after another was lost on these rows; the last: {error}"
+            ) from error
+
+
 class Pool:
     def __init__(self, kernels: Kernels, shapes: Sequence[ExpertShape], members: Members) -> None:
         self.kernels, self.shapes, self._members = kernels, shapes, members
         self._unconfirmed: dict[Member, Array] = {}
 
-    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
+    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Resending:
+        return Resending(lambda: self._post(layer, x, ids, weights))
+
+    def confirm(self) -> None:
+        """An aborted transfer leaves garbage, but only after its member's mailbox has closed."""
+        unconfirmed, self._unconfirmed = self._unconfirmed, {}
+        if unconfirmed:
+            self.kernels.download(next(iter(unconfirmed.values()))[:1])  # waits for all that is queued
+        for member in unconfirmed:
+            if member.mailbox.reason:
+                raise _loss(member)
+
+    def _post(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
         members, owners, on_host = self._members.plan()
         shares, slots = self.kernels.split(x, ids, owners[layer], len(members), on_host)
         posted = []
@@ -57,21 +90,13 @@ class Pool:
                     _lose(member, error)  # which aborts the link, so `result` reports it
         return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width)
 
-    def confirm(self) -> None:
-        """An aborted transfer leaves garbage, but only after its member's mailbox has closed."""
-        unconfirmed, self._unconfirmed = self._unconfirmed, {}
-        if unconfirmed:
-            self.kernels.download(next(iter(unconfirmed.values()))[:1])  # waits for all that is queued
-        for member in unconfirmed:
-            if member.mailbox.reason:
-                raise _loss(member)
 
-
-def _loss(member: Member) -> Unavailable:
-    return Unavailable(f"{member.id} was lost ({member.mailbox.reason})")
+def _loss(member: Member) -> WorkerLost:
+    return WorkerLost(f"{member.id} was lost ({member.mailbox.reason})")
 
 
 def _lose(member: Member, error: LinkError) -> None:
     member.mailbox.wait_closed(_REASON_SECONDS)
     member.mailbox.close(str(error))
     member.link.abort()
+    member.dismissed.wait()  # another thread may have closed it, and not yet changed the plan

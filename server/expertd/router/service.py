@@ -50,11 +50,8 @@ class RouterService(router_pb2_grpc.RouterServicer):
         return self.experts
 
     def GetCluster(self, request: router_pb2.GetClusterRequest, context: Context) -> router_pb2.Cluster:
-        cluster = router_pb2.Cluster(ready=True, router=self._state())
-        try:
-            self.members.plan()
-        except Unavailable as error:
-            cluster.ready, cluster.detail = False, str(error)
+        trouble = self.members.trouble()
+        cluster = router_pb2.Cluster(ready=not trouble, detail=trouble, router=self._state())
         if request.refresh and (members := self.members.present()):
             threads = concurrent.futures.ThreadPoolExecutor(len(members))
             concurrent.futures.wait([threads.submit(member.refresh) for member in members], _REFRESH_SECONDS)
@@ -63,6 +60,8 @@ class RouterService(router_pb2_grpc.RouterServicer):
         return cluster
 
     def GetCensus(self, request: router_pb2.GetCensusRequest, context: Context) -> router_pb2.Census:
+        if trouble := self.members.trouble():
+            context.abort(grpc.StatusCode.UNAVAILABLE, trouble)
         try:
             experts = list(census(self.members.plan()))
         except Unavailable as error:

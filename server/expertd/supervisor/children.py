@@ -1,5 +1,7 @@
 """Child processes that cannot outlive the supervisor."""
 
+import logging
+import math
 import os
 import signal
 import subprocess
@@ -9,7 +11,10 @@ from collections.abc import Mapping, Sequence
 
 from expertd.process import SUPERVISOR_VARIABLE
 
+log = logging.getLogger("expertd.serve")
 _STOP_SECONDS = 5.0
+# A child that ends sooner than this waits twice as long as last time, up to the same limit.
+_STEADY_SECONDS = 10.0
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
@@ -21,13 +26,14 @@ class Child:
 
     def __init__(self, name: str, arguments: Sequence[str], fds: Sequence[int] = ()) -> None:
         self.name, self._arguments, self._fds = name, arguments, fds
+        self._backoff, self._restart_at = 0.0, math.inf
         self.start()
 
     def start(self) -> None:
         # The supervisor has read EXPERTD_* itself, and passes each child what is meant for it.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("EXPERTD_")}
         environment[SUPERVISOR_VARIABLE] = str(os.getpid())
-        self.started = time.monotonic()
+        self._started = time.monotonic()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "expertd", *self._arguments],
             env=environment,
@@ -44,8 +50,20 @@ class Child:
         how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
         return f"{self.name} (pid {self._process.pid}) {how}"
 
-    def terminate(self) -> None:
-        self._process.terminate()
+    def revive(self) -> None:
+        """Starts it again if it has ended, with back-off. Call it often."""
+        now = time.monotonic()
+        if self._restart_at == math.inf and (ending := self.ending()):
+            steady = now - self._started > _STEADY_SECONDS
+            self._backoff = 0.0 if steady else min(max(2 * self._backoff, 0.25), _STEADY_SECONDS)
+            self._restart_at = now + self._backoff
+            log.warning("%s; starting another in %g s", ending, self._backoff)
+        if now >= self._restart_at:
+            self._restart_at = math.inf
+            self.start()
+
+    def send(self, number: int) -> None:
+        self._process.send_signal(number)
         self._process.send_signal(signal.SIGCONT)
 
     def reap(self, deadline: float) -> None:
@@ -56,9 +74,9 @@ class Child:
             self._process.wait()
 
 
-def stop(children: Sequence[Child]) -> None:
+def stop(children: Sequence[Child], number: int = signal.SIGTERM) -> None:
     deadline = time.monotonic() + _STOP_SECONDS
     for child in children:
-        child.terminate()
+        child.send(number)
     for child in children:
         child.reap(deadline)

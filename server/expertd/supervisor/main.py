@@ -1,7 +1,6 @@
 """The supervisor's course: start, wait until ready, watch, stop."""
 
 import contextlib
-import logging
 import signal
 import sys
 import time
@@ -16,14 +15,12 @@ import expertd_client
 from expertd.addresses import Address, bind
 from expertd.errors import ExpertdError
 from expertd.models import hub
+from expertd.process import DRAIN_SECONDS, Terminated
 from expertd.supervisor.children import Child, flags, stop
 from expertd.supervisor.progress import loading
 from expertd.topology import HostState
 
-log = logging.getLogger("expertd.serve")
 _POLL_SECONDS = 0.25
-# A worker is restarted no sooner than this after its last start, so one that cannot run does not spin.
-_RESTART_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,7 @@ class ServeOptions:
     listen: Address
     host: HostState
     common: Mapping[str, object]  # options for every child
+    front: Mapping[str, object]
     router: Mapping[str, object]
     worker: Mapping[str, object]
 
@@ -51,9 +49,12 @@ def main(options: ServeOptions) -> None:
         def command(name: str, own: Mapping[str, object]) -> list[str]:
             return [name, *flags({**options.common, **own})]
 
-        front = command("api", {"fd": listener.fileno(), "router": listen.dialable()})
-        others = [Child("the front end", front, [listener.fileno()])]
-        stack.callback(stop, others)
+        settings = {"fd": listener.fileno(), "router": listen.dialable(), **options.front}
+        front = Child("the front end", command("api", settings), [listener.fileno()])
+        listener.close()  # so that the port closes when the front end stops taking requests
+        workers: list[Child] = []
+        stack.callback(stop, workers)
+        stack.callback(stop, [front])
         folder = hub.locate(options.model)
         began = time.monotonic()
         settings = {
@@ -65,8 +66,8 @@ def main(options: ServeOptions) -> None:
             **options.router,
         }
         router = Child("the router", [*command("router", settings), "--", options.model])
-        stack.callback(stop, [router])  # before the others, so that open streams hear why they end
-        workers = [
+        stack.callback(stop, [router])  # before the workers, whose loss it would report
+        workers += [
             Child(
                 "a worker",
                 command(
@@ -75,16 +76,19 @@ def main(options: ServeOptions) -> None:
             )
             for seat, device in enumerate(options.host.layout.workers)
         ]
-        essential = [router, *others]
-        others += workers
 
         url = f"http://{http.dialable()}"
-        cluster = _wait_until_ready(url, essential + workers)
+        cluster = _wait_until_ready(url, [front, router, *workers])
         print(
             f"expertd is ready at {url} ({options.model}, {_pool(cluster)}, {time.monotonic() - began:.0f} s)"
         )
         sys.stdout.flush()
-        _watch(essential, workers)
+        stack.callback(stop, [front], signal.SIGINT)  # first, so that open streams hear why they end
+        try:
+            _watch(front, [router, *workers])
+        except Terminated:
+            front.send(signal.SIGTERM)
+            front.reap(time.monotonic() + DRAIN_SECONDS + 2)
 
 
 def _hang_up(*_: object) -> NoReturn:
@@ -105,14 +109,13 @@ def _wait_until_ready(url: str, children: Sequence[Child]) -> expertd_client.Clu
             time.sleep(_POLL_SECONDS)
 
 
-def _watch(essential: Sequence[Child], workers: Sequence[Child]) -> NoReturn:
+def _watch(front: Child, replaceable: Sequence[Child]) -> NoReturn:
+    """The front end holds the clients' connections, so nothing could take its place."""
     while True:
         time.sleep(_POLL_SECONDS)
-        _require_alive(essential)
-        for worker in workers:
-            if (ending := worker.ending()) and time.monotonic() > worker.started + _RESTART_SECONDS:
-                log.warning("%s; starting another", ending)
-                worker.start()
+        _require_alive([front])
+        for child in replaceable:
+            child.revive()
 
 
 def _require_alive(children: Sequence[Child]) -> None:
