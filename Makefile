@@ -17,7 +17,7 @@ serve: install
 	exec $(BIN)/expertd serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),-n 2 --dist loadfile)
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ _TORCH, _LIGHT, _CUDA, _CUDA_HOST = 320 * MIB, 64 * MIB, GIB, GIB
 _HEADROOM = 0.1  # of free memory, which defaults leave alone. On a host it is the page cache's.
 _CPU_KV = 4 * GIB  # the most by default, since a CPU serves few long requests at once
 _MODEST_CONTEXT = 32768  # the KV cache that is worth offloading experts for
+_LEAST_CONTEXT = 2048  # and the one that is worth the headroom
 _STAGING_SLOTS = 2
 
 
@@ -98,16 +99,18 @@ def plan(needs: Needs, roles: Sequence[Role], free: Mapping[str, int], wishes: W
             f"--max-model-len is {wishes.max_model_len}, but the model's context is {needs.context}"
         )
 
-    def share(device: str, taken: int) -> list[Allotment]:
-        here = [_fixed(needs, role) for role in roles if role.device == device]
-        return _share_device(needs, here, device, free[device], taken, wishes)
+    def on(device: str) -> list[Allotment]:
+        return [_fixed(needs, role) for role in roles if role.device == device]
 
-    on_gpus = [one for device in {role.device for role in roles} - {"cpu"} for one in share(device, 0)]
-    taken = _CUDA_HOST * len(on_gpus)
-    on_gpus = _pin(
-        needs, on_gpus, max(free["cpu"] - taken, 0) // 2 if wishes.host_memory is None else wishes.host_memory
+    gpus = {role.device for role in roles} - {"cpu"}
+    on_gpus = [one for gpu in gpus for one in _share_device(needs, on(gpu), gpu, free[gpu], wishes)]
+    cuda = _CUDA_HOST * len(on_gpus)
+    unclaimed = max(free["cpu"] - cuda - sum(one.overhead + one.dense for one in on("cpu")), 0)
+    on_gpus = _pin(needs, on_gpus, unclaimed // 2 if wishes.host_memory is None else wishes.host_memory)
+    on_host = _share_device(
+        needs, on("cpu"), "cpu", free["cpu"], wishes, cuda, sum(one.pinned for one in on_gpus)
     )
-    by_role = {one.role: one for one in on_gpus + share("cpu", taken + sum(one.pinned for one in on_gpus))}
+    by_role = {one.role: one for one in on_gpus + on_host}
     router = next((one for one in by_role.values() if one.role.router), None)
     return Plan([by_role[role] for role in roles], _kv_budget(needs, router, wishes) if router else None)
 
@@ -119,16 +122,27 @@ def _fixed(needs: Needs, role: Role) -> Allotment:
 
 
 def _share_device(
-    needs: Needs, here: list[Allotment], device: str, free: int, taken: int, wishes: Wishes
+    needs: Needs,
+    here: list[Allotment],
+    device: str,
+    free: int,
+    wishes: Wishes,
+    cuda: int = 0,
+    pinned: int = 0,
 ) -> list[Allotment]:
     """Fixed needs and options come first, then a modest KV cache, then experts, then more KV cache."""
-    fixed = taken + sum(one.overhead + one.dense for one in here)
+    fixed = cuda + pinned + sum(one.overhead + one.dense for one in here)
     placed = [one.role.experts for one in here if one.role.experts]
     slots = slots_for(wishes.expert_memory, needs.expert, max(placed, default=0))
     least_experts = len(placed) * needs.expert * (1 if wishes.expert_memory is None else slots)
     least_kv = _least_kv(needs, wishes) if any(one.role.router for one in here) else 0
     if fixed + least_kv + least_experts > free:
-        parts = {"the KV cache": least_kv, "experts": least_experts, "dense weights and the processes": fixed}
+        parts = {
+            "dense weights and the processes": fixed - pinned,
+            "the KV cache" if wishes.kv_memory is None else "--kv-memory": least_kv,
+            "experts" if wishes.expert_memory is None else "--expert-memory": least_experts,
+            "--host-memory": pinned,
+        }
         listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items() if size)
         raise ExpertdError(
             f"it does not fit: {device} has {format_size(free)} free, but needs at least {listed}"
@@ -142,7 +156,8 @@ def _share_device(
             if device == "cpu"
             else MOST_RUNNING * _kv_bytes(needs, wishes.max_model_len or needs.context)
         )
-        kv = max(least_kv, min(most, max(modest, spare - len(placed) * slots * needs.expert)))
+        usable = min(_kv_bytes(needs, min(needs.context, _LEAST_CONTEXT)), free - fixed - least_experts)
+        kv = max(least_kv, usable, min(most, max(modest, spare - len(placed) * slots * needs.expert)))
     budget = wishes.expert_memory or max((spare - kv) // max(len(placed), 1), needs.expert)
     budget = slots_for(budget, needs.expert, needs.experts) * needs.expert
     return [replace(one, kv=kv * one.role.router, experts=budget * bool(one.role.experts)) for one in here]

@@ -52,11 +52,10 @@ def test_eight_experts_go_through_a_small_cache_in_waves(parts, slots, pinned):
 
 def test_a_cold_expert_with_few_rows_runs_on_the_cpu_and_one_with_many_is_copied(parts):
     worker, size = worker_with(parts, 1, pinned=8), parts.layers[0].experts[0].nbytes
-    worker.mover.keep_near([])
-    worker.mover.enable_cold(REFERENCE)  # which a bare checkout has too
     worker.load([])
+    worker.mover.enable_cold(REFERENCE)  # which a bare checkout has too
     worker.load([(0, 0)])
-    worker.mover.keep_near([(0, 1), (0, 2), (0, 3)])
+    list(worker.mover.keep_near([(0, 1), (0, 2), (0, 3)]))
     worker.mover.cold_rows = 4
     np.testing.assert_allclose(run(worker), run(parts.workers[0]), rtol=0, atol=1e-5)
     assert (worker.stats().cold_bytes, worker.stats().loaded_bytes) == (4 * size, (2 + 3) * size)
@@ -77,7 +76,7 @@ def test_idle_slabs_are_freed_though_only_the_device_saw_the_calls(parts, monkey
     expected = worker.compute(0, share).tolist()
     worker.tend(now + 5)
     worker.tend(now + 11)
-    assert (worker.stats().resident_experts, len(worker.mover._slabs)) == (2, 1)
+    assert (worker.stats().resident_experts, len(worker.mover._slabs)) == (4, 1)
     worker.tend(now + 16)
     assert not worker.mover._slabs
     assert worker.compute(0, share).tolist() == expected
@@ -95,6 +94,6 @@ def test_200_pinned_experts_of_2_1_mib_take_what_their_budget_says(tmp_path):
     device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, 1, 0)  # compiles the kernels
     before = resident()
     mover = device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, 1, budget)
-    mover.keep_near([(0, expert) for expert in range(200)])
+    list(mover.keep_near([(0, expert) for expert in range(200)]))
     assert len(mover.pinned) == 200
     assert 0.9 * budget < resident() - before < 1.1 * budget

@@ -77,6 +77,14 @@ def test_what_the_experts_leave_on_a_gpu_goes_to_the_kv_cache(qwen):
     assert router.pinned == worker.pinned == 2 * qwen.expert
 
 
+def test_a_tight_fit_keeps_a_usable_context_and_pins_only_what_is_left(qwen):
+    wishes = {"expert_memory": 17 * GIB}
+    (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 3 * GIB // 2}, **wishes)
+    assert kv.max_model_len == 2048 and router.pinned < 100 * MIB
+    with pytest.raises(ExpertdError, match="for --host-memory"):
+        planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 4 * GB}, host_memory=9 * GB)
+
+
 def test_the_context_follows_the_kv_cache_on_a_cpu(qwen):
     long = replace(qwen, context=131072)
     assert planned(long, CPU, {"cpu": 128 * GB}).kv == (2730, 341, 43680)  # 4 GiB
@@ -88,7 +96,7 @@ def test_the_context_follows_the_kv_cache_on_a_cpu(qwen):
     [
         ({"expert_memory": 8 * MIB}, "--expert-memory is 8.0 MiB, but one expert takes 9.0 MiB"),
         ({"expert_memory": 0}, "one expert takes"),
-        ({"expert_memory": 23 * GB}, "cuda:0 has 22.4 GiB free, but needs at least .* for experts"),
+        ({"expert_memory": 23 * GB}, "cuda:0 has 22.4 GiB free, but needs at least .* for --expert-memory"),
         ({"kv_memory": 1}, "one block takes"),
         ({"kv_memory": GIB, "max_model_len": 20000}, "--max-model-len 20000 takes 1.8 GiB"),
         ({"max_model_len": 50000}, "context is 40960"),

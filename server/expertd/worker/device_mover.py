@@ -3,7 +3,7 @@
 import logging
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
@@ -99,7 +99,12 @@ class DeviceMover(TableMover):
     def computes_cold(self, rows: int) -> bool:
         return rows <= self.cold_rows
 
-    def keep_near(self, keys: Sequence[ExpertId]) -> None:
+    def worth_emptying(self, idle: set[int], busy: set[int]) -> set[int]:
+        """Only whole slabs: an absent expert makes its layer wait for the device."""
+        held = {slot // self._per_slab for slot in busy}
+        return {slot for slot in idle if slot // self._per_slab not in held}
+
+    def keep_near(self, keys: Sequence[ExpertId]) -> Iterator[None]:
         for key in self.pinned.keys() - set(keys):
             self._spare.append(self.pinned.pop(key))
             if self.cold:
@@ -110,6 +115,7 @@ class DeviceMover(TableMover):
                 self.pinned[key] = self._spare.pop()
                 if self.cold:
                     self.cold.adopt(key, expert_in(self.pinned[key], self._regions(key)))
+                yield
 
     def _load(self, key: ExpertId, target: torch.Tensor, unused: Any) -> None:
         if key in self.pinned:

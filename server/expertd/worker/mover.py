@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from expertd.models.checkpoint import Checkpoint
@@ -55,8 +55,15 @@ class TableMover(ABC):
     def computes_cold(self, rows: int) -> bool: ...
 
     @abstractmethod
-    def keep_near(self, keys: Sequence[ExpertId]) -> None:
-        """Holds as many of these as it can, and no others, in a tier between the slots and the checkpoint."""
+    def worth_emptying(self, idle: set[int], busy: set[int]) -> set[int]:
+        """The idle slots whose memory would go back to the system."""
+
+    @abstractmethod
+    def keep_near(self, keys: Sequence[ExpertId]) -> Iterator[None]:
+        """Holds as many of these as it can, and no others, in a tier between the slots and the checkpoint.
+
+        It pauses after each that it reads, so that calls can go on.
+        """
 
     @abstractmethod
     def _expert(self, slot: int, regions: ExpertRegions) -> Expert: ...
@@ -93,8 +100,11 @@ class HostMover(TableMover):
     def computes_cold(self, rows: int) -> bool:
         return True
 
-    def keep_near(self, keys: Sequence[ExpertId]) -> None:
-        """The page cache is that tier."""
+    def worth_emptying(self, idle: set[int], busy: set[int]) -> set[int]:
+        return idle
+
+    def keep_near(self, keys: Sequence[ExpertId]) -> Iterator[None]:
+        return iter(())  # the page cache is that tier
 
     def _expert(self, slot: int, regions: ExpertRegions) -> Expert:
         return expert_in(self._memory(slot), regions)

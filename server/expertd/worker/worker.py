@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -84,7 +85,13 @@ class Worker:
             order.sort(key=lambda key: key[1])  # some of every layer
         with self._busy:
             self._cache.offload(self._cache.slots.keys() - set(order))
-            self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity])
+        pinning, done = (
+            self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity]),
+            False,
+        )
+        while not done:
+            with self._busy:
+                done = len(list(islice(pinning, _LOADED_AT_ONCE))) < _LOADED_AT_ONCE
         for first in range(0, len(order), _LOADED_AT_ONCE):
             with self._busy:
                 self._usage.last_used[:] = time.monotonic()
@@ -98,7 +105,10 @@ class Worker:
             if any(idle[key] for key in list(self._cache.slots)):
                 with self._busy:
                     idle &= self._usage.is_current(self._totals()[1])
-                    self._cache.offload([key for key in self._cache.slots if idle[key]])
+                    slots = self._cache.slots
+                    unused = {slot for key, slot in slots.items() if idle[key]}
+                    emptied = self.mover.worth_emptying(unused, set(slots.values()) - unused)
+                    self._cache.offload([key for key, slot in slots.items() if slot in emptied])
 
     def stats(self) -> WorkerStats:
         """Takes no lock, since it is the heartbeat."""
