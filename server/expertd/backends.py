@@ -11,6 +11,11 @@ from expertd.topology import Layout, Site, arrange
 from expertd_kernels import Kernels
 
 
+def _gpus_for(devices: Sequence[str]) -> list[Gpu]:
+    """A process that keeps to the CPU never loads the driver."""
+    return [] if set(devices) == {"cpu"} else usable_gpus()
+
+
 def arrange_here(
     asked: Sequence[str], workers: int | None, kernels: str, imagined: list[Gpu] | None = None
 ) -> Layout:
@@ -20,16 +25,13 @@ def arrange_here(
         asked = asked or ["cpu"]
     if imagined is not None:
         return arrange(imagined, asked, workers)
-    gpus = [] if set(asked) == {"cpu"} else usable_gpus()
-    return arrange(gpus, asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return arrange(_gpus_for(asked), asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def free_memory(devices: Sequence[str]) -> dict[str, int]:
     """The bytes that these devices have free, and the host's as `cpu`."""
-    gpus = [] if set(devices) == {"cpu"} else usable_gpus()
-    return {gpu.device: free_gpu_memory(gpu) for gpu in gpus if gpu.device in devices} | {
-        "cpu": host.free_memory()
-    }
+    on_gpus = {gpu.device: free_gpu_memory(gpu) for gpu in _gpus_for(devices) if gpu.device in devices}
+    return on_gpus | {"cpu": host.free_memory()}
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Backend:
     seat: int = 0  # numbers a host's processes, so that their main threads are pinned to different cores
 
     def site(self) -> Site:
-        gpus = [] if self.device == "cpu" else usable_gpus()
+        gpus = _gpus_for([self.device])
         return Site(host.locality(), next((gpu.uuid for gpu in gpus if gpu.device == self.device), ""))
 
     def load(self) -> Kernels:

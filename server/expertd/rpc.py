@@ -48,7 +48,10 @@ class Waiting:
     def __init__(self, log: logging.Logger, address: Address) -> None:
         self._log, self._address, self._next = log, address, 0.0
 
-    def note(self, error: Exception) -> None:
+    def note(self, error: grpc.RpcError) -> None:
+        """Raises if something else answers there, since waiting would not help."""
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            raise ExpertdError(f"{self._address} is not an expertd router") from error
         if time.monotonic() >= self._next:
             self._log.info("waiting for the router at %s: %s", self._address, reason(error))
             self._next = time.monotonic() + _REMINDER_SECONDS

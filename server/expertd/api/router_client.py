@@ -17,7 +17,6 @@ from expertd import rpc
 from expertd.addresses import Address
 from expertd.api.errors import unavailable
 from expertd.api.tokenizer import Tokenizer
-from expertd.errors import ExpertdError
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
 T = TypeVar("T")
@@ -78,8 +77,6 @@ class RouterClient:
                 await self._learn_model()
                 await self._receive()
             except grpc.aio.AioRpcError as error:
-                if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-                    raise ExpertdError(f"{self._address} is not an expertd router") from error
                 waiting.note(error)
             if self._commands is not None:
                 self._commands = None

@@ -36,10 +36,8 @@ def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
     def cached(layer: LayerSpec) -> int:  # the CPU pads a head to whole vectors
         return 2 * layer.kv.kv_heads * (layer.kv.head_dim + -layer.kv.head_dim % 16) * size
 
-    expert, pairs = (
-        max(slot(layer.experts) for layer in layers),
-        step_tokens * max(layer.top_k for layer in layers),
-    )
+    expert = max(slot(layer.experts) for layer in layers)
+    pairs = step_tokens * max(layer.top_k for layer in layers)
     logits = 3 * min(step_tokens, MOST_RUNNING) * spec.vocab_size
     return Needs(
         experts=sum(layer.experts.experts for layer in layers),

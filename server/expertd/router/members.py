@@ -34,12 +34,8 @@ class Members:
     def __init__(
         self, experts: Sequence[int], required: int, on_change: Callable[[bool], None], patience: float = 0.0
     ) -> None:
-        self._experts, self._required, self._on_change, self._patience = (
-            experts,
-            required,
-            on_change,
-            patience,
-        )
+        self._experts, self._required = experts, required
+        self._on_change, self._patience = on_change, patience
         self._seats: list[Member | None] = []  # a newcomer takes an empty one, so that few experts move
         self._plan: Plan | None = None
         self._placed: tuple[Member, ...] = ()  # the members that the last full placement was for

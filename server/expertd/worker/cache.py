@@ -107,10 +107,8 @@ class ExpertCache:
         policy, queue, cold = self._policy, deque[ExpertId](), []
         # Scores change slowly, so residents are ranked again only after as many lookups as there are slots.
         if self.hits + self.misses - self._ranked_at >= self.capacity:
-            self._ranking, self._ranked_at = (
-                deque(sorted(self.slots, key=policy.score)),
-                self.hits + self.misses,
-            )
+            self._ranking = deque(sorted(self.slots, key=policy.score))
+            self._ranked_at = self.hits + self.misses
         victims, admitting = self._victims(layer, counts), not policy.is_bulk(rows)
         misses = [(layer, expert) for expert in counts if (layer, expert) not in self.slots]
         for key in sorted(misses, key=policy.score, reverse=True):

@@ -80,8 +80,6 @@ def _learn_model(
             model = router.GetModel(router_pb2.GetModelRequest())
             return model, router.GetExperts(router_pb2.GetExpertsRequest())
         except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-                raise ExpertdError(f"{address} is not an expertd router") from error
             waiting.note(error)
             time.sleep(_RETRY_SECONDS)
 

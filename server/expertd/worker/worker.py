@@ -85,10 +85,8 @@ class Worker:
             order.sort(key=lambda key: key[1])  # some of every layer
         with self._busy:
             self._cache.offload(self._cache.slots.keys() - set(order))
-        pinning, done = (
-            self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity]),
-            False,
-        )
+        pinning = self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity])
+        done = False
         while not done:
             with self._busy:
                 done = len(list(islice(pinning, _LOADED_AT_ONCE))) < _LOADED_AT_ONCE
@@ -129,11 +127,8 @@ class Worker:
         )
 
     def experts(self) -> ExpertStats:
-        fast, slots, pinned = (
-            "ram" if self.kernels.device == "cpu" else "gpu",
-            self._cache.slots,
-            self.mover.pinned,
-        )
+        fast = "ram" if self.kernels.device == "cpu" else "gpu"
+        slots, pinned = self._cache.slots, self.mover.pinned
         tiers = [fast if key in slots else "pinned" if key in pinned else "disk" for key in self._keys]
         rows, load = self._totals()[1].tolist(), self._usage.load.tolist()
         return ExpertStats(tiers, [rows[n][e] for n, e in self._keys], [load[n][e] for n, e in self._keys])
