@@ -2,9 +2,10 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 ARGS ?=
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
 NATIVE := CMakeLists.txt $(wildcard kernels/expertd_kernels/cpu/src/*)
 
-.PHONY: install serve test lint kernel-check gpu-check protos constraints
+.PHONY: install deploy-tools serve test lint kernel-check gpu-check protos constraints
 
 install: .venv/installed
 
@@ -12,6 +13,11 @@ install: .venv/installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The tests of deploy/ skip without these.
+deploy-tools:
+	test -d .tools || micromamba create --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
+	  --channel conda-forge docker-compose kubernetes-client prometheus iproute2
 
 serve: install
 	exec $(BIN)/expertd serve $(MODEL) $(ARGS)

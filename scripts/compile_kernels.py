@@ -21,7 +21,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from expertd_kernels import Activation, Batch, Expert, ExpertShape, Format, KVShape, Norm, Weight
+from expertd_kernels import Activation, Batch, Expert, ExpertShape, Format, KVShape, Norm, Owners, Weight
 from expertd_kernels.triton import TritonKernels, device
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
@@ -68,7 +68,7 @@ def step(kernels, format, table, sequences: int, each: int, blocks: int) -> None
     qkv = torch.empty(tokens, (HEADS + 2 * KV.kv_heads) * KV.head_dim)
     kernels.attend(qkv, kernels.kv_cache(KV, format, 1), Batch(*indices, angles, angles), 0.1)
     x, ids, weights = kernels.gate(hidden, kernels.matrix(weight(EXPERTS, WIDTH, format)), norm, TOP_K)
-    (share,), slots = kernels.split(x, ids, np.zeros(EXPERTS, np.int32), 1)
+    (share,), slots = kernels.split(x, ids, Owners(np.zeros(EXPERTS, np.int32)), 1)
     kernels.combine([kernels.experts(share, table)] if table else [], slots, weights, WIDTH)
 
 

@@ -7,7 +7,7 @@ from transformers import MixtralConfig
 from transformers.integrations.moe import grouped_mm_experts_forward
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from expertd_kernels import Activation, Expert, ExpertShape, Format, Weight
+from expertd_kernels import Activation, Expert, ExpertShape, Format, Owners, Weight
 from expertd_kernels.triton import TritonKernels
 
 # experts, top_k, width, inner
@@ -35,7 +35,7 @@ def measure(name: str, bandwidth: float, speed: float) -> None:
         peer = MixtralExperts(config).bfloat16().requires_grad_(False)
     peer.gate_up_proj.normal_(std=width**-0.5)
     peer.down_proj.normal_(std=inner**-0.5)
-    kernels, owners = TritonKernels(DEVICE), np.zeros(count, np.int32)
+    kernels, owners = TritonKernels(DEVICE), Owners(np.zeros(count, np.int32))
     table = kernels.expert_table(
         ExpertShape(count, width, inner, width, True, Activation.SILU), Format.BFLOAT16
     )

@@ -70,6 +70,12 @@ class Router(BaseModel):
     kv_blocks_used: int
     steps: int
     preemptions: int
+    id: str = ""
+    address: str = ""
+    ready: bool = True
+    draining: bool = False
+    worker_failovers: int = 0
+    placements: int = 0
 
 
 class Worker(BaseModel):
@@ -92,6 +98,9 @@ class Worker(BaseModel):
     loaded_bytes: int
     cold_bytes: int
     stalled_seconds: float
+    rebalancer: str = ""
+    round_trips: int = 0
+    round_trip_seconds: float = 0.0
 
 
 class Expert(BaseModel):

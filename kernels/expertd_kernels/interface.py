@@ -4,7 +4,7 @@ Shapes: T tokens, D model width, E experts, k experts a token, R rows sent to a 
 pairs, O an expert's output width, S sequences, V vocabulary.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -68,6 +68,19 @@ class ExpertTable(Protocol):
 
     def tally(self) -> Host:
         """`[E, 2]`: the calls and the pairs that each expert has had, of those that the host never saw."""
+
+
+class Owners(NamedTuple):
+    """Which worker gets each pair: its expert's in int32 `table[E]`, unless there is a `choose`.
+
+    That maps `ids[T, k]`, on the host, to int32 workers `[T, k]`. What it gives for id -1 is not used.
+    """
+
+    table: Host
+    choose: Callable[[Host], Host] | None = None
+
+    def of(self, ids: Host) -> Host:
+        return self.choose(ids) if self.choose else self.table[ids]
 
 
 class Share(NamedTuple):
@@ -164,9 +177,9 @@ class Kernels(Protocol):
         """
 
     def split(
-        self, x: Array, ids: Array, owners: Host, workers: int, on_host: Collection[int] = ()
+        self, x: Array, ids: Array, owners: Owners, workers: int, on_host: Collection[int] = ()
     ) -> tuple[list[Share], Array]:
-        """Each worker's share, given `owners[E]`, and `slots[T, k]` for `combine`. Id -1 is dropped.
+        """Each worker's share, and `slots[T, k]` for `combine`. Id -1 is dropped.
 
         The workers in `on_host` get rows that `download` need not wait for.
         """

@@ -20,6 +20,7 @@ from expertd_kernels.interface import (
     KVCache,
     KVShape,
     Norm,
+    Owners,
     Sampling,
     Scores,
     Share,
@@ -149,11 +150,12 @@ class ReferenceKernels:
         return x, ids.int(), weights
 
     def split(
-        self, x: Tensor, ids: Tensor, owners: Host, workers: int, on_host: Collection[int] = ()
+        self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()
     ) -> tuple[list[Share], Tensor]:
         shares, slots, dealt = [], torch.full_like(ids, -1), 0
+        chosen = torch.tensor(owners.of(ids.numpy()))
         for worker in range(workers):
-            mine = (ids >= 0) & (torch.tensor(owners)[ids] == worker)
+            mine = (ids >= 0) & (chosen == worker)
             tokens, rows = mine.nonzero()[:, 0].unique(return_inverse=True)
             shares.append(Share(x[tokens].float(), torch.stack([rows.int(), ids[mine]]).numpy()))
             slots[mine] = torch.arange(dealt, dealt + len(rows), dtype=ids.dtype)

@@ -214,6 +214,7 @@ class Generation(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """absent: until the context ends"""
     ignore_eos: _builtins.bool
@@ -226,6 +227,8 @@ class Generation(_message.Message):
     logprobs: _builtins.int
     """If present, each token comes with its log-probability and this many of the best."""
     score_prompt: _builtins.bool
+    request_id: _builtins.str
+    """for the router's log"""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -245,10 +248,11 @@ class Generation(_message.Message):
         seed: _builtins.int = ...,
         logprobs: _builtins.int | None = ...,
         score_prompt: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_top_p", b"_top_p", "generated", b"generated", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "score_prompt", b"score_prompt", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_top_p", b"_top_p", "generated", b"generated", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "request_id", b"request_id", "score_prompt", b"score_prompt", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -298,12 +302,15 @@ class Output(_message.Message):
     FINISH_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    QUEUED_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     token: _builtins.int
     finish: Global___Finish.ValueType
     error: _builtins.str
     cached_tokens: _builtins.int
     """prompt tokens that came from the prefix cache"""
+    queued_seconds: _builtins.float
+    """with the first output: how long it waited for a place in the batch"""
     @_builtins.property
     def score(self) -> Global___Score: ...
     @_builtins.property
@@ -320,10 +327,11 @@ class Output(_message.Message):
         finish: Global___Finish.ValueType = ...,
         error: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
+        queued_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "score", b"score", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "prompt_scores", b"prompt_scores", "score", b"score", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "prompt_scores", b"prompt_scores", "queued_seconds", b"queued_seconds", "score", b"score", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
     _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015
@@ -371,6 +379,7 @@ class JoinRequest(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     LOCALITY_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """of the worker's own service"""
     pid: _builtins.int
@@ -380,6 +389,8 @@ class JoinRequest(_message.Message):
     """equal for processes that can share memory"""
     gpu: _builtins.str
     """its GPU's UUID, if it has one"""
+    name: _builtins.str
+    """its id at every router"""
     @_builtins.property
     def identity(self) -> _model_pb2.Identity: ...
     def __init__(
@@ -392,10 +403,11 @@ class JoinRequest(_message.Message):
         device: _builtins.str = ...,
         locality: _builtins.str = ...,
         gpu: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "gpu", b"gpu", "host", b"host", "identity", b"identity", "locality", b"locality", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "gpu", b"gpu", "host", b"host", "identity", b"identity", "locality", b"locality", "name", b"name", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,6 +499,10 @@ class RouterState(_message.Message):
     KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    WORKER_FAILOVERS_FIELD_NUMBER: _builtins.int
+    PLACEMENTS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     host: _builtins.str
     device: _builtins.str
@@ -496,6 +512,13 @@ class RouterState(_message.Message):
     kv_blocks_used: _builtins.int
     steps: _builtins.int
     preemptions: _builtins.int
+    id: _builtins.str
+    """an older router's sorts first"""
+    draining: _builtins.bool
+    worker_failovers: _builtins.int
+    """serving workers that it has lost"""
+    placements: _builtins.int
+    """that it has carried out"""
     def __init__(
         self,
         *,
@@ -508,10 +531,14 @@ class RouterState(_message.Message):
         kv_blocks_used: _builtins.int = ...,
         steps: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        id: _builtins.str = ...,
+        draining: _builtins.bool = ...,
+        worker_failovers: _builtins.int = ...,
+        placements: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "pid", b"pid", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "host", b"host", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "pid", b"pid", "placements", b"placements", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting", "worker_failovers", b"worker_failovers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -529,15 +556,20 @@ class WorkerState(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    ROUND_TRIPS_FIELD_NUMBER: _builtins.int
+    ROUND_TRIP_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pid: _builtins.int
     host: _builtins.str
     device: _builtins.str
     link: _builtins.str
     state: _builtins.str
-    """joined, loading or ready"""
+    """joined, loading, ready or draining"""
     experts: _builtins.int
     """(layer, expert) pairs placed on it"""
+    round_trips: _builtins.int
+    round_trip_seconds: _builtins.float
+    """from each post until this router had collected the reply"""
     @_builtins.property
     def stats(self) -> _worker_pb2.WorkerStats: ...
     def __init__(
@@ -551,10 +583,12 @@ class WorkerState(_message.Message):
         state: _builtins.str = ...,
         experts: _builtins.int = ...,
         stats: _worker_pb2.WorkerStats | None = ...,
+        round_trips: _builtins.int = ...,
+        round_trip_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "experts", b"experts", "host", b"host", "id", b"id", "link", b"link", "pid", b"pid", "state", b"state", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "experts", b"experts", "host", b"host", "id", b"id", "link", b"link", "pid", b"pid", "round_trip_seconds", b"round_trip_seconds", "round_trips", b"round_trips", "state", b"state", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -107,6 +107,7 @@ class RouterServicer:
 
     def Generate(self, request_iterator, context):
         """Carries any number of generations. Those still open when the call ends are cancelled.
+        A router that stops in good order ends the call with OK.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

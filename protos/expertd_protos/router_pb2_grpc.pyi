@@ -38,7 +38,9 @@ class RouterStub:
     GetCluster: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]
     GetCensus: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetCensusRequest, _router_pb2.Census]
     Generate: _grpc.StreamStreamMultiCallable[_router_pb2.Command, _router_pb2.Step]
-    """Carries any number of generations. Those still open when the call ends are cancelled."""
+    """Carries any number of generations. Those still open when the call ends are cancelled.
+    A router that stops in good order ends the call with OK.
+    """
     Join: _grpc.UnaryStreamMultiCallable[_router_pb2.JoinRequest, _router_pb2.Membership]
     """Sends one message when the worker is admitted, and ends when it is a member no more.
     FAILED_PRECONDITION refuses the worker, and says why.
@@ -53,7 +55,9 @@ class RouterAsyncStub(RouterStub):
     GetCluster: _aio.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]  # type: ignore[assignment]
     GetCensus: _aio.UnaryUnaryMultiCallable[_router_pb2.GetCensusRequest, _router_pb2.Census]  # type: ignore[assignment]
     Generate: _aio.StreamStreamMultiCallable[_router_pb2.Command, _router_pb2.Step]  # type: ignore[assignment]
-    """Carries any number of generations. Those still open when the call ends are cancelled."""
+    """Carries any number of generations. Those still open when the call ends are cancelled.
+    A router that stops in good order ends the call with OK.
+    """
     Join: _aio.UnaryStreamMultiCallable[_router_pb2.JoinRequest, _router_pb2.Membership]  # type: ignore[assignment]
     """Sends one message when the worker is admitted, and ends when it is a member no more.
     FAILED_PRECONDITION refuses the worker, and says why.
@@ -101,7 +105,9 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_router_pb2.Command],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_router_pb2.Step], _abc.AsyncIterator[_router_pb2.Step]]:
-        """Carries any number of generations. Those still open when the call ends are cancelled."""
+        """Carries any number of generations. Those still open when the call ends are cancelled.
+        A router that stops in good order ends the call with OK.
+        """
 
     @_abc_1.abstractmethod
     def Join(

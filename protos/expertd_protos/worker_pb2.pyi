@@ -67,16 +67,20 @@ class LoadRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     EXPERTS_FIELD_NUMBER: _builtins.int
+    ROUTER_FIELD_NUMBER: _builtins.int
+    router: _builtins.str
+    """the caller's id"""
     @_builtins.property
     def experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertId]: ...
     def __init__(
         self,
         *,
         experts: _abc.Iterable[Global___ExpertId] | None = ...,
+        router: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "router", b"router"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -96,6 +100,41 @@ class LoadReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LoadReply: _TypeAlias = LoadReply  # noqa: Y015
+
+@_typing.final
+class MeasureRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureRequest: _TypeAlias = MeasureRequest  # noqa: Y015
+
+@_typing.final
+class Measurement(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERT_SECONDS_FIELD_NUMBER: _builtins.int
+    expert_seconds: _builtins.float
+    """for one resident expert with a few rows"""
+    def __init__(
+        self,
+        *,
+        expert_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_seconds", b"expert_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Measurement: _TypeAlias = Measurement  # noqa: Y015
 
 @_typing.final
 class GetStatsRequest(_message.Message):
@@ -128,6 +167,9 @@ class WorkerStats(_message.Message):
     LOADED_BYTES_FIELD_NUMBER: _builtins.int
     COLD_BYTES_FIELD_NUMBER: _builtins.int
     STALLED_SECONDS_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
+    REBALANCER_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     resident_experts: _builtins.int
     resident_bytes: _builtins.int
     rows: _builtins.int
@@ -148,6 +190,12 @@ class WorkerStats(_message.Message):
     """of experts computed where they lay, without a load"""
     stalled_seconds: _builtins.float
     """that calls waited for either"""
+    placement: _builtins.int
+    """counts the changes to what is placed on it; 0 until it is first warm"""
+    rebalancer: _builtins.str
+    """the id of the router that places its experts: the oldest that it serves"""
+    draining: _builtins.bool
+    """it wants to leave"""
     def __init__(
         self,
         *,
@@ -163,10 +211,13 @@ class WorkerStats(_message.Message):
         loaded_bytes: _builtins.int = ...,
         cold_bytes: _builtins.int = ...,
         stalled_seconds: _builtins.float = ...,
+        placement: _builtins.int = ...,
+        rebalancer: _builtins.str = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "capacity", b"capacity", "cold_bytes", b"cold_bytes", "evictions", b"evictions", "hits", b"hits", "loaded_bytes", b"loaded_bytes", "misses", b"misses", "pinned_bytes", b"pinned_bytes", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "capacity", b"capacity", "cold_bytes", b"cold_bytes", "draining", b"draining", "evictions", b"evictions", "hits", b"hits", "loaded_bytes", b"loaded_bytes", "misses", b"misses", "pinned_bytes", b"pinned_bytes", "placement", b"placement", "rebalancer", b"rebalancer", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,6 +247,10 @@ class ExpertStats(_message.Message):
     TIERS_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     LOADS_FIELD_NUMBER: _builtins.int
+    PLACED_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
+    placement: _builtins.int
+    """as in WorkerStats, and for this `placed`"""
     @_builtins.property
     def tiers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """gpu, ram, pinned or disk"""
@@ -206,16 +261,20 @@ class ExpertStats(_message.Message):
     def loads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """rows a second, lately"""
 
+    @_builtins.property
+    def placed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]: ...
     def __init__(
         self,
         *,
         tiers: _abc.Iterable[_builtins.str] | None = ...,
         rows: _abc.Iterable[_builtins.int] | None = ...,
         loads: _abc.Iterable[_builtins.float] | None = ...,
+        placed: _abc.Iterable[_builtins.bool] | None = ...,
+        placement: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["loads", b"loads", "rows", b"rows", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loads", b"loads", "placed", b"placed", "placement", b"placement", "rows", b"rows", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

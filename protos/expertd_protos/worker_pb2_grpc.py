@@ -44,6 +44,11 @@ class WorkerStub:
                 request_serializer=expertd__protos_dot_worker__pb2.LoadRequest.SerializeToString,
                 response_deserializer=expertd__protos_dot_worker__pb2.LoadReply.FromString,
                 _registered_method=True)
+        self.Measure = channel.unary_unary(
+                '/expertd.v1.Worker/Measure',
+                request_serializer=expertd__protos_dot_worker__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=expertd__protos_dot_worker__pb2.Measurement.FromString,
+                _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/expertd.v1.Worker/GetStats',
                 request_serializer=expertd__protos_dot_worker__pb2.GetStatsRequest.SerializeToString,
@@ -68,7 +73,15 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Says which experts the router will send rows for. Returns when those that fit are loaded.
+        """Places these experts on the worker, and no others. Returns when those that fit are loaded.
+        ABORTED means that another router places this worker's experts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Measure(self, request, context):
+        """Times the worker's kernels, for about a tenth of a second.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,6 +112,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=expertd__protos_dot_worker__pb2.LoadRequest.FromString,
                     response_serializer=expertd__protos_dot_worker__pb2.LoadReply.SerializeToString,
+            ),
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=expertd__protos_dot_worker__pb2.MeasureRequest.FromString,
+                    response_serializer=expertd__protos_dot_worker__pb2.Measurement.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -165,6 +183,33 @@ class Worker:
             '/expertd.v1.Worker/Load',
             expertd__protos_dot_worker__pb2.LoadRequest.SerializeToString,
             expertd__protos_dot_worker__pb2.LoadReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/expertd.v1.Worker/Measure',
+            expertd__protos_dot_worker__pb2.MeasureRequest.SerializeToString,
+            expertd__protos_dot_worker__pb2.Measurement.FromString,
             options,
             channel_credentials,
             insecure,

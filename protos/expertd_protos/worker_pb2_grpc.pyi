@@ -36,7 +36,11 @@ class WorkerStub:
     status says why it ended.
     """
     Load: _grpc.UnaryUnaryMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadReply]
-    """Says which experts the router will send rows for. Returns when those that fit are loaded."""
+    """Places these experts on the worker, and no others. Returns when those that fit are loaded.
+    ABORTED means that another router places this worker's experts.
+    """
+    Measure: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Measurement]
+    """Times the worker's kernels, for about a tenth of a second."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetStatsRequest, _worker_pb2.WorkerStats]
     """Also the heartbeat: it is answered while the worker computes or loads."""
     GetExpertStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetExpertStatsRequest, _worker_pb2.ExpertStats]
@@ -49,7 +53,11 @@ class WorkerAsyncStub(WorkerStub):
     status says why it ended.
     """
     Load: _aio.UnaryUnaryMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadReply]  # type: ignore[assignment]
-    """Says which experts the router will send rows for. Returns when those that fit are loaded."""
+    """Places these experts on the worker, and no others. Returns when those that fit are loaded.
+    ABORTED means that another router places this worker's experts.
+    """
+    Measure: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Measurement]  # type: ignore[assignment]
+    """Times the worker's kernels, for about a tenth of a second."""
     GetStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetStatsRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
     """Also the heartbeat: it is answered while the worker computes or loads."""
     GetExpertStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetExpertStatsRequest, _worker_pb2.ExpertStats]  # type: ignore[assignment]
@@ -71,7 +79,17 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.LoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.LoadReply, _abc.Awaitable[_worker_pb2.LoadReply]]:
-        """Says which experts the router will send rows for. Returns when those that fit are loaded."""
+        """Places these experts on the worker, and no others. Returns when those that fit are loaded.
+        ABORTED means that another router places this worker's experts.
+        """
+
+    @_abc_1.abstractmethod
+    def Measure(
+        self,
+        request: _worker_pb2.MeasureRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Measurement, _abc.Awaitable[_worker_pb2.Measurement]]:
+        """Times the worker's kernels, for about a tenth of a second."""
 
     @_abc_1.abstractmethod
     def GetStats(

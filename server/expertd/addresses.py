@@ -1,9 +1,12 @@
 """HOST:PORT addresses, and the sockets bound to them."""
 
+import ipaddress
 import socket
 from typing import NamedTuple, Self
 
 from expertd.errors import ExpertdError
+
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Address(NamedTuple):
@@ -20,9 +23,20 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in _WILDCARDS
+
+    def is_loopback(self) -> bool:
+        try:
+            found = socket.getaddrinfo(self.host, None)
+        except OSError as error:
+            raise ExpertdError(f"cannot resolve {self.host}: {error.strerror}") from error
+        return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
     def dialable(self) -> "Address":
         """Where a process on this host reaches a server that listens here."""
-        return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), self.port)
+        return Address(_WILDCARDS.get(self.host, self.host), self.port)
 
 
 def own_host_towards(peer: Address) -> str:
@@ -32,6 +46,16 @@ def own_host_towards(peer: Address) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # chooses a route, and sends nothing
         return str(probe.getsockname()[0])
+
+
+def outward_host(listening: Address) -> str:
+    """Where other hosts reach a server that listens here: on the default route, if there is a choice."""
+    if not listening.is_wildcard:
+        return listening.host
+    try:
+        return own_host_towards(Address("2001:db8::1" if ":" in listening.host else "192.0.2.1", 9))
+    except OSError:
+        return socket.gethostname()
 
 
 def bind(address: Address, *, listen: bool) -> socket.socket:

@@ -11,3 +11,7 @@ class Unavailable(ExpertdError):
 
 class WorkerLost(Unavailable):
     """The work can be done again without that worker."""
+
+
+class Superseded(Unavailable):
+    """Another router now places that worker's experts."""

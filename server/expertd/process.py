@@ -5,12 +5,13 @@ import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from expertd import logs
 from expertd.errors import ExpertdError
 
+log = logging.getLogger("expertd")
 # Set by the supervisor to its own pid.
 SUPERVISOR_VARIABLE = "EXPERTD_SUPERVISOR_PID"
 # The longest that SIGTERM waits for open requests.
@@ -26,11 +27,10 @@ def _terminate(*_: object) -> NoReturn:
     raise Terminated
 
 
-def run(main: Callable[[], None], log_level: str) -> NoReturn:
+def run(main: Callable[[], None], log_level: str, log_format: str = "text") -> NoReturn:
     """Runs `main`, in which SIGINT and SIGTERM raise KeyboardInterrupt, and ends the process."""
     _die_with_supervisor()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("expertd").setLevel(log_level.upper())
+    logs.set_up(log_level, log_format)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _terminate)
     status = 1
@@ -40,9 +40,12 @@ def run(main: Callable[[], None], log_level: str) -> NoReturn:
     except KeyboardInterrupt:
         status = 0
     except ExpertdError as error:
-        print(f"error: {error}", file=sys.stderr)
+        if log_format == "json":
+            log.error("%s", error)
+        else:
+            print(f"error: {error}", file=sys.stderr)
     except Exception:
-        traceback.print_exc()
+        log.exception("the process failed")
     finally:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -2,7 +2,9 @@
 
 import logging
 import time
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -10,9 +12,12 @@ from grpc_reflection.v1alpha import reflection
 
 from expertd.addresses import Address, bind
 from expertd.errors import ExpertdError
+from expertd.trust import CERTIFIED_NAME, Trust
 
+# The health service by this name is SERVING for as long as the process answers.
+LIVE = "live"
 _LARGEST_MESSAGE = 1 << 30
-_REMINDER_SECONDS = 30
+_REMINDER_SECONDS, _PROBE_SECONDS = 30, 5
 _COMMON = [
     ("grpc.max_send_message_length", _LARGEST_MESSAGE),
     ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
@@ -23,20 +28,37 @@ _COMMON = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _SERVER = [*_COMMON, ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
-CHANNEL_OPTIONS = [
+_CHANNEL = [
     *_COMMON,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
+_SECURE_CHANNEL = [*_CHANNEL, ("grpc.ssl_target_name_override", CERTIFIED_NAME)]
 
 
-def channel(address: Address) -> grpc.Channel:
-    return grpc.insecure_channel(str(address), CHANNEL_OPTIONS)
+def channel(address: Address, trust: Trust) -> grpc.Channel:
+    if credentials := trust.channel_credentials():
+        return grpc.secure_channel(_target(address), credentials, _SECURE_CHANNEL)
+    return grpc.insecure_channel(_target(address), _CHANNEL)
 
 
-def reason(error: Exception) -> str:
+def async_channel(address: Address, trust: Trust) -> grpc.aio.Channel:
+    if credentials := trust.channel_credentials():
+        return grpc.aio.secure_channel(_target(address), credentials, _SECURE_CHANNEL)
+    return grpc.aio.insecure_channel(_target(address), _CHANNEL)
+
+
+def _target(address: Address) -> str:
+    return f"dns:///{address}"  # or a host named `unix` or `dns` would be taken for a scheme
+
+
+def peer_of(context: grpc.ServicerContext) -> Address:
+    return Address.parse(urllib.parse.unquote(context.peer()).partition(":")[2])
+
+
+def reason(error: BaseException) -> str:
     """What went wrong, without gRPC's debugging detail."""
     details = getattr(error, "details", None)
     return str(details() if details else error) or type(error).__name__
@@ -48,10 +70,13 @@ class Waiting:
     def __init__(self, log: logging.Logger, address: Address) -> None:
         self._log, self._address, self._next = log, address, 0.0
 
-    def note(self, error: grpc.RpcError) -> None:
-        """Raises if something else answers there, since waiting would not help."""
-        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+    def note(self, error: Exception) -> None:
+        """Raises where waiting would not help."""
+        code = error.code() if isinstance(error, grpc.RpcError) else None
+        if code is grpc.StatusCode.UNIMPLEMENTED:
             raise ExpertdError(f"{self._address} is not an expertd router") from error
+        if code is grpc.StatusCode.UNAUTHENTICATED:
+            raise ExpertdError(f"the router at {self._address} refuses: {reason(error)}") from error
         if time.monotonic() >= self._next:
             self._log.info("waiting for the router at %s: %s", self._address, reason(error))
             self._next = time.monotonic() + _REMINDER_SECONDS
@@ -60,20 +85,27 @@ class Waiting:
 class Server:
     """Binds at once, with health and reflection. Add the service to `grpc`, then start that."""
 
-    def __init__(self, address: Address, service: str) -> None:
+    def __init__(self, address: Address, service: str, trust: Trust) -> None:
+        trust.check_server(address)
         # An open stream holds a thread. Threads are made only as they are needed.
-        self.grpc = grpc.server(ThreadPoolExecutor(1024, "grpc"), options=_SERVER)
+        self.grpc = grpc.server(
+            ThreadPoolExecutor(1024, "grpc"), interceptors=trust.guards(), options=_SERVER
+        )
         self._service = service
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection(
             [service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
         )
+        self._health.set(LIVE, health_pb2.HealthCheckResponse.SERVING)
         self.set_serving(False)
         with bind(address, listen=False) as reserved:  # names the cause, where gRPC would not
             self.address = Address(address.host, reserved.getsockname()[1])
             try:
-                self.grpc.add_insecure_port(str(self.address))
+                if credentials := trust.server_credentials():
+                    self.grpc.add_secure_port(str(self.address), credentials)
+                else:
+                    self.grpc.add_insecure_port(str(self.address))
             except RuntimeError as error:
                 raise ExpertdError(f"cannot listen on {address}") from error
 
@@ -82,5 +114,18 @@ class Server:
         for name in ("", self._service):
             self._health.set(name, status.SERVING if serving else status.NOT_SERVING)
 
-    def stop(self) -> None:
-        self.grpc.stop(grace=None).wait()
+    def stop(self, grace: float | None = None) -> None:
+        self.grpc.stop(grace).wait()
+
+
+def check_health(address: Address, trust: Trust, service: str) -> None:
+    """Raises unless a router or a worker answers there that it is serving."""
+    with channel(address, trust) as opened:
+        try:
+            request = health_pb2.HealthCheckRequest(service=service)
+            stub: Any = health_pb2_grpc.HealthStub(opened)  # its type stubs lack the methods
+            reply = stub.Check(request, timeout=_PROBE_SECONDS)
+        except grpc.RpcError as error:
+            raise ExpertdError(f"{address} does not answer: {reason(error)}") from error
+    if reply.status != reply.SERVING:
+        raise ExpertdError(f"{address} is not ready")

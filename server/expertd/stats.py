@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+# The call by which workers' speeds are compared: this many experts, each with this many rows.
+MEASURED_EXPERTS, MEASURED_ROWS = 8, 4
+# The time over which an expert's load is averaged.
+LOAD_SECONDS = 30.0
+
 
 @dataclass(frozen=True)
 class WorkerStats:
@@ -17,6 +22,9 @@ class WorkerStats:
     loaded_bytes: int = 0
     cold_bytes: int = 0
     stalled_seconds: float = 0.0
+    placement: int = 0
+    rebalancer: str = ""
+    draining: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,3 +32,5 @@ class ExpertStats:
     tiers: list[str]
     rows: list[int]
     loads: list[float]
+    placed: list[bool]
+    placement: int

@@ -38,10 +38,20 @@ class Site(NamedTuple):
     locality: str  # equal for processes that can share memory
     gpu: str = ""  # its UUID, since two containers may both call their own card cuda:0
 
+    @property
+    def processor(self) -> str:
+        """Equal for processes on one GPU, or on one host's cores, in whichever containers."""
+        return self.gpu or self.locality.partition(" ")[0]
+
 
 def has_local_worker(router: str, workers: int) -> bool:
     """NCCL refuses two ranks on one GPU, so the router's own GPU is used from inside its process."""
     return router != "cpu" or workers == 0
+
+
+def seat_name(seat: int) -> str:
+    """Of a worker that `expertd serve` starts, and of each that replaces it. The router's own comes first."""
+    return f"worker-{seat}"
 
 
 def parse_device(text: str) -> str:
@@ -53,6 +63,12 @@ def parse_device(text: str) -> str:
     raise ValueError(f"{text!r} is not a device such as cpu, cuda:1 or 1")
 
 
+def fastest_first(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Of those that are new enough."""
+    usable = [gpu for gpu in gpus if gpu.capability >= _OLDEST]
+    return sorted(usable, key=lambda gpu: (gpu.bandwidth, gpu.processors, gpu.memory), reverse=True)
+
+
 def arrange(
     gpus: Sequence[Gpu], asked: Sequence[str] = (), workers: int | None = None, visible: str | None = None
 ) -> Layout:
@@ -61,8 +77,7 @@ def arrange(
     `gpus` are those that CUDA_VISIBLE_DEVICES leaves, and `visible` is its value.
     """
     _check(gpus, asked, visible)
-    fastest_first = sorted(gpus, key=lambda gpu: (gpu.bandwidth, gpu.processors, gpu.memory), reverse=True)
-    router, *others = asked or [gpu.device for gpu in fastest_first if gpu.capability >= _OLDEST] or ["cpu"]
+    router, *others = asked or [gpu.device for gpu in fastest_first(gpus)] or ["cpu"]
     if workers is None:
         workers = len(others) or (_CPU_WORKERS if router == "cpu" else 0)
     if workers < len(asked) - 1:

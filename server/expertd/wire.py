@@ -10,7 +10,7 @@ from expertd_kernels import Activation, Format
 from expertd_protos import model_pb2, worker_pb2
 
 # Raise it when a router and a worker of different versions would misunderstand each other.
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 def identity(checkpoint: Checkpoint) -> model_pb2.Identity:

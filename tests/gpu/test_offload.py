@@ -13,7 +13,7 @@ from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import ExpertLayer, ExpertRegions, slot_bytes
 from expertd.worker import device_mover
 from expertd.worker.worker import Worker
-from expertd_kernels import Activation, Format, Share
+from expertd_kernels import Activation, Format, Owners, Share
 from tests.support.engines import Parts
 from tests.support.kernels import REFERENCE, floats, triton_kernels
 
@@ -71,7 +71,7 @@ def test_idle_slabs_are_freed_though_only_the_device_saw_the_calls(parts, monkey
     monkeypatch.setattr(device_mover, "_SLAB_BYTES", 4 * slot_bytes(parts.layers))
     worker, kernels, now = worker_with(parts, 16, idle_offload=10), parts.kernels, time.monotonic()
     (share,), _ = kernels.split(
-        kernels.upload(X[:1]), kernels.upload(np.int32([[1, 2]])), np.zeros(8, np.int32), 1
+        kernels.upload(X[:1]), kernels.upload(np.int32([[1, 2]])), Owners(np.zeros(8, np.int32)), 1
     )
     expected = worker.compute(0, share).tolist()
     worker.tend(now + 5)

@@ -7,8 +7,6 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from expertd.router.members import Plan
-from expertd.router.placement import place
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Chunk
 from expertd.router.sequence import Request, Sequence
@@ -68,8 +66,8 @@ def folder(tmp_path_factory):
 def run_step(folder, workers, waits, on_host=()):
     """A prefill that scores its prompt, beside a sampled decode. Gives the waits of the layers."""
     parts = Parts(folder, TritonKernels("meta"), workers)
-    members = parts.members.plan().members
-    parts.members.plan = lambda: Plan(members, place([8, 8], workers), frozenset(on_host))
+    plan = parts.members.plan()._replace(on_host=frozenset(on_host))
+    parts.members.plan = lambda: plan
     request = Request([1] * 5, 9, temperature=1.0, top_p=0.9, logprobs=2, score_prompt=True)
     sequences = [Sequence(request), Sequence(Request([1] * 20, 9))]
     sequences[0].blocks, sequences[1].blocks = [0], [1, 2]

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from expertd.claims import claim_device
 from expertd.errors import ExpertdError
 from expertd.gpus import Gpu
 from expertd.topology import Site, arrange, choose_link, has_local_worker, parse_device
@@ -120,3 +121,9 @@ def test_cuda_visible_devices_reaches_the_choice_through_the_driver(tmp_path, vi
     chosen = [Gpu(*fields) for fields in json.loads(output)]
     assert [(gpu.name, gpu.uuid) for gpu in chosen] == [(f"card {card}", f"0{card}" * 16) for card in order]
     assert all((gpu.memory, gpu.bandwidth // 10**9) == (80 << 30, 2560) for gpu in chosen)
+
+
+def test_each_claim_gets_its_own_card_until_none_is_left(tmp_path, caplog):
+    cards = [Gpu(f"cuda:{n}", "card", f"uuid{n}", (9, 0), 1, speed, 1) for n, speed in enumerate([1, 3, 2])]
+    assert [claim_device(tmp_path, cards) for _ in range(4)] == ["cuda:1", "cuda:2", "cuda:0", "cpu"]
+    assert "falls back to the CPU" in caplog.text

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from expertd_kernels import Activation, ExpertShape, Format, KVShape, Norm, Sampling, Share, Weight
+from expertd_kernels import Activation, ExpertShape, Format, KVShape, Norm, Owners, Sampling, Share, Weight
 from tests.support.kernels import (
     DTYPES,
     REFERENCE,
@@ -127,12 +127,16 @@ def test_split_and_combine_apply_each_tokens_experts(kernels, rng, tokens, top_k
     shape = ExpertShape(6, width, 9, 13, True, Activation.SILU)
     weights, x, scores = experts(rng, shape), floats(rng, tokens, width), floats(rng, tokens, top_k)
     ids, owners = rng.integers(-1, 6, (tokens, top_k), np.int32), rng.integers(0, workers, 6, np.int32)
+    replicated = rng.random() < 0.5
+    chosen = rng.integers(0, workers, ids.shape, np.int32) if replicated else owners[ids]
 
     def run(k):
-        shares, slots = k.split(k.upload(x), k.upload(ids), owners, workers)
+        shares, slots = k.split(
+            k.upload(x), k.upload(ids), Owners(owners, (lambda _: chosen) if replicated else None), workers
+        )
         for worker, share in enumerate(shares if workers > 1 else []):
-            assert (owners[share.pairs[1]] == worker).all()
-            assert len(share.x) == ((ids >= 0) & (owners[ids] == worker)).any(1).sum()  # a row travels once
+            assert share.pairs[1].tolist() == ids[(ids >= 0) & (chosen == worker)].tolist()
+            assert len(share.x) == ((ids >= 0) & (chosen == worker)).any(1).sum()  # a row travels once
         table = table_of(k, shape, weights)
         return k.combine([k.experts(share, table) for share in shares], slots, k.upload(scores), 13)
 

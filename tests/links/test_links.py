@@ -1,6 +1,7 @@
 """Each link between a router's pool and a worker's service, over real sockets."""
 
 import contextlib
+import itertools
 import threading
 import time
 
@@ -14,14 +15,14 @@ from expertd.errors import Unavailable
 from expertd.links import groups, meeting
 from expertd.links.base import Header, LinkError
 from expertd.router.member import Member
-from expertd.router.members import Members
 from expertd.router.pool import Pool
 from expertd.router.remote import RemoteControl
+from expertd.trust import Trust
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
 from expertd_kernels import Share
 from expertd_protos import worker_pb2_grpc
-from tests.support.engines import Parts
+from tests.support.engines import Parts, placed
 from tests.support.kernels import floats
 from tests.support.waiting import wait_for
 
@@ -40,28 +41,24 @@ def connect(request, parts):
 
     def make(worker=None):
         worker = worker or Worker(parts.checkpoint, parts.layers, parts.kernels)
-        server = rpc.Server(Address("127.0.0.1", 0), "expertd.v1.Worker")
+        server = rpc.Server(Address("127.0.0.1", 0), "expertd.v1.Worker", Trust())
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(worker, "127.0.0.1", print), server.grpc)
         server.grpc.start()
         stack.callback(server.stop)
-        control = RemoteControl(stack.enter_context(rpc.channel(server.address)))
+        control = RemoteControl(stack.enter_context(rpc.channel(server.address, Trust())), "", Trust())
         mailbox = control.open_mailbox()
         stack.callback(mailbox.close, "the test is over")
         link = meeting.connect(request.param, mailbox, parts.pool, "127.0.0.1")
-        return Member("worker", 0, "", "cpu", link, control, mailbox)
+        return Member(f"worker-{next(numbers)}", 0, "", "cpu", link, control, mailbox)
 
+    numbers = itertools.count()
     with contextlib.ExitStack() as stack:
         yield make
     wait_for(lambda: "link" not in [thread.name for thread in threading.enumerate()])
 
 
 def pool_of(parts, *present):
-    changes = []
-    members = Members([8, 8], len(present), changes.append)
-    for member in present:
-        members.add(member)
-    wait_for(lambda: changes)
-    return Pool(parts.kernels, parts.pool.shapes, members)
+    return Pool(parts.kernels, parts.pool.shapes, placed(parts.layers, present))
 
 
 def call(pool, ids):

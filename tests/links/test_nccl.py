@@ -13,11 +13,9 @@ from expertd.errors import Unavailable
 from expertd.links import groups, meeting
 from expertd.links.mailbox import Mailbox
 from expertd.router.member import Member
-from expertd.router.members import Members
 from expertd.router.pool import Pool
-from tests.support.engines import Parts
+from tests.support.engines import Parts, placed
 from tests.support.kernels import floats, triton_kernels
-from tests.support.waiting import wait_for
 
 
 class StandIn:
@@ -67,10 +65,8 @@ def test_rows_take_the_second_group_and_an_abort_fails_the_step(tiny, monkeypatc
     threads.append(threading.Thread(target=serve, daemon=True))
     for thread in threads:
         thread.start()
-    link, changes = meeting.connect("nccl", ours, parts.pool, "127.0.0.1"), []
-    members = Members([8, 8], 1, changes.append)
-    members.add(Member("far", 0, "", "cuda:1", link, parts.workers[0], ours))
-    wait_for(lambda: changes)
+    link = meeting.connect("nccl", ours, parts.pool, "127.0.0.1")
+    members = placed(parts.layers, [Member("far", 0, "", "cuda:1", link, parts.workers[0], ours)])
     pool, rng = Pool(parts.kernels, parts.pool.shapes, members), np.random.default_rng(0)
     call = [
         torch.tensor(values)

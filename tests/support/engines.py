@@ -12,13 +12,27 @@ from expertd.router.blocks import Blocks
 from expertd.router.engine import Client, Engine
 from expertd.router.member import Member
 from expertd.router.members import Members
+from expertd.router.placer import Placer
 from expertd.router.pool import Pool
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
+from expertd.router.shares import Speed
 from expertd.worker.worker import Worker
 from expertd_kernels import BLOCK_TOKENS, Batch
 from tests.support.kernels import cpu_kernels
 from tests.support.waiting import wait_for
+
+
+def placed(layers, present):
+    """Members that have got their experts."""
+    members = Members([layer.shape.experts for layer in layers], len(present))
+    placer = Placer(members)
+    for member in present:
+        member.speed = Speed()  # so that none is measured
+        member.refresh()
+        members.add(member)
+    wait_for(lambda: placer.placements)
+    return members
 
 
 class Parts:
@@ -29,13 +43,10 @@ class Parts:
         self.layers = [layer.experts for layer in tensors.layers]
         self.decoder = Decoder(self.spec, tensors, self.checkpoint, self.kernels)
         self.workers = [Worker(self.checkpoint, self.layers, self.kernels, limits) for _ in range(workers)]
-        changes = []
-        self.members = Members([layer.shape.experts for layer in self.layers], workers, changes.append)
-        for worker in self.workers:
-            self.members.add(
-                Member(self.members.new_id(), 0, "", "cpu", LocalLink(worker), worker, Mailbox())
-            )
-        wait_for(lambda: True in changes)
+        local = [
+            Member(f"w{n}", 0, "", "cpu", LocalLink(w), w, Mailbox()) for n, w in enumerate(self.workers)
+        ]
+        self.members = placed(self.layers, local)
         self.pool = Pool(self.kernels, [layer.shape for layer in self.layers], self.members)
 
     def logits(self, tokens):

@@ -1,4 +1,4 @@
-"""Replays the experts that Granite chose through the real cache, moving nothing."""
+"""Replays the experts that Granite chose through the real cache and the real placement, moving nothing."""
 
 from collections import Counter
 from concurrent.futures import Future
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expertd.router.placement import place, spans
+from expertd.router.replicas import owners_of
 from expertd.worker.cache import ExpertCache
 from expertd.worker.policy import Policy
 
@@ -55,3 +57,23 @@ def replay(capacity, settings=None, chats=CHATS):
             step(cache, token[None])
         counted += cache.hits, cache.misses, mover.loads
     return Replay(counted[0] / counted[:2].sum(), counted[2] / sum(len(decode) for _, decode in chats))
+
+
+def busiest_shares(workers, tokens, spare=0.25):
+    """The busiest worker's mean share of a call in each layer: with an even split, and as placed.
+
+    The placement sees the load of every other token of each chat, and is scored on the rest, shuffled.
+    """
+    ids = np.concatenate([np.concatenate(chat) for chat in CHATS]).astype(np.int32)
+    seen, unseen = ids[::2], np.random.default_rng(0).permutation(ids[1::2])
+    layers, shares = [32] * 24, np.full(workers, 768 / workers)
+    load = np.concatenate([np.bincount(seen[:, n].ravel(), minlength=32) for n in range(24)]).astype(float)
+    even = place(layers, shares, np.zeros((workers, 768), bool))
+
+    def busiest(placed, layer):
+        owners = owners_of(placed[:, spans(layers)[layer]], np.ones(workers))
+        calls = [unseen[n : n + tokens, layer] for n in range(0, len(unseen) - tokens + 1, tokens)]
+        return np.mean([np.bincount(owners.of(call).ravel()).max() / call.size for call in calls])
+
+    placed = place(layers, shares, even, load, (shares * spare).astype(int))
+    return [np.array([busiest(one, layer) for layer in range(24)]) for one in (even, placed)]

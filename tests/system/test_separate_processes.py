@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from expertd import rpc
 from expertd.addresses import Address
+from expertd.trust import Trust
 from expertd_client import Client
 from expertd_protos import router_pb2, router_pb2_grpc
 from tests.support import models
@@ -29,7 +30,7 @@ class Cluster:
         stack.enter_context(Command("router", model, f"--listen={self.address}"))
         wait_for(lambda: self.health() == 200)
         self.sdk = stack.enter_context(Client(self.url))
-        self.stub = router_pb2_grpc.RouterStub(stack.enter_context(rpc.channel(self.address)))
+        self.stub = router_pb2_grpc.RouterStub(stack.enter_context(rpc.channel(self.address, Trust())))
 
     def health(self):
         with contextlib.suppress(httpx.TransportError):
@@ -57,7 +58,7 @@ def cluster(tiny):
 def test_health_and_reflection_are_on(cluster):
     worker = Address.parse(re.search(r"listening on (\S+)", cluster.worker.output)[1])
     for address, service in [(cluster.address, "expertd.v1.Router"), (worker, "expertd.v1.Worker")]:
-        with rpc.channel(address) as channel:
+        with rpc.channel(address, Trust()) as channel:
             reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
             assert reply.status == reply.SERVING
             assert service in ProtoReflectionDescriptorDatabase(channel).get_services()

@@ -1,9 +1,11 @@
+import re
 import shutil
 import socket
 from pathlib import Path
 
 import pytest
 
+from tests.support.networks import Network, require_namespaces
 from tests.support.servers import Command, Server, alive, free_port
 from tests.support.waiting import wait_for
 
@@ -48,6 +50,8 @@ def test_a_broken_checkpoint_stops_the_launch_with_its_cause(tiny, tmp_path):
         ([], {"EXPERTD_PORT": "tcp://10.0.0.1:8000"}, "enableServiceLinks"),
         (["--kv-memory=lots"], {}, "20GB"),
         (["--listen=7000"], {}, "HOST:PORT"),
+        (["--cluster-token=é"], {}, "ASCII"),
+        (["--replicas=nan"], {}, "such as 0.25"),
         (["--workers=-1"], {}, "--workers"),
         (["--port=0"], {}, "/no/model does not exist"),
     ],
@@ -55,3 +59,23 @@ def test_a_broken_checkpoint_stops_the_launch_with_its_cause(tiny, tmp_path):
 def test_a_bad_option_is_explained(arguments, environment, message):
     with Command("serve", "/no/model", *arguments, env=environment | {"COLUMNS": "300"}) as command:
         assert message in command.failure()
+
+
+def test_off_loopback_a_router_needs_a_token_and_serve_makes_one(tiny, tmp_path):
+    require_namespaces()
+    with Network(tmp_path) as network:
+        here, there = network.add("here"), network.add("there")
+        here.run("ip route add default via 10.9.0.1")
+        with Command("router", tiny, "--listen=0.0.0.0:7000", prefix=here.prefix) as router:
+            assert "needs a cluster token" in router.failure()
+        with Server(tiny, "--workers=0", "--listen=0.0.0.0:7000", prefix=here.prefix) as server:
+            invitation = wait_for(
+                lambda: re.search(r"Add a worker with: (\w+)=(\w+) expertd (.*)", server.output)
+            )
+            variable, token, arguments = invitation.groups()
+            assert arguments == f"worker --join {here.address}:7000"
+            with Command(*arguments.split(), prefix=there.prefix) as worker:
+                assert "it needs the cluster token" in worker.failure()
+            with Command(*arguments.split(), env={variable: token}, prefix=there.prefix) as worker:
+                wait_for(lambda: "over gloo" in worker.output)
+            assert not any(token in " ".join(process.cmdline()) for process in server.process.children())

@@ -15,6 +15,7 @@ from expertd_kernels.interface import (
     KVCache,
     KVShape,
     Norm,
+    Owners,
     Sampling,
     Scores,
     Share,
@@ -144,13 +145,15 @@ class CpuKernels:
         return x, ids, weights
 
     def split(
-        self, x: Array, ids: Array, owners: Host, workers: int, on_host: Collection[int] = ()
+        self, x: Array, ids: Array, owners: Owners, workers: int, on_host: Collection[int] = ()
     ) -> tuple[list[Share], Host]:
         tokens, top_k = ids.shape
         rows = np.empty((tokens * min(top_k, workers), x.shape[1]), F32)
         pairs, slots = np.empty(2 * tokens * top_k, I32), np.empty((tokens, top_k), I32)
         shares, row, pair = [], 0, 0
-        for sent, count in _native.split(_floats(x), _ints(ids), owners, workers, rows, pairs, slots):
+        ids = _ints(ids)
+        chosen = owners.choose(ids) if owners.choose else None
+        for sent, count in _native.split(_floats(x), ids, owners.table, chosen, workers, rows, pairs, slots):
             shares.append(Share(rows[row : row + sent], pairs[pair : pair + 2 * count].reshape(2, count)))
             row, pair = row + sent, pair + 2 * count
         return shares, slots

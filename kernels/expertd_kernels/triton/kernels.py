@@ -14,6 +14,7 @@ from expertd_kernels.interface import (
     KVCache,
     KVShape,
     Norm,
+    Owners,
     Sampling,
     Scores,
     Share,
@@ -76,11 +77,11 @@ class TritonKernels:
         return x, *routing.choose(weight.widened(x), top_k)  # rounding would change which experts win
 
     def split(
-        self, x: Tensor, ids: Tensor, owners: Host, workers: int, on_host: Collection[int] = ()
+        self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()
     ) -> tuple[list[Share], Tensor]:
         x, ids = gpu.packed(x, torch.float32), gpu.packed(ids, torch.int32)
         if workers == 1 and not on_host:
-            return routing.keep_whole(x, ids, len(owners))
+            return routing.keep_whole(x, ids, len(owners.table))
         return routing.deal(x, ids, owners, workers, on_host)
 
     def expert_table(self, shape: ExpertShape, format: Format) -> Table:

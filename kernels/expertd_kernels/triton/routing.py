@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import Share
+from expertd_kernels.interface import Owners, Share
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.weights import Host
 
 _BLOCK = 512
 
@@ -87,16 +86,17 @@ def keep_whole(x: Tensor, ids: Tensor, experts: int) -> tuple[list[Share], Tenso
 
 
 def deal(
-    x: Tensor, ids: Tensor, owners: Host, workers: int, on_host: Collection[int]
+    x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int]
 ) -> tuple[list[Share], Tensor]:
     """The sizes of the shares must reach the host in any case, so the pairs are dealt out there."""
     experts, *host_x = gpu.to_host([ids, x] if on_host else [ids])
     experts = experts.ravel()
-    if experts.size and not -1 <= experts.min() <= experts.max() < len(owners):
-        raise ValueError(f"an expert is outside [-1, {len(owners)})")
+    if experts.size and not -1 <= experts.min() <= experts.max() < len(owners.table):
+        raise ValueError(f"an expert is outside [-1, {len(owners.table)})")
     kept = np.flatnonzero(experts >= 0)
-    order = kept[np.argsort(owners[experts[kept]], kind="stable")]
-    worker, token = owners[experts[order]], order // ids.shape[1]
+    chosen = owners.of(experts.reshape(ids.shape)).ravel()
+    order = kept[np.argsort(chosen[kept], kind="stable")]
+    worker, token = chosen[order], order // ids.shape[1]
     opens_row = np.diff(worker * np.int64(len(x)) + token, prepend=-1) != 0
     row, tokens = opens_row.cumsum() - 1, token[opens_row]
     slots = np.full(experts.size, -1)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
+from expertd.api import records
 from expertd.api.errors import ApiError
 from expertd.api.job import Delta, Job
 from expertd.api.router_client import RouterClient
@@ -35,6 +36,7 @@ def reply(job: Job, router: RouterClient, dialect: Dialect) -> Reply:
         "created": int(time.time()),
         "model": job.served.model.name,
     }
+    records.current.get().fields["completion_id"] = head["id"]
     write = _streamed if job.body.stream else _whole
     return Reply(write(job, job.run(router), dialect, head), stream=job.body.stream)
 
@@ -73,6 +75,7 @@ async def _streamed(
     except ApiError as error:
         if not opened:
             raise
+        records.current.get().failure = error.status
         yield event(error.body)
         return
     if include_usage:

@@ -1,10 +1,12 @@
 """A request as every protocol hands it on: prompts in, pieces of text out."""
 
 import secrets
+import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from expertd.api import metrics, records
 from expertd.api.errors import ApiError, invalid, unavailable
 from expertd.api.router_client import RouterClient, Served
 from expertd.api.schema import GenerationBody
@@ -71,24 +73,46 @@ class Job:
         choices = [
             _Choice(self, index, self.prompts[index // count]) for index in range(len(self.prompts) * count)
         ]
-        with router.generate(
-            [self._generation(choice.prompt, choice.index % count) for choice in choices]
-        ) as call:
+        record = records.current.get()
+        record.fields |= {
+            "prompt_tokens": sum(len(prompt.tokens) for prompt in self.prompts),
+            "choices": len(choices),
+        }
+        generations = [self._generation(choice.prompt, choice.index % count, record.id) for choice in choices]
+        with router.generate(generations) as call:
             async for index, output in call:
                 _raise_failure(output)
                 delta = choices[index].take(output)
-                self.completion_tokens += len(delta.tokens)
-                if index % count == 0 and choices[index].outputs == 1:  # a resumed one would count anew
-                    self.cached_tokens += output.cached_tokens
+                self._count(choices[index], output, record)
                 if delta.finish_reason:
                     call.cancel(index)  # the router knows nothing of stop strings
                 yield delta
 
-    def _generation(self, prompt: Prompt, sample: int) -> router_pb2.Generation:
+    def _count(self, choice: "_Choice", output: router_pb2.Output, record: records.Record) -> None:
+        now, first = time.perf_counter(), choice.outputs == 1
+        if first:
+            metrics.QUEUE.observe(output.queued_seconds)
+        if first and choice.index % self.body.n == 0:  # a resumed one would count anew
+            self.cached_tokens += output.cached_tokens
+            metrics.PROMPT_TOKENS.inc(len(choice.prompt.tokens))
+            metrics.CACHED_TOKENS.inc(output.cached_tokens)
+        if output.HasField("token"):
+            self.completion_tokens += 1
+            record.fields["completion_tokens"] = self.completion_tokens
+            metrics.GENERATED_TOKENS.inc()
+            (metrics.FIRST_TOKEN if first else metrics.INTER_TOKEN).observe(
+                now - (choice.last_token or record.began)
+            )
+            choice.last_token = now
+
+    def _generation(self, prompt: Prompt, sample: int, request_id: str) -> router_pb2.Generation:
         body, model = self.body, self.served.model
+        room = model.max_model_len - len(
+            prompt.tokens
+        )  # said in any case, since routers may differ in theirs
         return router_pb2.Generation(
             prompt=prompt.tokens,
-            max_tokens=None if self.max_tokens is None else min(self.max_tokens, model.max_model_len),
+            max_tokens=room if self.max_tokens is None else min(self.max_tokens, room),
             ignore_eos=body.ignore_eos,
             temperature=body.temperature,
             top_k=min(max(body.top_k, 0), model.vocab_size),
@@ -96,6 +120,7 @@ class Job:
             seed=secrets.randbits(64) if body.seed is None else (body.seed + sample) % 2**64,
             logprobs=self.logprobs,
             score_prompt=self.echo and self.logprobs is not None,
+            request_id=request_id,
         )
 
 
@@ -124,6 +149,7 @@ def _raise_failure(output: router_pb2.Output) -> None:
 class _Choice:
     def __init__(self, job: Job, index: int, prompt: Prompt) -> None:
         self.index, self.prompt, self.outputs = index, prompt, 0
+        self.last_token = 0.0  # when it came
         self._tokenizer = job.served.tokenizer
         self._text = TextStream(
             job.body.stop, skip_leading_space=job.starts_text and self._tokenizer.adds_leading_space

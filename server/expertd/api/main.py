@@ -1,9 +1,13 @@
-"""`expertd api`: serves HTTP at once, with 503 until its router is ready."""
+"""`expertd api`: serves HTTP at once, with 503 until a router is ready."""
 
 import asyncio
 import logging
+import os
 import signal
 import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from types import FrameType
 
 import uvicorn
@@ -14,8 +18,17 @@ from expertd.api.app import create_app
 from expertd.api.router_client import RouterClient
 from expertd.api.tokenizer import import_transformers
 from expertd.process import DRAIN_SECONDS
+from expertd.trust import Trust
 
 log = logging.getLogger("expertd.api")
+
+
+@dataclass(frozen=True)
+class ApiOptions:
+    routers: Sequence[Address]
+    trust: Trust
+    failover_wait: float
+    expert_metrics: bool
 
 
 class _Server(uvicorn.Server):
@@ -35,15 +48,19 @@ class _Server(uvicorn.Server):
         self._loop.call_later(1, setattr, self, "force_exit", True)  # for clients that do not read
 
 
-def main(listener: socket.socket, router: Address, patience: float) -> None:
+def main(listener: socket.socket, options: ApiOptions) -> None:
+    # transformers would import torch, which takes seconds and 200 MiB, and say so when it cannot.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    options.trust.channel_credentials()  # so that a bad file shows at once
     log.info("listening on http://%s", Address(*listener.getsockname()[:2]))
-    uvloop.run(_serve(listener, router, patience))
+    uvloop.run(_serve(listener, options))
 
 
-async def _serve(listener: socket.socket, address: Address, patience: float) -> None:
-    router = RouterClient(address, patience)
+async def _serve(listener: socket.socket, options: ApiOptions) -> None:
+    router = RouterClient(options.routers, options.trust, options.failover_wait)
     config = uvicorn.Config(
-        create_app(router),
+        create_app(router, expert_metrics=options.expert_metrics),
         log_config=None,
         access_log=False,
         lifespan="off",

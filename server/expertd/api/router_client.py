@@ -1,27 +1,30 @@
-"""The front end's connection to its router. One gRPC call carries every generation.
+"""Gives each generation to the least loaded router.
 
-It keeps each generation's tokens so far, so that a restarted router can go on where the last one stopped.
+It keeps each generation's tokens so far, so that another router, or a restarted one, can go on where the
+last one stopped.
 """
 
 import asyncio
 import contextlib
-import itertools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, TypeVar
 
 import grpc
 
 from expertd import rpc
 from expertd.addresses import Address
-from expertd.api.errors import unavailable
+from expertd.api import metrics
+from expertd.api.connection import Connection
+from expertd.api.errors import ApiError, unavailable
 from expertd.api.tokenizer import Tokenizer
-from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
+from expertd.errors import Unavailable
+from expertd.trust import Trust
+from expertd_protos import model_pb2, router_pb2
 
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
-_RETRY_SECONDS, _CLUSTER_SECONDS = 0.2, 3.0
 _MOST_CRASHES = 3  # a generation that was open at this many may be their cause
 
 
@@ -30,145 +33,188 @@ class Served(NamedTuple):
     tokenizer: Tokenizer
 
 
+@dataclass(eq=False)
+class _Open:
+    outputs: asyncio.Queue[tuple[int, router_pb2.Output]]
+    index: int
+    generation: router_pb2.Generation  # with all that has been generated
+    crashes: int = 0
+    at: tuple[Connection["_Open"], int] | None = None
+    deadline: asyncio.TimerHandle | None = None  # while it waits for a router
+
+
 class Call:
     """One request's generations. It yields each output with its generation's index, until all have ended."""
 
-    def __init__(self, client: "RouterClient", ids: list[int]) -> None:
-        self.outputs: asyncio.Queue[router_pb2.Output] = asyncio.Queue()
-        self._client, self._ids = client, ids
-        self._open = {id: index for index, id in enumerate(ids)}
+    def __init__(
+        self, generations: Sequence[router_pb2.Generation], withdraw: Callable[[_Open], None]
+    ) -> None:
+        self._outputs: asyncio.Queue[tuple[int, router_pb2.Output]] = asyncio.Queue()
+        self.open = {index: _Open(self._outputs, index, one) for index, one in enumerate(generations)}
+        self._withdraw = withdraw
 
     def __aiter__(self) -> "Call":
         return self
 
     async def __anext__(self) -> tuple[int, router_pb2.Output]:
-        while self._open:
-            output = await self.outputs.get()
-            if output.id in self._open:
-                return self._open.pop(output.id) if output.finish else self._open[output.id], output
+        while self.open:
+            index, output = await self._outputs.get()
+            if index in self.open:
+                if output.finish:
+                    self.cancel(index)
+                return index, output
         raise StopAsyncIteration
 
     def cancel(self, index: int) -> None:
-        self._open.pop(self._ids[index], None)
-        self._client.cancel(self._ids[index])
-
-
-@dataclass
-class _Open:
-    call: Call
-    generation: router_pb2.Generation  # with all that has been generated
-    crashes: int = 0
+        if entry := self.open.pop(index, None):
+            self._withdraw(entry)
 
 
 class RouterClient:
-    def __init__(self, address: Address, patience: float) -> None:
+    def __init__(self, addresses: Sequence[Address], trust: Trust, patience: float) -> None:
         """Without a router, a generation waits `patience` seconds for one."""
-        self._address, self._patience = address, patience
-        self._stub = router_pb2_grpc.RouterStub(grpc.aio.insecure_channel(str(address), rpc.CHANNEL_OPTIONS))
+        self.connections = [Connection[_Open](address, trust, self) for address in addresses]
+        self._patience = patience
         self._served: Served | None = None
-        self._commands: asyncio.Queue[router_pb2.Command] | None = None  # None while not connected
-        self._open: dict[int, _Open] = {}
-        self._ids = itertools.count(1)
+        self._waiting: dict[_Open, None] = {}  # in order
+        self._welcoming = asyncio.Lock()
 
-    async def stay_connected(self) -> NoReturn:
-        waiting = rpc.Waiting(log, self._address)
-        while True:
-            try:
-                await self._learn_model()
-                await self._receive()
-            except grpc.aio.AioRpcError as error:
-                waiting.note(error)
-            if self._commands is not None:
-                self._commands = None
-                for id, entry in list(self._open.items()):
-                    entry.crashes += 1
-                    if entry.crashes == _MOST_CRASHES:
-                        self._fail(id, f"the router was lost {_MOST_CRASHES} times during this request")
-                    else:
-                        self._send_later(id)
-            await asyncio.sleep(_RETRY_SECONDS)
+    async def stay_connected(self) -> None:
+        await asyncio.gather(*(connection.stay_connected() for connection in self.connections))
 
     def served(self) -> Served:
         if self._served is None:
-            raise unavailable(f"waiting for the router at {self._address}")
+            raise self._no_router()
         return self._served
-
-    def fail_all(self, reason: str) -> None:
-        for id in list(self._open):
-            self._fail(id, reason)
-
-    async def cluster(self, *, refresh: bool) -> router_pb2.Cluster:
-        return await self._ask(self._stub.GetCluster, router_pb2.GetClusterRequest(refresh=refresh))
-
-    async def census(self) -> router_pb2.Census:
-        return await self._ask(self._stub.GetCensus, router_pb2.GetCensusRequest())
 
     @contextlib.contextmanager
     def generate(self, generations: Sequence[router_pb2.Generation]) -> Iterator[Call]:
         """Cancels those that are still open when the block ends."""
-        ids = [next(self._ids) for _ in generations]
-        call = Call(self, ids)
-        for id, generation in zip(ids, generations, strict=True):
-            self._open[id] = _Open(call, generation)
-            if self._commands is None:
-                self._send_later(id)
-            else:
-                self._commands.put_nowait(router_pb2.Command(id=id, start=generation))
+        call = Call(generations, self._withdraw)
+        for entry in call.open.values():
+            self._dispatch(entry)
         try:
             yield call
         finally:
-            for id in ids:
-                self.cancel(id)
+            for index in list(call.open):
+                call.cancel(index)
 
-    def cancel(self, id: int) -> None:
-        if self._open.pop(id, None) and self._commands is not None:
-            self._commands.put_nowait(router_pb2.Command(id=id, cancel=router_pb2.Cancel()))
+    def fail_all(self, reason: str) -> None:
+        for entry in [*self._waiting, *(entry for one in self.connections for entry in one.open.values())]:
+            self._fail(entry, reason)
 
-    async def _ask(self, method: Callable[..., Awaitable[T]], request: object) -> T:
-        self.served()
-        try:
-            return await method(request, timeout=_CLUSTER_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            raise unavailable(f"the router could not answer ({rpc.reason(error)})") from error
+    async def clusters(self, *, refresh: bool) -> dict[Address, router_pb2.Cluster]:
+        """From each router that answers."""
+        return await self._ask(self._connected(), lambda connection: connection.cluster(refresh=refresh))
 
-    def _fail(self, id: int, reason: str) -> None:
-        output = router_pb2.Output(id=id, finish=router_pb2.FINISH_UNAVAILABLE, error=reason)
-        self._open[id].call.outputs.put_nowait(output)
-        self.cancel(id)
+    async def require_ready(self) -> None:
+        """Asks one router after another, the likeliest first, so that a frozen one seldom delays it."""
+        failure = self._no_router()
+        for connection in self._connected():
+            try:
+                (state,) = (await self._ask([connection], lambda one: one.cluster(refresh=False))).values()
+            except ApiError as error:
+                failure = error
+                continue
+            if state.ready:
+                return
+            failure = unavailable(state.detail)
+        raise failure
 
-    def _send_later(self, id: int) -> None:
-        """`_receive` will send it, if a router comes in time."""
-        crashes = self._open[id].crashes
+    async def census(self) -> router_pb2.Census:
+        (census,) = (await self._ask(self._connected()[:1], Connection.census)).values()
+        return census
 
-        def give_up() -> None:
-            if self._commands is None and id in self._open and self._open[id].crashes == crashes:
-                self._fail(id, f"no router has answered for {self._patience:g} s")
+    # What the connections report.
 
-        asyncio.get_running_loop().call_later(self._patience, give_up)
+    async def welcome(
+        self, model: model_pb2.Model, tokenizer: Callable[[], Awaitable[router_pb2.TokenizerFiles]]
+    ) -> None:
+        async with self._welcoming:
+            served = self._served and self._served.model
+            if served and self._connected():
+                if served.identity != model.identity:
+                    raise Unavailable(f"it serves {model.name}, which is not what the other routers serve")
+                if served.max_model_len <= model.max_model_len:  # any router must be able to take over
+                    return
+            if served != model:
+                files = (await tokenizer()).files
+                fresh = Served(model, await asyncio.to_thread(Tokenizer, files, model.max_model_len))
+                if served and served.identity != model.identity:
+                    self.fail_all("the router came back with another model")
+                self._served = fresh
 
-    async def _learn_model(self) -> None:
-        model = await self._stub.GetModel(router_pb2.GetModelRequest())
-        if self._served is None or self._served.model != model:
-            tokenizer = await self._stub.GetTokenizer(router_pb2.GetTokenizerRequest())
-            if self._served and self._served.model.identity != model.identity:
-                self.fail_all("the router came back with another model")
-            self._served = Served(
-                model, await asyncio.to_thread(Tokenizer, tokenizer.files, model.max_model_len)
-            )
-        log.info("serving %s from the router at %s", model.name, self._address)
+    def on_output(self, entry: _Open, output: router_pb2.Output) -> None:
+        entry.generation.generated.append(output.token)
+        entry.generation.score_prompt = False  # its scores come with the first output
+        entry.outputs.put_nowait((entry.index, output))
 
-    async def _receive(self) -> None:
-        commands = self._commands = asyncio.Queue()
-        for id, resumed in self._open.items():
-            commands.put_nowait(router_pb2.Command(id=id, start=resumed.generation))
+    def on_state(self) -> None:
+        """Those that wait, for a router or at one with no worker, go to one that can serve them."""
+        stuck = [one for one in self._connected() if one.state and not one.state.ready]
+        if len(stuck) == len(self._connected()):
+            stuck = []
+        for entry in [*self._waiting, *(entry for one in stuck for entry in one.open.values())]:
+            self._withdraw(entry)
+            self._dispatch(entry)
 
-        async def outgoing() -> AsyncIterator[router_pb2.Command]:
-            while True:
-                yield await commands.get()
+    def on_end(self, entries: list[_Open], *, crashed: bool) -> None:
+        metrics.ROUTER_FAILOVERS.inc(crashed)
+        for entry in entries:
+            entry.crashes += crashed
+            if entry.crashes == _MOST_CRASHES:
+                self._fail(entry, f"the router was lost {_MOST_CRASHES} times during this request")
+            else:
+                metrics.RESUMED.inc()
+                log.info(
+                    "resuming a generation", extra={"fields": {"request_id": entry.generation.request_id}}
+                )
+                self._dispatch(entry)
 
-        async for step in self._stub.Generate(outgoing()):
-            for output in step.outputs:
-                if entry := (self._open.pop(output.id, None) if output.finish else self._open.get(output.id)):
-                    entry.generation.generated.append(output.token)
-                    entry.generation.score_prompt = False  # its scores come with the first output
-                    entry.call.outputs.put_nowait(output)
+    def _connected(self) -> list[Connection[_Open]]:
+        """The best for a new generation first. Ties go to the same one, which may have the prompt's start."""
+        states = {one: one.state for one in self.connections if one.state}
+        return sorted(states, key=lambda one: (not states[one].ready, states[one].router.draining, one.load))
+
+    def _dispatch(self, entry: _Open) -> None:
+        if connected := self._connected():
+            entry.at = connected[0], connected[0].start(entry, entry.generation)
+        else:
+            reason = f"no router has answered for {self._patience:g} s"
+            entry.deadline = asyncio.get_running_loop().call_later(self._patience, self._fail, entry, reason)
+            self._waiting[entry] = None
+
+    def _withdraw(self, entry: _Open) -> None:
+        self._waiting.pop(entry, None)
+        if entry.deadline:
+            entry.deadline.cancel()
+        if entry.at:
+            entry.at[0].cancel(entry.at[1])
+
+    def _fail(self, entry: _Open, reason: str) -> None:
+        self._withdraw(entry)
+        entry.outputs.put_nowait(
+            (entry.index, router_pb2.Output(finish=router_pb2.FINISH_UNAVAILABLE, error=reason))
+        )
+
+    async def _ask(
+        self, connections: Sequence[Connection[_Open]], ask: Callable[[Connection[_Open]], Awaitable[T]]
+    ) -> dict[Address, T]:
+        """Raises if none answers."""
+        answers, failure = {}, self._no_router()
+        replies = await asyncio.gather(*map(ask, connections), return_exceptions=True)
+        for connection, reply in zip(connections, replies, strict=True):
+            if isinstance(reply, grpc.RpcError | grpc.aio.UsageError | asyncio.CancelledError):
+                failure = unavailable(f"the router could not answer ({rpc.reason(reply)})")
+            elif isinstance(reply, BaseException):
+                raise reply
+            else:
+                answers[connection.address] = reply
+        if not answers:
+            raise failure
+        return answers
+
+    def _no_router(self) -> ApiError:
+        return unavailable(
+            f"waiting for the router at {' or '.join(str(one.address) for one in self.connections)}"
+        )

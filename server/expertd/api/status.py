@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter
@@ -10,7 +11,8 @@ from fastapi.responses import Response
 from google.protobuf.message import Message
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from expertd.api.errors import ApiError, unavailable
+from expertd.addresses import Address
+from expertd.api.errors import ApiError
 from expertd.api.metrics import render
 from expertd.api.router_client import RouterClient, Served
 from expertd.api.transport import encode
@@ -28,15 +30,18 @@ def served_model(router: RouterClient, name: str | None) -> Served:
     return served
 
 
-def status_routes(router: RouterClient) -> APIRouter:
+def status_routes(router: RouterClient, *, expert_metrics: bool) -> APIRouter:
     routes, started = APIRouter(), int(time.time())
 
     @routes.get("/health")
     async def health() -> Json:
         """200 only while a request can be served."""
-        cluster = await router.cluster(refresh=False)
-        if not cluster.ready:
-            raise unavailable(cluster.detail)
+        await router.require_ready()
+        return {"status": "ok"}
+
+    @routes.get("/health/live")
+    async def live() -> Json:
+        """200 for as long as this process answers."""
         return {"status": "ok"}
 
     @routes.get("/v1/models")
@@ -51,14 +56,7 @@ def status_routes(router: RouterClient) -> APIRouter:
 
     @routes.get("/v1/cluster")
     async def cluster() -> Json:
-        state = await router.cluster(refresh=True)
-        workers = [_flat(worker) for worker in state.workers]
-        return {
-            "ready": state.ready,
-            "detail": state.detail,
-            "routers": [_flat(state.router)],
-            "workers": workers,
-        }
+        return _merged(await router.clusters(refresh=True))
 
     @routes.get("/v1/experts")
     async def experts() -> Response:
@@ -68,12 +66,34 @@ def status_routes(router: RouterClient) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        state = router_pb2.Cluster()
+        state, census = _merged({}), router_pb2.Census()
         with contextlib.suppress(ApiError):
-            state = await router.cluster(refresh=True)
-        return Response(render(state), media_type=CONTENT_TYPE_LATEST)
+            state = await cluster()
+            if expert_metrics:
+                census = await router.census()
+        body = await asyncio.to_thread(render, state, map(_flat, census.experts))
+        return Response(body, media_type=CONTENT_TYPE_LATEST)
 
     return routes
+
+
+def _merged(clusters: Mapping[Address, router_pb2.Cluster]) -> Json:
+    """A worker is listed once, as its oldest router sees it, with every router's round trips."""
+    states = sorted(clusters.items(), key=lambda entry: entry[1].router.id)
+    workers: dict[str, Json] = {}
+    for worker in (worker for _, state in states for worker in state.workers):
+        known = workers.setdefault(worker.id, _flat(worker) | {"round_trips": 0, "round_trip_seconds": 0.0})
+        known["round_trips"] += worker.round_trips
+        known["round_trip_seconds"] += worker.round_trip_seconds
+    ready = any(state.ready for _, state in states)
+    return {
+        "ready": ready,
+        "detail": "" if ready else "; ".join(state.detail for _, state in states),
+        "routers": [
+            _flat(state.router) | {"address": str(address), "ready": state.ready} for address, state in states
+        ],
+        "workers": list(workers.values()),
+    }
 
 
 def _flat(message: Message) -> Json:

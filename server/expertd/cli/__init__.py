@@ -1,5 +1,6 @@
 """The `expertd` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import os
 
 import typer
@@ -12,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (processes.serve, processes.router, processes.worker, processes.api):
+for command in (processes.serve, processes.router, processes.worker, processes.api, processes.probe):
     app.command()(command)
 
 
@@ -22,4 +23,5 @@ def main() -> None:
         os.environ.setdefault(name, "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    gc.set_threshold(50_000)  # imports make a million objects, and few of a request's are in a cycle
     app(prog_name="expertd")

@@ -1,7 +1,7 @@
 """Each option, declared once. Every one is also EXPERTD_<OPTION> in the environment."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,16 +33,24 @@ class LogLevel(StrEnum):
     ERROR = "error"
 
 
-def _option(name: str, help: str, parse: Callable[[str], Any] | None = None, **settings: Any) -> Any:
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def _parser(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
     def parser(value: Any) -> Any:
-        assert parse
         try:
             return parse(value) if isinstance(value, str) else value
         except ValueError as error:
             raise typer.BadParameter(str(error)) from error
 
+    return parser
+
+
+def _option(name: str, help: str, parse: Callable[[str], Any] | None = None, **settings: Any) -> Any:
     variable = "EXPERTD_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", help=help, envvar=variable, parser=parser if parse else None, **settings)
+    return typer.Option(f"--{name}", help=help, envvar=variable, parser=parse and _parser(parse), **settings)
 
 
 def _port(text: str) -> int:
@@ -59,6 +67,47 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text):
         raise ValueError(f"{text!r} is not a number of seconds")
     return float(text)
+
+
+def _part(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text):
+        raise ValueError(f"{text!r} is not a number such as 0.25")
+    return float(text)
+
+
+def _token(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,1024}", text.strip()):
+        raise ValueError("it must be ASCII letters, digits and punctuation")
+    return text.strip()
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", text):
+        raise ValueError(f"{text!r} must be letters, digits and _.:-")
+    return text
+
+
+def _advertised(text: str) -> str:
+    bare = text.endswith("]") or text.count(":") > 1 > text.count("[") or ":" not in text
+    address = Address.parse(f"{text}:0" if bare else text)
+    if address.is_wildcard:
+        raise ValueError(f"no router can connect to {address.host}; --bind takes such an address")
+    return str(address)
+
+
+def addresses(given: Sequence[str]) -> list[Address]:
+    return list(dict.fromkeys(Address.parse(part) for text in given for part in text.split(",") if part))
+
+
+def _addresses(name: str, help: str) -> Any:
+    def check(text: str) -> str:
+        return ",".join(map(str, addresses([text]) or [Address.parse(text)]))
+
+    return _option(name, f"{help} Repeat it, or use commas, for several.", check, metavar="HOST:PORT")
+
+
+def _file(name: str, help: str) -> Any:
+    return _option(name, help, exists=True, dir_okay=False, readable=True, resolve_path=True)
 
 
 def _address(name: str, help: str) -> Any:
@@ -79,9 +128,69 @@ Host = Annotated[str, _option("host", "The address to serve HTTP on.")]
 Port = Annotated[
     int, _option("port", "The port to serve HTTP on; 0 picks a free one.", _port, metavar="PORT")
 ]
-Listen = Annotated[str, _address("listen", "Where the router takes front ends and workers.")]
-Join = Annotated[str, _address("join", "The router to work for.")]
-Router = Annotated[str, _address("router", "The router to serve.")]
+_LISTEN = _address("listen", "Where the router takes front ends and workers.")
+Listen = Annotated[str, _LISTEN]
+OptionalListen = Annotated[str | None, _LISTEN]
+Join = Annotated[list[str], _addresses("join", "The router to work for.")]
+Router = Annotated[list[str], _addresses("router", "The router to serve.")]
+Bind = Annotated[
+    str | None, _address("bind", "Where the worker listens. Default: a free port, on the way to the router.")
+]
+Advertise = Annotated[
+    str | None,
+    _option(
+        "advertise", "The address at which routers reach this worker.", _advertised, metavar="HOST[:PORT]"
+    ),
+]
+Name = Annotated[
+    str | None,
+    _option("name", "The worker's id. Default: its host's name and a suffix.", _name, metavar="NAME"),
+]
+ClusterToken = Annotated[
+    str | None,
+    _option(
+        "cluster-token",
+        "The secret that a cluster's processes share. Needed off loopback.",
+        _token,
+        metavar="TOKEN",
+    ),
+]
+ClusterCert = Annotated[
+    Path | None, _file("cluster-cert", "A certificate for the name expertd. Turns on TLS for gRPC.")
+]
+ClusterKey = Annotated[Path | None, _file("cluster-key", "That certificate's key.")]
+ClusterCA = Annotated[
+    Path | None, _file("cluster-ca", "The authority to trust. Default: --cluster-cert itself.")
+]
+ClaimGpu = Annotated[
+    Path | None,
+    _option(
+        "claim-gpu",
+        "Take a GPU that no other process has claimed in this folder.",
+        exists=True,
+        file_okay=False,
+    ),
+]
+Replicas = Annotated[
+    float | None,
+    _option(
+        "replicas",
+        "The most replicas of hot experts, as a part of all. Default: 0.25; 0 if all workers share a CPU.",
+        _part,
+        metavar="PART",
+    ),
+]
+Rebalance = Annotated[
+    float,
+    _option(
+        "rebalance", "How often placement follows load and speeds; 0 never does.", _seconds, metavar="SECONDS"
+    ),
+]
+Probed = Annotated[
+    str, typer.Argument(parser=_parser(lambda text: str(Address.parse(text))), metavar="HOST:PORT")
+]
+Live = Annotated[bool, _option("live", "Ask only whether it answers.")]
+ExpertMetrics = Annotated[bool, _option("expert-metrics", "Give each expert its own series in /metrics.")]
 Workers = Annotated[
     int | None,
     _option(
@@ -176,6 +285,7 @@ Threads = Annotated[
     ),
 ]
 Logging = Annotated[LogLevel, _option("log-level", "The least severe message to log.")]
+LogStyle = Annotated[LogFormat, _option("log-format", "json writes one object a line.")]
 
 # What the supervisor tells its children.
 Fd = Annotated[int | None, typer.Option("--fd", hidden=True)]

@@ -1,10 +1,11 @@
 """The commands that run a server, or one of its processes."""
 
 import socket
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from expertd import process
-from expertd.addresses import Address, bind
+from expertd import addresses, process
+from expertd.addresses import Address
 from expertd.cli import options as o
 from expertd.errors import ExpertdError
 from expertd.topology import HostState
@@ -21,7 +22,7 @@ def serve(
     devices: o.Devices = None,
     kernels: o.Kernels = o.KernelChoice.AUTO,
     link: o.Link = o.LinkChoice.AUTO,
-    listen: o.Listen = "127.0.0.1:0",
+    listen: o.OptionalListen = None,
     max_model_len: o.MaxModelLen = None,
     kv_memory: o.KVMemory = None,
     expert_memory: o.ExpertMemory = None,
@@ -30,6 +31,14 @@ def serve(
     max_batch_tokens: o.MaxBatchTokens = 512,
     failover_wait: o.FailoverWait = 60,
     threads: o.Threads = None,
+    replicas: o.Replicas = None,
+    rebalance: o.Rebalance = 60,
+    expert_metrics: o.ExpertMetrics = False,
+    cluster_token: o.ClusterToken = None,
+    cluster_cert: o.ClusterCert = None,
+    cluster_key: o.ClusterKey = None,
+    cluster_ca: o.ClusterCA = None,
+    log_format: o.LogStyle = o.LogFormat.TEXT,
     log_level: o.Logging = o.LogLevel.WARNING,
     dry_run: o.DryRun = False,
     imagine_ram: o.ImagineRam = None,
@@ -52,16 +61,25 @@ def serve(
             print_plan(model, state, link, wishes, max_batch_tokens)
             return
         worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
-        front = {"failover_wait": failover_wait}
-        router = {**front, "link": link, "max_batch_tokens": max_batch_tokens, **vars(wishes), **worker}
-        common = {"log_level": log_level}
-        main(
-            ServeOptions(
-                model, Address(host, port), Address.parse(listen), state, common, front, router, worker
-            )
+        front = {"failover_wait": failover_wait, "expert_metrics": expert_metrics or None}
+        router = {"failover_wait": failover_wait, "link": link, "max_batch_tokens": max_batch_tokens}
+        router |= {"replicas": replicas, "rebalance": rebalance, **vars(wishes), **worker}
+        tls = {"cluster_cert": cluster_cert, "cluster_key": cluster_key, "cluster_ca": cluster_ca}
+        options = ServeOptions(
+            model=model,
+            http=Address(host, port),
+            listen=Address.parse(listen or "127.0.0.1:0"),
+            invite=listen is not None,
+            token=cluster_token,
+            host=state,
+            common={"log_level": log_level, "log_format": log_format, **tls},
+            front=front,
+            router=router,
+            worker=worker,
         )
+        main(options)
 
-    process.run(run, log_level)
+    process.run(run, log_level, log_format)
 
 
 def router(
@@ -80,6 +98,14 @@ def router(
     max_batch_tokens: o.MaxBatchTokens = 512,
     failover_wait: o.FailoverWait = 60,
     threads: o.Threads = None,
+    replicas: o.Replicas = None,
+    rebalance: o.Rebalance = 60,
+    claim_gpu: o.ClaimGpu = None,
+    cluster_token: o.ClusterToken = None,
+    cluster_cert: o.ClusterCert = None,
+    cluster_key: o.ClusterKey = None,
+    cluster_ca: o.ClusterCA = None,
+    log_format: o.LogStyle = o.LogFormat.TEXT,
     log_level: o.Logging = o.LogLevel.INFO,
     host_state: o.HostState = None,
 ) -> None:
@@ -88,9 +114,10 @@ def router(
     def run() -> None:
         from expertd.memory import Wishes
         from expertd.router.main import RouterOptions, main
+        from expertd.trust import Trust
         from expertd.worker.worker import Worker
 
-        backend = _backend(device, kernels, threads)
+        backend = _backend(device, claim_gpu, kernels, threads)
         options = RouterOptions(
             model=model,
             model_path=model_path,
@@ -103,10 +130,13 @@ def router(
             host=HostState.parse(host_state) if host_state else None,
             max_batch_tokens=max_batch_tokens,
             backend=backend,
+            replicas=replicas,
+            rebalance=rebalance,
+            trust=Trust(cluster_token, cluster_cert, cluster_key, cluster_ca),
         )
         main(options, Worker.start)
 
-    process.run(run, log_level)
+    process.run(run, log_level, log_format)
 
 
 def worker(
@@ -118,6 +148,15 @@ def worker(
     host_memory: o.HostMemory = None,
     idle_offload: o.IdleOffload = 300,
     threads: o.Threads = None,
+    name: o.Name = None,
+    bind: o.Bind = None,
+    advertise: o.Advertise = None,
+    claim_gpu: o.ClaimGpu = None,
+    cluster_token: o.ClusterToken = None,
+    cluster_cert: o.ClusterCert = None,
+    cluster_key: o.ClusterKey = None,
+    cluster_ca: o.ClusterCA = None,
+    log_format: o.LogStyle = o.LogFormat.TEXT,
     log_level: o.Logging = o.LogLevel.INFO,
     seat: o.Seat = None,
 ) -> None:
@@ -125,35 +164,83 @@ def worker(
 
     def run() -> None:
         from expertd.memory import Wishes
+        from expertd.trust import Trust
         from expertd.worker.main import WorkerOptions, main
 
-        backend = _backend(device, kernels, threads, seat or 0)
-        wishes = Wishes(expert_memory=expert_memory, host_memory=host_memory)
-        main(WorkerOptions(Address.parse(join), model_path, backend, seat, wishes, idle_offload))
+        options = WorkerOptions(
+            routers=o.addresses(join),
+            name=name,
+            bind=Address.parse(bind) if bind else None,
+            advertise=Address.parse(advertise) if advertise else None,
+            trust=Trust(cluster_token, cluster_cert, cluster_key, cluster_ca),
+            model_path=model_path,
+            backend=_backend(device, claim_gpu, kernels, threads, seat or 0),
+            seat=seat,
+            wishes=Wishes(expert_memory=expert_memory, host_memory=host_memory),
+            idle_offload=idle_offload,
+        )
+        main(options)
 
-    process.run(run, log_level)
+    process.run(run, log_level, log_format)
 
 
 def api(
     router: o.Router,
     host: o.Host = "127.0.0.1",
     port: o.Port = 8000,
-    log_level: o.Logging = o.LogLevel.INFO,
     failover_wait: o.FailoverWait = 60,
+    expert_metrics: o.ExpertMetrics = False,
+    cluster_token: o.ClusterToken = None,
+    cluster_cert: o.ClusterCert = None,
+    cluster_key: o.ClusterKey = None,
+    cluster_ca: o.ClusterCA = None,
+    log_format: o.LogStyle = o.LogFormat.TEXT,
+    log_level: o.Logging = o.LogLevel.INFO,
     fd: o.Fd = None,
 ) -> None:
     """Run a front end alone. It needs no copy of the model."""
 
     def run() -> None:
-        listener = bind(Address(host, port), listen=True) if fd is None else socket.socket(fileno=fd)
-        from expertd.api.main import main
+        listener = (
+            addresses.bind(Address(host, port), listen=True) if fd is None else socket.socket(fileno=fd)
+        )
+        from expertd.api.main import ApiOptions, main
+        from expertd.trust import Trust
 
-        main(listener, Address.parse(router), failover_wait)
+        trust = Trust(cluster_token, cluster_cert, cluster_key, cluster_ca)
+        main(listener, ApiOptions(o.addresses(router), trust, failover_wait, expert_metrics))
 
-    process.run(run, log_level)
+    process.run(run, log_level, log_format)
 
 
-def _backend(device: str | None, kernels: str, threads: int | None, seat: int = 0) -> "Backend":
+def probe(
+    address: o.Probed,
+    live: o.Live = False,
+    cluster_cert: o.ClusterCert = None,
+    cluster_ca: o.ClusterCA = None,
+) -> None:
+    """Exit with 0 if the router or worker at this address is ready. For health checks."""
+
+    def run() -> None:
+        from expertd import rpc
+        from expertd.trust import Trust
+
+        rpc.check_health(
+            Address.parse(address), Trust(cert=cluster_cert, ca=cluster_ca), rpc.LIVE if live else ""
+        )
+
+    process.run(run, o.LogLevel.WARNING)
+
+
+def _backend(
+    device: str | None, claims: Path | None, kernels: str, threads: int | None, seat: int = 0
+) -> "Backend":
     from expertd.backends import Backend, arrange_here
+    from expertd.claims import claim_device
+    from expertd.gpus import usable_gpus
 
+    if device and claims:
+        raise ExpertdError("give --device or --claim-gpu, not both")
+    if claims:
+        device = claim_device(claims, usable_gpus())
     return Backend(arrange_here([device] if device else [], None, kernels).router, kernels, threads, seat)

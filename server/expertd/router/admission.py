@@ -1,57 +1,81 @@
-"""A remote worker's membership, from its request to join until it is lost."""
+"""A remote worker's membership, from its request to join until it leaves or is lost."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from expertd import rpc, wire
 from expertd.addresses import Address, own_host_towards
-from expertd.errors import ExpertdError, Unavailable
+from expertd.errors import ExpertdError
 from expertd.links import meeting
-from expertd.links.base import Side
+from expertd.links.base import LinkError, Side
 from expertd.models.checkpoint import Checkpoint
 from expertd.router.member import Member
 from expertd.router.members import Members
 from expertd.router.remote import RemoteControl
+from expertd.router.speeds import probe
 from expertd.topology import Site, choose_link
+from expertd.trust import Trust
 from expertd_protos import router_pb2
 
+log = logging.getLogger("expertd.router")
 _HEARTBEAT_SECONDS = 0.5
 
 
+@dataclass(frozen=True)
 class Admission:
-    def __init__(self, members: Members, side: Side, checkpoint: Checkpoint, site: Site, link: str) -> None:
-        self._members, self._side, self._checkpoint = members, side, checkpoint
-        self._site, self._link = site, link
+    router: str  # its id
+    members: Members
+    side: Side
+    checkpoint: Checkpoint
+    site: Site
+    link: str
+    trust: Trust
+    is_idle: Callable[[], bool]
 
     @contextlib.contextmanager
     def admit(self, request: router_pb2.JoinRequest) -> Iterator[Member]:
-        """Raises ExpertdError for a worker that can never join."""
-        self._checkpoint.check_unchanged()  # the fingerprint is only a sample
-        if difference := wire.difference(wire.identity(self._checkpoint), request.identity):
+        """Raises Unavailable or LinkError for a worker that may try again, and ExpertdError for any other."""
+        self.checkpoint.check_unchanged()  # the fingerprint is only a sample
+        if difference := wire.difference(wire.identity(self.checkpoint), request.identity):
             raise ExpertdError(difference)
-        kind = choose_link(self._link, self._site, Site(request.locality, request.gpu))
         try:
             address = Address.parse(request.address)
         except ValueError as error:
             raise ExpertdError(f"the worker's address {error}") from error
-        with rpc.channel(address) as channel:
-            control = RemoteControl(channel)
+        name, site = request.name or request.address, Site(request.locality, request.gpu)
+        kind = choose_link(self.link, self.site, site)
+        with rpc.channel(address, self.trust) as channel:
+            control = RemoteControl(channel, self.router, self.trust)
             mailbox = control.open_mailbox()
             try:
-                link = meeting.connect(kind, mailbox, self._side, own_host_towards(address))
-                member = Member(
-                    self._members.new_id(), request.pid, request.host, request.device, link, control, mailbox
-                )
-                self._members.add(member)
+                link = meeting.connect(kind, mailbox, self.side, own_host_towards(address))
+                where = request.pid, request.host, request.device
+                member = Member(name, *where, link, control, mailbox, site.processor)
+                member.refresh()
+                threading.Thread(target=self._watch, args=(member,), name="heartbeat", daemon=True).start()
+                member.link_speed = probe(link, self.side)
+                self.members.add(member)
+                if kind != "nccl" and (site.gpu or self.site.gpu):
+                    log.warning(
+                        "%s on %s has a %s link, not nccl, so its rows pass through the host",
+                        name,
+                        request.device,
+                        kind,
+                    )
                 yield member
+            except RuntimeError as error:  # torch's, for a peer that vanishes
+                raise LinkError(str(error)) from error
             finally:
                 mailbox.close("its membership ended")
 
-
-def watch(member: Member) -> None:
-    """Returns when the worker is lost."""
-    while not member.mailbox.wait_closed(_HEARTBEAT_SECONDS):
-        try:
-            member.refresh()
-        except Unavailable as error:
-            member.mailbox.close(str(error))
+    def _watch(self, member: Member) -> None:
+        while not member.mailbox.wait_closed(_HEARTBEAT_SECONDS):
+            self.members.refresh(member)
+            # The last worker has nobody to hand over to, so it stays while there are requests.
+            if member.stats.draining and not member.in_call:
+                alone = all(other.stats.draining for other in self.members.present())
+                if not self.members.is_serving(member) or (alone and self.is_idle()):
+                    member.mailbox.close("it has drained")

@@ -1,24 +1,25 @@
 """Where each expert is, by every worker's account."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from expertd.router.members import Plan
+from expertd.router.plan import Plan
 from expertd_protos import router_pb2
 
+_FASTEST_FIRST = ["gpu", "ram", "pinned", "disk"]
 
-def census(plan: Plan) -> Iterator[router_pb2.ExpertState]:
+
+def census(layers: Sequence[int], plan: Plan) -> Iterator[router_pb2.ExpertState]:
     with ThreadPoolExecutor(len(plan.members)) as threads:
         reports = list(threads.map(lambda member: member.control.experts(), plan.members))
-    placed = (
-        (layer, *entry) for layer, owners in enumerate(plan.owners) for entry in enumerate(owners.tolist())
-    )
-    for number, (layer, expert, owner) in enumerate(placed):
+    keys = ((layer, expert) for layer, count in enumerate(layers) for expert in range(count))
+    for number, ((layer, expert), column) in enumerate(zip(keys, plan.placed.T.tolist(), strict=True)):
+        holders = [index for index, holds in enumerate(column) if holds]
         yield router_pb2.ExpertState(
             layer=layer,
             expert=expert,
-            workers=[plan.members[owner].id],
-            tier=reports[owner].tiers[number],
+            workers=[plan.members[index].id for index in holders],
+            tier=min((reports[index].tiers[number] for index in holders), key=_FASTEST_FIRST.index),
             rows=sum(report.rows[number] for report in reports),
             load=sum(report.loads[number] for report in reports),
         )

@@ -1,11 +1,12 @@
 """The loop that serves requests: schedule, run, record, deliver."""
 
 import logging
+import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import NoReturn
 
 from expertd.errors import ExpertdError, Unavailable, WorkerLost
 from expertd.router.runner import Result, Runner
@@ -13,6 +14,7 @@ from expertd.router.scheduler import Chunk, Scheduler
 from expertd.router.sequence import Finish, Request, Score, Sequence
 
 log = logging.getLogger("expertd.router")
+_MOST_REPEATS = 8  # a step that costs a worker each time must not go round for ever
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Output:
     finish: Finish | None = None
     error: str = ""
     cached_tokens: int = 0
+    queued_seconds: float = 0.0
 
 
 class Client:
@@ -35,17 +38,33 @@ class Client:
 
 
 class Engine:
-    """`start`, `cancel`, `leave` and `stop` may be called from any thread, and take effect between steps."""
+    """All but `run` and `step` may be called from any thread, and take effect between steps."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler, self._runner = scheduler, runner
-        self.steps = 0
+        self.steps = self._repeats = 0
+        self._deadline = math.inf
+        self._clients: set[Client] = set()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, tuple[Client, int]] = {}
         self._outputs: defaultdict[Client, list[Output]] = defaultdict(list)
 
+    @property
+    def idle(self) -> bool:
+        return not self._owners
+
+    @property
+    def draining(self) -> bool:
+        return self._deadline < math.inf
+
+    def connect(self) -> Client:
+        client = Client()
+        self._commands.put(lambda: self._clients.add(client))
+        return client
+
     def start(self, client: Client, id: int, request: Request) -> None:
-        self._commands.put(lambda: self._start(client, id, request))
+        arrived = time.monotonic()
+        self._commands.put(lambda: self._start(client, id, request, arrived))
 
     def cancel(self, client: Client, id: int) -> None:
         self._commands.put(lambda: self._cancel(client, id))
@@ -61,9 +80,16 @@ class Engine:
 
         self._commands.put(fail)
 
-    def run(self) -> NoReturn:
-        while True:
+    def drain(self, seconds: float) -> None:
+        """Makes `run` return once nothing is open, or after so long."""
+        self._deadline = time.monotonic() + seconds
+        self._commands.put(lambda: None)
+
+    def run(self) -> None:
+        while not self.draining or (self._owners and time.monotonic() < self._deadline):
             self.step()
+        for client in list(self._clients):
+            self._leave(client)
 
     def step(self) -> None:
         """Waits for a command if there is nothing to do."""
@@ -78,10 +104,18 @@ class Engine:
         self._outputs.clear()
 
     def _run(self, chunks: list[Chunk]) -> None:
+        for sequence, _, _ in chunks:
+            if sequence.queued_seconds is None:
+                sequence.queued_seconds = time.monotonic() - sequence.arrived
+        repeats, self._repeats = self._repeats, 0
         try:
             results = self._runner.run(chunks)
-        except WorkerLost:
-            pass  # seen only at the step's end. Nothing is recorded, so the next step does it again.
+        except WorkerLost as error:
+            if repeats < _MOST_REPEATS:  # nothing is recorded, so the next step does it again
+                self._repeats = repeats + 1
+            else:
+                reason = f"one worker after another was lost on this step; the last: {error}"
+                self._fail([chunk.sequence for chunk in chunks], Finish.UNAVAILABLE, reason)
         except Unavailable as error:
             self._fail(list(self._owners), Finish.UNAVAILABLE, str(error))
         except Exception as error:
@@ -111,24 +145,30 @@ class Engine:
         if result.token is not None:
             sequence.tokens.append(result.token)
         scores = tuple(sequence.prompt_scores) if first else ()
-        cached = sequence.cached_tokens or 0
+        cached, queued = sequence.cached_tokens or 0, (sequence.queued_seconds or 0.0) * first
         self._outputs[client].append(
-            Output(id, result.token, result.score, scores, sequence.ending, "", cached)
+            Output(id, result.token, result.score, scores, sequence.ending, "", cached, queued)
         )
         if sequence.ending:
             self._cancel(client, id)
 
     def _fail(self, sequences: list[Sequence], finish: Finish, error: str) -> None:
-        for client, id in [self._owners[sequence] for sequence in sequences]:
+        for sequence in sequences:
+            client, id = self._owners[sequence]
+            log.info(
+                "a generation failed: %s",
+                error,
+                extra={"fields": {"request_id": sequence.request.request_id}},
+            )
             self._outputs[client].append(Output(id, finish=finish, error=error))
             self._cancel(client, id)
 
-    def _start(self, client: Client, id: int, request: Request) -> None:
+    def _start(self, client: Client, id: int, request: Request, arrived: float) -> None:
         if id in client.sequences:
             self._fail([client.sequences[id]], Finish.INVALID, f"id {id} was used for two open generations")
             return
         sequence = client.sequences[id] = Sequence(request)
-        self._owners[sequence] = client, id
+        sequence.arrived, self._owners[sequence] = arrived, (client, id)
         self.scheduler.add(sequence)
         if sequence.ending and not sequence.unscored:
             self._emit(sequence, Result())
@@ -141,4 +181,5 @@ class Engine:
     def _leave(self, client: Client) -> None:
         for id in list(client.sequences):
             self._cancel(client, id)
+        self._clients.discard(client)
         client.outputs.put(None)

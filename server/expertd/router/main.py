@@ -2,7 +2,11 @@
 
 import logging
 import os
+import secrets
+import signal
 import socket
+import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,21 +24,25 @@ from expertd.models.experts import ExpertLayer, slot_bytes
 from expertd.models.needs import MOST_RUNNING, Needs, needs_of
 from expertd.models.spec import read_spec
 from expertd.models.tensors import find_tensors
+from expertd.process import DRAIN_SECONDS
 from expertd.router.admission import Admission
 from expertd.router.blocks import Blocks
 from expertd.router.engine import Engine
 from expertd.router.member import LocalWorker, Member
 from expertd.router.members import Members
+from expertd.router.placer import Placer, PlacerSettings
 from expertd.router.pool import Pool
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
 from expertd.router.service import RouterService
 from expertd.router.warmup import warm_up
-from expertd.topology import HostState, has_local_worker
+from expertd.topology import HostState, Site, has_local_worker, seat_name
+from expertd.trust import Trust
 from expertd_kernels import Kernels
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
 log = logging.getLogger("expertd.router")
+_GOODBYE_SECONDS = 1.0  # for the last outputs to reach the front ends
 
 MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, Limits], LocalWorker]
 
@@ -52,10 +60,14 @@ class RouterOptions:
     host: HostState | None  # from a supervisor, whose whole server this router plans for
     max_batch_tokens: int
     backend: Backend
+    replicas: float | None
+    rebalance: float
+    trust: Trust
 
 
 def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
-    server = rpc.Server(options.listen, "expertd.v1.Router")
+    server = rpc.Server(options.listen, "expertd.v1.Router", options.trust)
+    id, site = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}", options.backend.site()
     folder = options.model_path or hub.locate(options.model)
     spec, checkpoint = read_spec(folder), Checkpoint(folder)
     tensors = find_tensors(spec, checkpoint)
@@ -63,21 +75,22 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     needs = needs_of(spec, tensors.format, options.max_batch_tokens)
     local = has_local_worker(options.backend.device, options.workers)
     required = options.workers + local
-    (own, *others), kv = _plan_memory(options, replace(needs, expert=slot_bytes(layers)), local)
+    needs = replace(needs, expert=slot_bytes(layers))
+    (own, *others), kv = _plan_memory(options, needs, local)
     assert kv
     kernels = options.backend.load()
     decoder = Decoder(spec, tensors, checkpoint, kernels)
     warm_up(decoder, kv.max_model_len)
 
-    members = Members(
-        [layer.shape.experts for layer in layers], required, server.set_serving, options.failover_wait
-    )
+    members = Members([layer.shape.experts for layer in layers], required, options.failover_wait)
+    members.listeners.append(lambda: server.set_serving(not members.trouble()))
+    placer = Placer(members, PlacerSettings(id, needs.expert, options.replicas))
     pool = Pool(kernels, [layer.shape for layer in layers], members)
     scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, MOST_RUNNING)
     engine = Engine(scheduler, Runner(decoder, pool, kv.blocks))
     if local:
         limits = Limits(own.experts, own.pinned, options.idle_offload)
-        member = _local_member(members.new_id(), make_local_worker(checkpoint, layers, kernels, limits))
+        member = _local_member(make_local_worker(checkpoint, layers, kernels, limits), site, options)
         member.mailbox.on_close(
             lambda: engine.stop(f"the router's own worker failed: {member.mailbox.reason}")
         )
@@ -101,16 +114,22 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         device=kernels.device,
         engine=engine,
         members=members,
-        admission=Admission(members, pool, checkpoint, options.backend.site(), options.link),
+        placer=placer,
+        admission=Admission(
+            id, members, pool, checkpoint, site, options.link, options.trust, lambda: engine.idle
+        ),
     )
     router_pb2_grpc.add_RouterServicer_to_server(service, server.grpc)
     server.grpc.start()
     log.info("listening on %s, with a context of %d tokens", server.address, kv.max_model_len)
+    if options.rebalance:
+        threading.Thread(target=placer.rebalance_for_ever, args=(options.rebalance,), daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda *_: engine.drain(0 if engine.draining else DRAIN_SECONDS))
     try:
         engine.run()
     finally:
         members.close()
-        server.stop()
+        server.stop(_GOODBYE_SECONDS if engine.draining else None)
 
 
 def _plan_memory(options: RouterOptions, needs: Needs, local: bool) -> memory.Plan:
@@ -121,7 +140,11 @@ def _plan_memory(options: RouterOptions, needs: Needs, local: bool) -> memory.Pl
     return memory.plan(needs, [Role("router", device, True, share)], free_memory([device]), options.wishes)
 
 
-def _local_member(id: str, worker: LocalWorker) -> Member:
-    return Member(
-        id, os.getpid(), socket.gethostname(), worker.kernels.device, LocalLink(worker), worker, Mailbox()
+def _local_member(worker: LocalWorker, site: Site, options: RouterOptions) -> Member:
+    host, pid = socket.gethostname(), os.getpid()
+    name = seat_name(0) if options.host else f"{host}-{pid}"
+    member = Member(
+        name, pid, host, worker.kernels.device, LocalLink(worker), worker, Mailbox(), site.processor
     )
+    member.refresh()
+    return member

@@ -38,6 +38,7 @@ def decode_generation(generation: router_pb2.Generation, spec: ModelSpec, max_mo
         seed=generation.seed,
         logprobs=generation.logprobs if generation.HasField("logprobs") else None,
         score_prompt=generation.score_prompt,
+        request_id=generation.request_id,
     )
 
 
@@ -50,6 +51,7 @@ def encode_output(output: Output) -> router_pb2.Output:
         finish=router_pb2.Finish.Value(f"FINISH_{output.finish.name if output.finish else 'UNSPECIFIED'}"),
         error=output.error,
         cached_tokens=output.cached_tokens,
+        queued_seconds=output.queued_seconds,
     )
 
 
@@ -69,4 +71,6 @@ def encode_member(member: Member) -> router_pb2.WorkerState:
         state=member.state,
         experts=member.experts,
         stats=wire.encode_stats(member.stats),
+        round_trips=member.round_trips,
+        round_trip_seconds=member.round_trip_seconds,
     )

@@ -1,32 +1,143 @@
-"""Which worker the router sends each expert's rows to."""
+"""Which experts each worker holds. Pure functions.
+
+N is the experts of all layers, one layer after another. A placement is a bool `[workers, N]`, and an
+expert's load is the rows that it gets, in any unit.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from expertd.models.experts import ExpertId
 from expertd_kernels import Host
 
+_UNEVEN = 1.1  # a layer's busiest worker may have this many times its share of the load
+_INCUMBENT = 1.25  # how much hotter an expert must be to take the place of a replica that is loaded
 
-def place(experts: Sequence[int], workers: int) -> list[Host]:
-    """For layers of these many experts, each layer's int32 `owners[E]`.
 
-    The deal runs on from one layer to the next, so shares differ by at most one in a layer and in all.
+def spans(layers: Sequence[int]) -> list[slice]:
+    """Where each layer's experts are among the N, given their numbers."""
+    ends = np.cumsum(layers).tolist()
+    return [slice(end - count, end) for count, end in zip(layers, ends, strict=True)]
+
+
+def place(
+    layers: Sequence[int], shares: Host, held: Host, load: Host | None = None, spare: Host | None = None
+) -> Host:
+    """Gives each worker its share of every layer, and leaves experts where they are `held` if it can.
+
+    With a `load`, it also evens that out, and fills each worker's `spare` slots with replicas.
     """
-    owners = np.arange(sum(experts), dtype=np.int32) % np.int32(workers)
-    return np.split(owners, np.cumsum(experts)[:-1])
+    placed = np.zeros_like(held)
+    heat = np.ones(held.shape[1]) if load is None else load + 1e-9 * (load.mean() or 1)
+    for span, seats in zip(spans(layers), _seats(layers, shares, held), strict=True):
+        owners = _deal(seats, held[:, span], heat[span])
+        if load is not None:
+            _even_out(owners, shares, heat[span])
+        placed[owners, np.arange(span.start, span.stop)] = True
+    if load is not None and spare is not None:
+        room = spare * (shares > 0)
+        ends = np.rint(np.cumsum([0, *layers]) * room.sum() / held.shape[1]).astype(int)
+        for span, count in zip(spans(layers), np.diff(ends), strict=True):
+            _replicate(placed[:, span], count, room, shares, held[:, span], heat[span])
+    return placed
 
 
-def placed_on(owners: Sequence[Host], worker: int) -> list[ExpertId]:
-    return [
-        (layer, int(expert)) for layer, row in enumerate(owners) for expert in np.flatnonzero(row == worker)
-    ]
+def cover(held: Host, weights: Host) -> Host:
+    """Deals out the experts that nobody holds, in turn and in proportion to the weights."""
+    orphans, takers = np.flatnonzero(~held.any(0)), np.flatnonzero(weights)
+    parts = weights[takers] / weights.sum()
+    counts = np.ceil(parts * len(orphans)).astype(int)
+    due = np.concatenate([(np.arange(count) + 0.5) / part for count, part in zip(counts, parts, strict=True)])
+    covered = held.copy()
+    covered[np.repeat(takers, counts)[np.argsort(due, kind="stable")][: len(orphans)], orphans] = True
+    return covered
 
 
-def without(owners: Sequence[Host], lost: int, workers: int) -> list[Host]:
-    """Deals out one worker's experts to the others, which keep their own, and are numbered on without it."""
-    flat = np.concatenate(owners)
-    orphans = flat == lost
-    flat -= flat > lost
-    flat[orphans] = np.arange(np.count_nonzero(orphans)) % (workers - 1)
-    return np.split(flat, np.cumsum([len(layer) for layer in owners])[:-1])
+def imbalance(layers: Sequence[int], placed: Host, shares: Host, load: Host) -> float:
+    """The busiest worker's load over its due, averaged over layers. Replicas share their load equally."""
+    each = placed * load / np.maximum(placed.sum(0), 1)
+    due = np.maximum(shares / shares.sum(), 1e-9)
+    totals = [each[:, span].sum(1) for span in spans(layers)]
+    return float(np.mean([(total / due).max() / total.sum() for total in totals if total.any()] or [1]))
+
+
+def _seats(layers: Sequence[int], shares: Host, held: Host) -> Host:
+    """`[layers, workers]`: the shares as whole numbers, rounded up where a worker already holds that many."""
+    total = sum(layers)
+    totals = np.floor(shares + 1e-9).astype(int)
+    claims = (shares - totals).round(6) + 1e-7 * (held.sum(1) > totals)
+    totals[np.argsort(-claims, kind="stable")[: total - totals.sum()]] += 1
+
+    seats = np.floor(np.outer(layers, shares) / total + 1e-9).astype(int)
+    owed, free = totals - seats.sum(0), np.array(layers) - seats.sum(1)
+    extra = np.zeros_like(seats)
+
+    def give(layer: int, worker: int) -> None:
+        extra[layer, worker] += 1
+        owed[worker] -= 1
+        free[layer] -= 1
+
+    for layer, span in enumerate(spans(layers)):
+        holders = np.flatnonzero((held[:, span].sum(1) > seats[layer]) & (owed > 0))
+        for worker in holders[np.argsort(-owed[holders], kind="stable")][: free[layer]]:
+            give(layer, worker)
+    for layer in np.repeat(range(len(layers)), free):
+        worker = np.lexsort((-owed, extra[layer], owed == 0))[0]
+        give(layer, worker)
+        # Two extra seats in one layer: trade one with a worker that has none here, and one elsewhere.
+        trades = np.argwhere((extra > 0) & (extra[:, [worker]] == 0) & (extra[layer] == 0))
+        if extra[layer, worker] > 1 and len(trades):
+            elsewhere, other = trades[0]
+            extra[[layer, layer, elsewhere, elsewhere], [worker, other, worker, other]] += [-1, 1, 1, -1]
+    return np.asarray(seats + extra)
+
+
+def _deal(seats: Host, held: Host, heat: Host) -> Host:
+    """One layer's `owners[E]`. Experts with the fewest holders get the first choice of a seat."""
+    owners, left, busy = np.full(len(heat), -1), seats.copy(), np.zeros(len(seats))
+
+    def seat(expert: int, candidates: Host) -> None:
+        if candidates.any():
+            worker = np.where(candidates, busy / np.maximum(seats, 1), np.inf).argmin()
+            owners[expert] = worker
+            left[worker] -= 1
+            busy[worker] += heat[expert]
+
+    # A worker with too many gives up every other one, so that it loses hot and cold ones alike.
+    hottest = np.argsort(-heat, kind="stable")
+    order = np.concatenate([hottest[::2], hottest[1::2]])
+    for expert in order[np.argsort(held.sum(0)[order], kind="stable")]:
+        seat(expert, held[:, expert] & (left > 0))
+    for expert in hottest[owners[hottest] < 0]:
+        seat(expert, left > 0)
+    return owners
+
+
+def _even_out(owners: Host, shares: Host, heat: Host) -> None:
+    """Swaps one of the busiest worker's experts for another worker's, for as long as that helps."""
+    due = np.maximum(shares / shares.sum() * heat.sum(), 1e-30)
+    for _ in owners:
+        busy = np.bincount(owners, heat, len(shares))
+        worker = (busy / due).argmax()
+        worst, own = busy[worker] / due[worker], np.flatnonzero(owners == worker)
+        shed = heat[own, None] - heat
+        after = np.maximum((busy[worker] - shed) / due[worker], (busy[owners] + shed) / due[owners])
+        given, taken = np.unravel_index(after.argmin(), after.shape)
+        if worst <= _UNEVEN or after[given, taken] > 0.99 * worst:
+            return
+        owners[own[given]], owners[taken] = owners[taken], worker
+
+
+def _replicate(placed: Host, count: int, room: Host, shares: Host, held: Host, heat: Host) -> None:
+    """Copies one layer's hottest expert to its least busy worker, `count` times. It uses up `room`."""
+    for _ in range(count):
+        each = heat / placed.sum(0)
+        possible = ~placed & (room > 0)[:, None]
+        if not possible.any():
+            return
+        loaded = np.where(possible & held, _INCUMBENT, 1)
+        expert = np.where(possible.any(0), each * loaded.max(0), -1).argmax()
+        busy = ((placed * each).sum(1) + each[expert] / 2) / np.maximum(shares, 1e-9) / loaded[:, expert]
+        worker = np.where(possible[:, expert], busy, np.inf).argmin()
+        placed[worker, expert] = True
+        room[worker] -= 1

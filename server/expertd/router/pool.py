@@ -1,5 +1,6 @@
 """The all-to-all: post each worker its rows, then collect and combine."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ class Call:
     slots: Array
     weights: Array
     out_width: int
+    began: float = 0.0
 
     def result(self) -> Array:
         parts = []
@@ -33,6 +35,9 @@ class Call:
                 failure = _loss(member)
             except Exception as error:
                 failure = error
+            member.in_call = False
+            member.round_trips += 1
+            member.round_trip_seconds += time.perf_counter() - self.began
         if failure:
             raise failure
         return self.kernels.combine(parts, self.slots, self.weights, self.out_width)
@@ -76,19 +81,20 @@ class Pool:
                 raise _loss(member)
 
     def _post(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
-        members, owners, on_host = self._members.plan()
+        members, _, owners, on_host = self._members.plan()
         shares, slots = self.kernels.split(x, ids, owners[layer], len(members), on_host)
-        posted = []
+        posted, began = [], time.perf_counter()
         for member, share in zip(members, shares, strict=True):
             if len(share.x):
                 posted.append(member)
+                member.in_call = True
                 if member.link.deferred:
                     self._unconfirmed[member] = weights
                 try:
                     member.link.post(layer, share)
                 except LinkError as error:
                     _lose(member, error)  # which aborts the link, so `result` reports it
-        return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width)
+        return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width, began)
 
 
 def _loss(member: Member) -> WorkerLost:

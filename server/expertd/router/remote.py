@@ -1,50 +1,60 @@
 """Control of a worker in another process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import grpc
 
 from expertd import rpc, wire
-from expertd.errors import Unavailable
+from expertd.errors import Superseded, Unavailable
 from expertd.links import letters
 from expertd.links.mailbox import Mailbox
 from expertd.models.experts import ExpertId
 from expertd.stats import ExpertStats, WorkerStats
+from expertd.trust import Trust
 from expertd_protos import worker_pb2, worker_pb2_grpc
 
+T = TypeVar("T")
 _HEARTBEAT_DEADLINE = 3.0
 
 
 class RemoteControl:
-    def __init__(self, channel: grpc.Channel) -> None:
-        self._stub = worker_pb2_grpc.WorkerStub(channel)
+    """The heartbeat is also the deadline of `load` and `measure`: a lost worker's channel is closed."""
+
+    def __init__(self, channel: grpc.Channel, router: str, trust: Trust) -> None:
+        self._stub, self._router = trust.sign(worker_pb2_grpc.WorkerStub(channel)), router
 
     def open_mailbox(self) -> Mailbox:
         mailbox = Mailbox()
+        mailbox.put("router", self._router.encode())
         letters.receive(mailbox, self._stub.OpenLink(letters.outgoing(mailbox)))
         return mailbox
 
     def load(self, experts: Sequence[ExpertId]) -> None:
         keys = [worker_pb2.ExpertId(layer=layer, expert=expert) for layer, expert in experts]
-        try:
-            self._stub.Load(worker_pb2.LoadRequest(experts=keys))  # the heartbeat is its deadline
-        except grpc.RpcError as error:
-            raise Unavailable(rpc.reason(error)) from error
+        _call(self._stub.Load, worker_pb2.LoadRequest(experts=keys, router=self._router))
+
+    def measure(self) -> float:
+        return _call(self._stub.Measure, worker_pb2.MeasureRequest()).expert_seconds
 
     def stats(self) -> WorkerStats:
-        try:
-            return wire.decode_stats(
-                self._stub.GetStats(worker_pb2.GetStatsRequest(), timeout=_HEARTBEAT_DEADLINE)
-            )
-        except grpc.RpcError as error:
-            silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-            raise Unavailable(
-                f"no heartbeat for {_HEARTBEAT_DEADLINE:.0f} s" if silent else rpc.reason(error)
-            ) from error
+        return wire.decode_stats(
+            _call(self._stub.GetStats, worker_pb2.GetStatsRequest(), _HEARTBEAT_DEADLINE)
+        )
 
     def experts(self) -> ExpertStats:
-        try:
-            stats = self._stub.GetExpertStats(worker_pb2.GetExpertStatsRequest(), timeout=_HEARTBEAT_DEADLINE)
-        except grpc.RpcError as error:
-            raise Unavailable(rpc.reason(error)) from error
-        return ExpertStats(list(stats.tiers), list(stats.rows), list(stats.loads))
+        stats = _call(self._stub.GetExpertStats, worker_pb2.GetExpertStatsRequest(), _HEARTBEAT_DEADLINE)
+        columns = list(stats.tiers), list(stats.rows), list(stats.loads), list(stats.placed)
+        return ExpertStats(*columns, stats.placement)
+
+
+def _call(method: Callable[..., T], request: object, timeout: float | None = None) -> T:
+    try:
+        return method(request, timeout=timeout)
+    except grpc.RpcError as error:
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise Unavailable(f"no heartbeat for {timeout:.0f} s") from error
+        kind = Superseded if error.code() is grpc.StatusCode.ABORTED else Unavailable
+        raise kind(rpc.reason(error)) from error
+    except ValueError as error:  # the channel is closed
+        raise Unavailable("its membership has ended") from error

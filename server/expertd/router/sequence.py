@@ -36,6 +36,7 @@ class Request:
     seed: int = 0
     logprobs: int | None = None
     score_prompt: bool = False
+    request_id: str = ""
 
 
 class Sequence:
@@ -46,6 +47,8 @@ class Sequence:
         self.blocks: list[int] = []
         self.prompt_scores: list[Score] = []
         self.cached_tokens: int | None = None  # None until it is first admitted
+        self.arrived = 0.0
+        self.queued_seconds: float | None = None  # None until its first step
         self._keys: list[bytes] = []
 
     @property

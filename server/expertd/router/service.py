@@ -13,11 +13,12 @@ import grpc
 from expertd.errors import ExpertdError, Unavailable
 from expertd.links.base import LinkError
 from expertd.models.spec import ModelSpec
-from expertd.router.admission import Admission, watch
+from expertd.router.admission import Admission
 from expertd.router.census import census
 from expertd.router.engine import Client, Engine, Output
 from expertd.router.members import Members
 from expertd.router.messages import decode_generation, encode_member, encode_output
+from expertd.router.placer import Placer
 from expertd.router.sequence import Finish
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
@@ -36,6 +37,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
     device: str
     engine: Engine
     members: Members
+    placer: Placer
     admission: Admission
 
     def GetModel(self, request: router_pb2.GetModelRequest, context: Context) -> model_pb2.Model:
@@ -54,7 +56,9 @@ class RouterService(router_pb2_grpc.RouterServicer):
         cluster = router_pb2.Cluster(ready=not trouble, detail=trouble, router=self._state())
         if request.refresh and (members := self.members.present()):
             threads = concurrent.futures.ThreadPoolExecutor(len(members))
-            concurrent.futures.wait([threads.submit(member.refresh) for member in members], _REFRESH_SECONDS)
+            concurrent.futures.wait(
+                [threads.submit(self.members.refresh, member) for member in members], _REFRESH_SECONDS
+            )
             threads.shutdown(wait=False)
         cluster.workers.extend(map(encode_member, self.members.present()))
         return cluster
@@ -63,7 +67,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
         if trouble := self.members.trouble():
             context.abort(grpc.StatusCode.UNAVAILABLE, trouble)
         try:
-            experts = list(census(self.members.plan()))
+            experts = list(census(self.members.layers, self.members.plan()))
         except Unavailable as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         return router_pb2.Census(experts=experts)
@@ -71,7 +75,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
     def Generate(
         self, request_iterator: Iterator[router_pb2.Command], context: Context
     ) -> Iterator[router_pb2.Step]:
-        client = Client()
+        client = self.engine.connect()
         threading.Thread(
             target=self._obey, args=(client, request_iterator), name="commands", daemon=True
         ).start()
@@ -81,13 +85,14 @@ class RouterService(router_pb2_grpc.RouterServicer):
     def Join(self, request: router_pb2.JoinRequest, context: Context) -> Iterator[router_pb2.Membership]:
         try:
             with self.admission.admit(request) as member:
-                context.add_callback(lambda: member.mailbox.close("its connection closed"))
+                if not context.add_callback(lambda: member.mailbox.close("its connection closed")):
+                    return
                 yield router_pb2.Membership(id=member.id, link=member.link.kind)
-                watch(member)
+                member.mailbox.wait_closed()
+        except (Unavailable, LinkError, OSError) as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"no link to {request.address}: {error}")
         except ExpertdError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        except (LinkError, OSError) as error:
-            context.abort(grpc.StatusCode.UNAVAILABLE, f"no link to {request.address}: {error}")
         context.abort(grpc.StatusCode.ABORTED, str(member.mailbox.reason))
 
     def _obey(self, client: Client, commands: Iterator[router_pb2.Command]) -> None:
@@ -116,4 +121,8 @@ class RouterService(router_pb2_grpc.RouterServicer):
             kv_blocks_used=scheduler.blocks.used,
             steps=self.engine.steps,
             preemptions=scheduler.preemptions,
+            id=self.admission.router,
+            draining=self.engine.draining,
+            worker_failovers=self.members.failovers,
+            placements=self.placer.placements,
         )

@@ -9,7 +9,7 @@ from expertd.router.pool import Call
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Chunk
 from expertd.router.sequence import Request, Sequence
-from expertd_kernels import BLOCK_TOKENS, Array
+from expertd_kernels import BLOCK_TOKENS, Array, Owners
 
 
 class _NoExperts:
@@ -21,7 +21,7 @@ class _NoExperts:
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
         shape = self._layers[layer].experts
         ids[:] = -1
-        _, slots = self._kernels.split(x, ids, np.zeros(shape.experts, np.int32), 1)
+        _, slots = self._kernels.split(x, ids, Owners(np.zeros(shape.experts, np.int32)), 1)
         return Call(self._kernels, [], slots, weights, shape.out_width)
 
     def confirm(self) -> None:

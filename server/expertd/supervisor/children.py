@@ -1,5 +1,6 @@
 """Child processes that cannot outlive the supervisor."""
 
+import contextlib
 import logging
 import math
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from expertd.process import SUPERVISOR_VARIABLE
 
@@ -18,14 +20,19 @@ _STEADY_SECONDS = 10.0
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+    named = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+    return [
+        name if value is True else f"{name}={value}" for name, value in named.items() if value is not None
+    ]
 
 
 class Child:
     """One `expertd` command. Start it from the main thread: the kernel kills it when that thread ends."""
 
-    def __init__(self, name: str, arguments: Sequence[str], fds: Sequence[int] = ()) -> None:
-        self.name, self._arguments, self._fds = name, arguments, fds
+    def __init__(
+        self, name: str, arguments: Sequence[str], token: str | None, fds: Sequence[int] = ()
+    ) -> None:
+        self.name, self._arguments, self._token, self._fds = name, arguments, token, fds
         self._backoff, self._restart_at = 0.0, math.inf
         self.start()
 
@@ -33,6 +40,8 @@ class Child:
         # The supervisor has read EXPERTD_* itself, and passes each child what is meant for it.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("EXPERTD_")}
         environment[SUPERVISOR_VARIABLE] = str(os.getpid())
+        if self._token:
+            environment["EXPERTD_CLUSTER_TOKEN"] = self._token  # any user can read a command line
         self._started = time.monotonic()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "expertd", *self._arguments],
@@ -41,6 +50,18 @@ class Child:
             pass_fds=self._fds,
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops them in order
         )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2].startswith("T")
+        return False
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def ending(self) -> str | None:
         """How it ended, if it has."""

@@ -1,6 +1,8 @@
 """The supervisor's course: start, wait until ready, watch, stop."""
 
 import contextlib
+import secrets
+import shlex
 import signal
 import sys
 import time
@@ -12,15 +14,13 @@ from typing import NoReturn
 import httpx
 
 import expertd_client
-from expertd.addresses import Address, bind
-from expertd.errors import ExpertdError
+from expertd.addresses import Address, bind, outward_host
 from expertd.models import hub
 from expertd.process import DRAIN_SECONDS, Terminated
 from expertd.supervisor.children import Child, flags, stop
 from expertd.supervisor.progress import loading
-from expertd.topology import HostState
-
-_POLL_SECONDS = 0.25
+from expertd.supervisor.watch import POLL_SECONDS, require_alive, watch
+from expertd.topology import HostState, has_local_worker, seat_name
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class ServeOptions:
     model: str
     http: Address
     listen: Address
+    invite: bool  # whether to say how a worker joins
+    token: str | None
     host: HostState
     common: Mapping[str, object]  # options for every child
     front: Mapping[str, object]
@@ -45,47 +47,53 @@ def main(options: ServeOptions) -> None:
         reserved = stack.enter_context(bind(options.listen, listen=False))
         http = Address(options.http.host, listener.getsockname()[1])
         listen = Address(options.listen.host, reserved.getsockname()[1])
+        token = options.token or (None if listen.is_loopback() else secrets.token_hex(16))
+        layout = options.host.layout
 
         def command(name: str, own: Mapping[str, object]) -> list[str]:
             return [name, *flags({**options.common, **own})]
 
         settings = {"fd": listener.fileno(), "router": listen.dialable(), **options.front}
-        front = Child("the front end", command("api", settings), [listener.fileno()])
+        front = Child("the front end", command("api", settings), token, [listener.fileno()])
         listener.close()  # so that the port closes when the front end stops taking requests
         workers: list[Child] = []
-        stack.callback(stop, workers)
+        stack.callback(stop, workers, signal.SIGINT)
         stack.callback(stop, [front])
         folder = hub.locate(options.model)
         began = time.monotonic()
         settings = {
             "listen": listen,
             "host_state": options.host,
-            "device": options.host.layout.router,
-            "workers": len(options.host.layout.workers),
+            "device": layout.router,
+            "workers": len(layout.workers),
             "model_path": folder,
             **options.router,
         }
-        router = Child("the router", [*command("router", settings), "--", options.model])
-        stack.callback(stop, [router])  # before the workers, whose loss it would report
-        workers += [
-            Child(
-                "a worker",
-                command(
-                    "worker", {"join": listen.dialable(), "device": device, "seat": seat, **options.worker}
-                ),
-            )
-            for seat, device in enumerate(options.host.layout.workers)
-        ]
+        router = Child("the router", [*command("router", settings), "--", options.model], token)
+        stack.callback(stop, [router], signal.SIGINT)  # before the workers, whose loss it would report
+        first = has_local_worker(layout.router, len(layout.workers))
+        for seat, device in enumerate(layout.workers):
+            settings = {
+                "join": listen.dialable(),
+                "device": device,
+                "seat": seat,
+                "name": seat_name(first + seat),
+            }
+            workers.append(Child("a worker", command("worker", {**settings, **options.worker}), token))
 
         url = f"http://{http.dialable()}"
-        cluster = _wait_until_ready(url, [front, router, *workers])
+        direct = httpx.HTTPTransport()  # a proxy named in the environment is not for this address
+        client = stack.enter_context(expertd_client.Client(url, timeout=4.0, transport=direct))
+        cluster = _wait_until_ready(client, [front, router, *workers])
         print(
             f"expertd is ready at {url} ({options.model}, {_pool(cluster)}, {time.monotonic() - began:.0f} s)"
         )
+        if options.invite:
+            print(f"Add a worker with: {_join_command(listen, token, options)}")
         sys.stdout.flush()
         stack.callback(stop, [front], signal.SIGINT)  # first, so that open streams hear why they end
         try:
-            _watch(front, [router, *workers])
+            watch(client, front, router, workers)
         except Terminated:
             front.send(signal.SIGTERM)
             front.reap(time.monotonic() + DRAIN_SECONDS + 2)
@@ -95,33 +103,25 @@ def _hang_up(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _wait_until_ready(url: str, children: Sequence[Child]) -> expertd_client.Cluster:
-    direct = httpx.HTTPTransport()  # a proxy named in the environment is not for this address
-    with expertd_client.Client(url, timeout=1.0, transport=direct) as client, loading() as show:
+def _wait_until_ready(client: expertd_client.Client, children: Sequence[Child]) -> expertd_client.Cluster:
+    with loading() as show:
         while True:
-            _require_alive(children)
+            require_alive(children)
             cluster = None
             with contextlib.suppress(expertd_client.ExpertdError):
                 cluster = client.cluster()
             if cluster and cluster.ready:
                 return cluster
             show(cluster)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
 
-def _watch(front: Child, replaceable: Sequence[Child]) -> NoReturn:
-    """The front end holds the clients' connections, so nothing could take its place."""
-    while True:
-        time.sleep(_POLL_SECONDS)
-        _require_alive([front])
-        for child in replaceable:
-            child.revive()
-
-
-def _require_alive(children: Sequence[Child]) -> None:
-    for child in children:
-        if ending := child.ending():
-            raise ExpertdError(f"{ending}, so the server stops")
+def _join_command(listen: Address, token: str | None, options: ServeOptions) -> str:
+    """A token that the user chose is not shown, since this may go to a log."""
+    address = Address(outward_host(listen), listen.port)
+    tls = {name: value for name, value in options.common.items() if name.startswith("cluster_")}
+    secret = f"EXPERTD_CLUSTER_TOKEN={'$EXPERTD_CLUSTER_TOKEN' if options.token else token} " if token else ""
+    return secret + shlex.join(["expertd", "worker", "--join", str(address), *flags(tls)])
 
 
 def _pool(cluster: expertd_client.Cluster) -> str:

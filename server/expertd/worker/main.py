@@ -1,16 +1,19 @@
-"""`expertd worker`: learns the model from a router, and stays a member of it."""
+"""`expertd worker`: learns the model from a router, and stays a member of each until it has drained."""
 
+import contextlib
 import logging
 import os
+import secrets
 import socket
+import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import grpc
+from queue import Empty, SimpleQueue
 
 from expertd import rpc, wire
-from expertd.addresses import Address, own_host_towards
+from expertd.addresses import Address, bind, own_host_towards
 from expertd.backends import Backend, free_memory
 from expertd.errors import ExpertdError
 from expertd.memory import Limits, Role, Wishes, plan
@@ -18,17 +21,26 @@ from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
 from expertd.models.experts import ExpertLayer, slot_bytes
 from expertd.models.needs import Needs
+from expertd.process import DRAIN_SECONDS, Terminated
+from expertd.trust import Trust
+from expertd.worker.membership import learn_model, stay_member
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
-from expertd_protos import model_pb2, router_pb2, router_pb2_grpc, worker_pb2_grpc
+from expertd_protos import model_pb2, router_pb2, worker_pb2_grpc
 
 log = logging.getLogger("expertd.worker")
-_RETRY_SECONDS = 0.25
+_SERVICE = "expertd.v1.Worker"
+_POLL_SECONDS = 0.5
+_GOODBYE_SECONDS = 0.2  # for routers to hear why it stops
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    join: Address
+    routers: Sequence[Address]
+    name: str | None
+    bind: Address | None
+    advertise: Address | None  # port 0 stands for the one that it listens on
+    trust: Trust
     model_path: Path | None
     backend: Backend
     seat: int | None  # among a supervisor's workers
@@ -37,51 +49,83 @@ class WorkerOptions:
 
 
 def main(options: WorkerOptions) -> None:
-    router = router_pb2_grpc.RouterStub(rpc.channel(options.join))
     kernels, site = options.backend.load(), options.backend.site()
-    model, layers = _learn_model(router, options.join)
+    server = rpc.Server(own, _SERVICE, options.trust) if (own := options.bind or options.advertise) else None
+    first, model, layers = learn_model(options.routers, options.trust)
+    server = server or rpc.Server(Address(_own_host(first, options.routers), 0), _SERVICE, options.trust)
     checkpoint = Checkpoint(_find_folder(model, options.model_path))
     identity = wire.identity(checkpoint)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
-        raise ExpertdError(f"cannot join {options.join}: {difference}")
+        raise ExpertdError(f"cannot join {first}: {difference}")
     experts = wire.decode_layers(layers.layers)
     worker = Worker.start(checkpoint, experts, kernels, _limits(options, model, experts))
 
-    fatal: list[ExpertdError] = []
-    server = rpc.Server(Address(own_host_towards(options.join), 0), "expertd.v1.Worker")
-    worker_pb2_grpc.add_WorkerServicer_to_server(
-        WorkerService(worker, server.address.host, fatal.append), server.grpc
-    )
+    fatal: SimpleQueue[Exception] = SimpleQueue()
+    service = WorkerService(worker, None if server.address.is_wildcard else server.address.host, fatal.put)
+    worker_pb2_grpc.add_WorkerServicer_to_server(service, server.grpc)
     server.grpc.start()
-    server.set_serving(True)
-    request = router_pb2.JoinRequest(
-        address=str(server.address),
-        identity=identity,
-        pid=os.getpid(),
-        host=socket.gethostname(),
-        device=worker.kernels.device,
-        locality=site.locality,
-        gpu=site.gpu,
-    )
-    try:
-        while not fatal:
-            _be_member(router, options.join, request)
-        raise fatal[0]
-    finally:
-        server.stop()
+    host = socket.gethostname()
+    name = options.name or f"{host}-{secrets.token_hex(3)}"
 
+    def be_member(router: Address) -> None:
+        def request() -> router_pb2.JoinRequest:
+            return router_pb2.JoinRequest(
+                address=str(_advertised(server.address, options.advertise, router)),
+                identity=identity,
+                pid=os.getpid(),
+                host=host,
+                device=kernels.device,
+                locality=site.locality,
+                gpu=site.gpu,
+                name=name,
+            )
 
-def _learn_model(
-    router: router_pb2_grpc.RouterStub, address: Address
-) -> tuple[model_pb2.Model, router_pb2.ExpertLayers]:
-    waiting = rpc.Waiting(log, address)
-    while True:
         try:
-            model = router.GetModel(router_pb2.GetModelRequest())
-            return model, router.GetExperts(router_pb2.GetExpertsRequest())
-        except grpc.RpcError as error:
-            waiting.note(error)
-            time.sleep(_RETRY_SECONDS)
+            stay_member(router, options.trust, request, service.leaving)
+        except Exception as error:
+            fatal.put(error)
+
+    for router in options.routers:
+        threading.Thread(target=be_member, args=(router,), name="membership", daemon=True).start()
+    try:
+        _serve(server, service, worker, fatal)
+    except Terminated:
+        _drain(server, service)
+    finally:
+        server.stop(_GOODBYE_SECONDS)
+
+
+def _serve(server: rpc.Server, service: WorkerService, worker: Worker, fatal: SimpleQueue[Exception]) -> None:
+    while True:
+        server.set_serving(bool(service.routers.oldest) and worker.is_warm)
+        with contextlib.suppress(Empty):
+            raise fatal.get(timeout=_POLL_SECONDS)
+
+
+def _drain(server: rpc.Server, service: WorkerService) -> None:
+    """Each router ends its link once other workers are warm with this one's experts."""
+    log.info("draining")
+    server.set_serving(False)
+    service.leaving.set()
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while service.routers.oldest and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _own_host(first: Address, routers: Sequence[Address]) -> str:
+    """An address that every router can reach, so one off loopback if any router is."""
+    hosts = [own_host_towards(first)]
+    for router in routers:
+        with contextlib.suppress(OSError):
+            hosts.append(own_host_towards(router))
+    return min(hosts, key=lambda host: Address(host, 0).is_loopback())
+
+
+def _advertised(listening: Address, advertise: Address | None, router: Address) -> Address:
+    bind(Address(listening.host, 0), listen=False).close()  # raises if this host has lost that address
+    if advertise:
+        return Address(advertise.host, advertise.port or listening.port)
+    return Address(own_host_towards(router), listening.port) if listening.is_wildcard else listening
 
 
 def _limits(options: WorkerOptions, model: model_pb2.Model, layers: list[ExpertLayer]) -> Limits:
@@ -105,23 +149,3 @@ def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:
     raise ExpertdError(
         f"the router's folder {model.folder} is missing; restore it, or give `expertd worker` --model-path"
     )
-
-
-def _be_member(router: router_pb2_grpc.RouterStub, address: Address, request: router_pb2.JoinRequest) -> None:
-    """Returns when the membership ends."""
-    member = False
-    try:
-        for membership in router.Join(request, wait_for_ready=True):
-            member = True
-            log.info(
-                "joined %s as %s, over %s; listening on %s",
-                address,
-                membership.id,
-                membership.link,
-                request.address,
-            )
-    except grpc.RpcError as error:
-        if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
-            raise ExpertdError(f"cannot join {address}: {rpc.reason(error)}") from error
-        log.info("%s %s: %s", "left" if member else "could not join", address, rpc.reason(error))
-    time.sleep(_RETRY_SECONDS)

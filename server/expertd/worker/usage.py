@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
+from expertd.stats import LOAD_SECONDS
 from expertd_kernels import Host
-
-_MEMORY_SECONDS = 30.0
 
 
 class Usage:
@@ -21,7 +20,7 @@ class Usage:
     def update(self, totals: Host, now: float) -> None:
         if now > self._updated:
             fresh, seconds = totals - self._totals, now - self._updated
-            self.load = self.load + (fresh / seconds - self.load) * -math.expm1(-seconds / _MEMORY_SECONDS)
+            self.load = self.load + (fresh / seconds - self.load) * -math.expm1(-seconds / LOAD_SECONDS)
             self.last_used[fresh > 0] = now
             self._totals, self._updated = totals, now
 

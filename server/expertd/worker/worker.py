@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Self
 
@@ -16,6 +17,7 @@ from expertd.models.experts import ExpertId, ExpertLayer, slot_bytes
 from expertd.stats import ExpertStats, WorkerStats
 from expertd.worker.cache import ExpertCache
 from expertd.worker.call import Call
+from expertd.worker.measure import calls_on, sample_of, time_call
 from expertd.worker.mover import HostMover, TableMover
 from expertd.worker.policy import Policy
 from expertd.worker.usage import Usage
@@ -23,6 +25,7 @@ from expertd_kernels import Array, Host, Kernels, Share
 
 _TENDING_SECONDS = 1.0
 _LOADED_AT_ONCE = 8  # between two calls
+_MEASURING_SECONDS, _MEASURED_BYTES = 0.1, 128 << 20
 
 
 class Worker:
@@ -46,6 +49,9 @@ class Worker:
         self._busy = threading.Lock()  # the cache takes one caller at a time
         self._rows, self._usage = [[0] * grid[1] for _ in layers], Usage(grid, time.monotonic())
         self._tallied = False
+        self._placing = threading.Lock()
+        self._placed: tuple[int, frozenset[ExpertId]] = 0, frozenset()  # with its version
+        self._idled: set[ExpertId] = set()
 
     @classmethod
     def start(
@@ -61,6 +67,10 @@ class Worker:
 
         threading.Thread(target=tend_for_ever, name="tending", daemon=True).start()
         return worker
+
+    @property
+    def is_warm(self) -> bool:
+        return self._placed[0] > 0
 
     def compute(self, layer: int, share: Share, out: Host | None = None) -> Array:
         with self._busy:
@@ -78,22 +88,19 @@ class Worker:
 
     def load(self, experts: Sequence[ExpertId]) -> None:
         """Holds as many of these as fit, and no others. Calls go on meanwhile."""
-        if unknown := set(experts) - set(self._keys):
+        placed = frozenset(experts)
+        if unknown := placed - set(self._keys):
             raise ValueError("there is no expert {1} in layer {0}".format(*min(unknown)))
-        order = list(experts)
-        if len(order) > self._cache.capacity:
-            order.sort(key=lambda key: key[1])  # some of every layer
-        with self._busy:
-            self._cache.offload(self._cache.slots.keys() - set(order))
-        pinning = self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity])
-        done = False
-        while not done:
-            with self._busy:
-                done = len(list(islice(pinning, _LOADED_AT_ONCE))) < _LOADED_AT_ONCE
-        for first in range(0, len(order), _LOADED_AT_ONCE):
-            with self._busy:
-                self._usage.last_used[:] = time.monotonic()
-                self._cache.fill(order[first : first + _LOADED_AT_ONCE])
+        with self._placing:
+            self._idled &= placed
+            self._hold(list(experts))
+            version, before = self._placed
+            self._placed = version + (placed != before or not version), placed
+
+    def measure(self) -> float:
+        """The seconds that a resident expert takes. It changes no count, and calls go on meanwhile."""
+        with self._placing, ThreadPoolExecutor(1) as thread:  # the CPU kernels pin their caller
+            return thread.submit(self._measure).result()
 
     def tend(self, now: float) -> None:
         """Notes which experts have been used, and offloads those that have been idle for too long."""
@@ -106,7 +113,9 @@ class Worker:
                     slots = self._cache.slots
                     unused = {slot for key, slot in slots.items() if idle[key]}
                     emptied = self.mover.worth_emptying(unused, set(slots.values()) - unused)
-                    self._cache.offload([key for key, slot in slots.items() if slot in emptied])
+                    offloaded = [key for key, slot in slots.items() if slot in emptied]
+                    self._idled.update(offloaded)
+                    self._cache.offload(offloaded)
 
     def stats(self) -> WorkerStats:
         """Takes no lock, since it is the heartbeat."""
@@ -124,6 +133,7 @@ class Worker:
             loaded_bytes=mover.bytes_loaded,
             cold_bytes=cold.bytes_computed if cold else 0,
             stalled_seconds=cache.stalled_seconds + (cold.stalled_seconds if cold else 0),
+            placement=self._placed[0],
         )
 
     def experts(self) -> ExpertStats:
@@ -131,7 +141,55 @@ class Worker:
         slots, pinned = self._cache.slots, self.mover.pinned
         tiers = [fast if key in slots else "pinned" if key in pinned else "disk" for key in self._keys]
         rows, load = self._totals()[1].tolist(), self._usage.load.tolist()
-        return ExpertStats(tiers, [rows[n][e] for n, e in self._keys], [load[n][e] for n, e in self._keys])
+        version, placed = self._placed
+        return ExpertStats(
+            tiers,
+            [rows[n][e] for n, e in self._keys],
+            [load[n][e] for n, e in self._keys],
+            [key in placed for key in self._keys],
+            version,
+        )
+
+    def _hold(self, order: list[ExpertId]) -> None:
+        if len(order) > self._cache.capacity:
+            order.sort(key=lambda key: key[1])  # some of every layer
+        with self._busy:
+            self._cache.offload(self._cache.slots.keys() - set(order))
+        pinning = self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity])
+        done = False
+        while not done:
+            with self._busy:
+                done = len(list(islice(pinning, _LOADED_AT_ONCE))) < _LOADED_AT_ONCE
+        missing = [key for key in order if key not in self._cache.slots and key not in self._idled]
+        touched = tuple(np.array(missing).T)
+        for first in range(0, len(missing), _LOADED_AT_ONCE):
+            with self._busy:
+                self._usage.last_used[touched] = time.monotonic()
+                self._cache.fill(missing[first : first + _LOADED_AT_ONCE])
+
+    def _measure(self) -> float:
+        cache, count = self._cache, max(_MEASURED_BYTES // self._slot_bytes, 1)
+        with self._busy:
+            borrowed = [] if cache.slots else sample_of(self._keys, count)
+            cache.fill(borrowed)
+            self.mover.bytes_loaded -= self.mover.resident_bytes * bool(borrowed)
+            calls = calls_on(sample_of(cache.slots, count))
+        seconds, experts, deadline = 0.0, 0, time.monotonic() + _MEASURING_SECONDS
+        while not experts or time.monotonic() < deadline:
+            layer, wanted = next(calls)
+            with self._busy:
+                if not cache.slots.keys() >= {(layer, expert) for expert in wanted}:  # evicted meanwhile
+                    cache.fill([] if cache.slots else self._keys[:1])
+                    calls = calls_on(sample_of(cache.slots, count))
+                    continue
+                seconds += time_call(self.kernels, self.mover.tables[layer], wanted)
+            experts += len(wanted)
+            time.sleep(0)  # so that a waiting call gets the lock
+        with self._busy:
+            evictions = cache.evictions
+            cache.offload(borrowed)
+            cache.evictions = evictions
+        return seconds / experts
 
     def _totals(self) -> tuple[int, Host]:
         """The hits that only the device has counted, and every expert's rows."""

@@ -259,8 +259,9 @@ struct Processor {
 
 // Deals the pairs out to workers. Each worker's rows follow the last one's in `rows`, and its
 // [2, count] pairs in `pairs`. Returns each worker's number of rows and of pairs.
-std::vector<std::pair<int64_t, int64_t>> split(Rows x, IdRows ids, Ids owners, uint16_t workers, OutRows rows,
-                                               Array<int32_t, 1> pairs, Array<int32_t, 2> slots) {
+std::vector<std::pair<int64_t, int64_t>> split(Rows x, IdRows ids, Ids owners, std::optional<IdRows> chosen,
+                                               uint16_t workers, OutRows rows, Array<int32_t, 1> pairs,
+                                               Array<int32_t, 2> slots) {
   const int64_t tokens = dim(x, 0), width = dim(x, 1), top_k = dim(ids, 1);
   require_shape(ids, "ids", tokens, top_k);
   require_shape(slots, "slots", tokens, top_k);
@@ -268,10 +269,14 @@ std::vector<std::pair<int64_t, int64_t>> split(Rows x, IdRows ids, Ids owners, u
   require(dim(pairs, 0) == 2 * tokens * top_k, "pairs must hold two values for each id");
   const auto owner = in_range(owners, "worker", 0, workers);
   const auto expert = in_range(ids, "expert", -1, owner.size());
+  if (chosen) require_shape(*chosen, "chosen", tokens, top_k);
+  auto worker_of = chosen ? in_range(*chosen, "worker", 0, workers) : std::vector<int32_t>(expert.size());
   nb::gil_scoped_release release;
 
-  std::vector<int32_t> worker_of;
-  for (int32_t e : expert) worker_of.push_back(e < 0 ? -1 : owner[e]);
+  for (size_t pair = 0; pair < expert.size(); ++pair) {
+    if (expert[pair] < 0) worker_of[pair] = -1;
+    else if (!chosen) worker_of[pair] = owner[expert[pair]];
+  }
   const Buckets by_worker(worker_of, workers);
   std::fill_n(slots.data(), slots.size(), -1);
   std::vector<std::pair<int64_t, int64_t>> sizes;
@@ -332,8 +337,8 @@ NB_MODULE(_native, m) {
       .def("attend", &Processor::attend, exact("qkv"), exact("cos"), exact("sin"), exact("starts"), exact("lengths"),
            exact("blocks"), exact("cache"), "head_dim"_a, "window"_a, "scale"_a, exact("out"))
       .def("combine", &Processor::combine, exact("parts"), exact("slots"), exact("weights"), exact("out"));
-  m.def("split", &split, exact("x"), exact("ids"), exact("owners"), "workers"_a, exact("rows"), exact("pairs"),
-        exact("slots"));
+  m.def("split", &split, exact("x"), exact("ids"), exact("owners"), exact("chosen").none(), "workers"_a,
+        exact("rows"), exact("pairs"), exact("slots"));
   m.def("builds", [] {
     std::vector<std::string> names;
     for (const auto& build : runnable_builds()) names.push_back(build.first);

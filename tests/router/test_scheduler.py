@@ -1,22 +1,11 @@
-"""The router's pure decisions."""
+"""The scheduler and its blocks, with no model."""
 
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from expertd.router.blocks import Blocks
-from expertd.router.placement import place, placed_on, without
 from expertd.router.scheduler import Scheduler
 from expertd.router.sequence import Request, Sequence
-
-
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(1, 9))
-def test_shares_differ_by_at_most_one(experts, workers):
-    owners = place(experts, workers)
-    for layer in [*owners, np.concatenate(owners)]:
-        assert np.ptp(np.bincount(layer, minlength=workers)) <= 1
-    placed = sorted(key for worker in range(workers) for key in placed_on(owners, worker))
-    assert placed == [(layer, expert) for layer, count in enumerate(experts) for expert in range(count)]
 
 
 @given(
@@ -58,13 +47,3 @@ def test_idle_blocks_beyond_the_limit_are_reused_before_fresh_memory():
         touched.update(taken)
     assert len(touched) == 6
     assert blocks.cached([bytes([94])]) and not blocks.cached([bytes([93])])
-
-
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(2, 9), st.data())
-def test_losing_a_worker_moves_only_its_experts(experts, workers, data):
-    owners, lost = place(experts, workers), data.draw(st.integers(0, workers - 1))
-    after = without(owners, lost, workers)
-    shares = [set(placed_on(after, index)) for index in range(workers - 1)]
-    before = [set(placed_on(owners, index)) for index in range(workers) if index != lost]
-    assert all(own <= share for own, share in zip(before, shares, strict=True))
-    assert sum(map(len, shares)) == sum(experts)

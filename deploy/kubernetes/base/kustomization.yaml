@@ -1,0 +1,20 @@
+# kubectl create secret generic expertd --from-literal=EXPERTD_CLUSTER_TOKEN=$(openssl rand -hex 16)
+# kubectl apply -k deploy/kubernetes/base
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [api.yaml, router.yaml, worker.yaml, budgets.yaml, network.yaml]
+patches:
+  - path: pod.yaml
+    target: {kind: Deployment|StatefulSet}
+images:
+  - name: expertd
+    newName: expertd # where you have pushed it
+    newTag: cpu
+configMapGenerator:
+  - name: expertd
+    literals:
+      - EXPERTD_MODEL=ibm-granite/granite-3.1-1b-a400m-instruct
+      - EXPERTD_LOG_FORMAT=json
+      # Both list every replica of the router.
+      - EXPERTD_ROUTER=expertd-router-0.expertd-router:7000,expertd-router-1.expertd-router:7000
+      - EXPERTD_JOIN=expertd-router-0.expertd-router:7000,expertd-router-1.expertd-router:7000

@@ -1,0 +1,19 @@
+# Each router and each worker gets one card.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../base]
+images:
+  - name: expertd
+    newTag: gpu
+patches:
+  - target: {name: expertd-(router|worker), kind: Deployment|StatefulSet}
+    patch: |-
+      - op: replace
+        path: /spec/template/spec/containers/0/resources/limits
+        value: {nvidia.com/gpu: 1, memory: 64Gi}
+  # A rollout must not wait for a spare card.
+  - target: {name: expertd-worker, kind: Deployment}
+    patch: |-
+      - op: replace
+        path: /spec/strategy/rollingUpdate
+        value: {maxSurge: 0, maxUnavailable: 1}

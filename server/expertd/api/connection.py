@@ -1,0 +1,125 @@
+"""The front end's connection to one router. One gRPC call carries every generation."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Generic, NoReturn, Protocol, TypeVar
+
+import grpc
+
+from expertd import rpc
+from expertd.addresses import Address
+from expertd.errors import Unavailable
+from expertd.trust import Trust
+from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
+
+T = TypeVar("T")
+log = logging.getLogger("expertd.api")
+_RETRY_SECONDS, _POLL_SECONDS, _ANSWER_SECONDS = 0.2, 1.0, 3.0
+_FROZEN_SECONDS = 5.0  # without an answer to a poll
+
+
+class Owner(Protocol[T]):
+    async def welcome(
+        self, model: model_pb2.Model, tokenizer: Callable[[], Awaitable[router_pb2.TokenizerFiles]]
+    ) -> None:
+        """Raises Unavailable if that router cannot be used."""
+
+    def on_output(self, entry: T, output: router_pb2.Output) -> None: ...
+
+    def on_state(self) -> None: ...
+
+    def on_end(self, entries: list[T], *, crashed: bool) -> None: ...
+
+
+class Connection(Generic[T]):
+    """T is the owner's record of a generation."""
+
+    def __init__(self, address: Address, trust: Trust, owner: Owner[T]) -> None:
+        self.address, self._trust, self._owner = address, trust, owner
+        self.state: router_pb2.Cluster | None = None  # None while not connected
+        self.open: dict[int, T] = {}
+        self._foreign = 0  # generations of other front ends
+        self._commands: asyncio.Queue[router_pb2.Command] = asyncio.Queue()
+        self._ids = itertools.count(1)
+
+    @property
+    def load(self) -> int:
+        return self._foreign + len(self.open)
+
+    def start(self, entry: T, generation: router_pb2.Generation) -> int:
+        id = next(self._ids)
+        self.open[id] = entry
+        self._commands.put_nowait(router_pb2.Command(id=id, start=generation))
+        return id
+
+    def cancel(self, id: int) -> None:
+        if self.open.pop(id, None):
+            self._commands.put_nowait(router_pb2.Command(id=id, cancel=router_pb2.Cancel()))
+
+    async def cluster(self, *, refresh: bool) -> router_pb2.Cluster:
+        return await self._stub.GetCluster(
+            router_pb2.GetClusterRequest(refresh=refresh), timeout=_ANSWER_SECONDS
+        )
+
+    async def census(self) -> router_pb2.Census:
+        return await self._stub.GetCensus(router_pb2.GetCensusRequest(), timeout=_ANSWER_SECONDS)
+
+    async def stay_connected(self) -> NoReturn:
+        """Each attempt has a new channel, so that the router's name is resolved afresh."""
+        waiting = rpc.Waiting(log, self.address)
+        while True:
+            async with rpc.async_channel(self.address, self._trust) as channel:
+                self._stub = self._trust.sign(router_pb2_grpc.RouterStub(channel))
+                try:
+                    await self._converse()
+                    self._end(crashed=False)
+                except (grpc.aio.AioRpcError, Unavailable) as error:
+                    if self.state is not None:
+                        log.warning("lost the router at %s: %s", self.address, rpc.reason(error))
+                    self._end(crashed=True)
+                    waiting.note(error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _converse(self) -> None:
+        """Returns when the router stops in good order."""
+        model = await self._stub.GetModel(router_pb2.GetModelRequest(), timeout=_FROZEN_SECONDS)
+        await self._owner.welcome(model, lambda: self._stub.GetTokenizer(router_pb2.GetTokenizerRequest()))
+        self._commands = asyncio.Queue()
+        await self._poll()
+        log.info("serving %s from the router at %s", model.name, self.address)
+        receiving = asyncio.create_task(self._receive())
+        try:
+            while not (await asyncio.wait([receiving], timeout=_POLL_SECONDS))[0]:
+                try:
+                    await self._poll()
+                except grpc.aio.AioRpcError as error:
+                    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                        raise  # any other failure ends the stream too, which may yet have outputs
+            receiving.result()
+        finally:
+            receiving.cancel()
+
+    async def _poll(self) -> None:
+        self.state = await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=_FROZEN_SECONDS)
+        self._foreign = max(self.state.router.running + self.state.router.waiting - len(self.open), 0)
+        self._owner.on_state()
+
+    async def _receive(self) -> None:
+        commands = self._commands
+
+        async def outgoing() -> AsyncIterator[router_pb2.Command]:
+            while True:
+                yield await commands.get()
+
+        async for step in self._stub.Generate(outgoing()):
+            for output in step.outputs:
+                if entry := (self.open.pop(output.id, None) if output.finish else self.open.get(output.id)):
+                    self._owner.on_output(entry, output)
+
+    def _end(self, *, crashed: bool) -> None:
+        if self.state is not None:
+            entries = list(self.open.values())
+            self.state, self.open = None, {}
+            self._owner.on_end(entries, crashed=crashed)

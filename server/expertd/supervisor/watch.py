@@ -1,0 +1,57 @@
+"""Keeps a running server's processes alive."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NoReturn
+
+import expertd_client
+from expertd.errors import ExpertdError
+from expertd.supervisor.children import Child
+
+log = logging.getLogger("expertd.serve")
+POLL_SECONDS = 0.25
+# Silence is counted in looks and not in seconds, since the whole host may have been suspended.
+_POLLS_A_LOOK, _MOST_SILENT_LOOKS = 8, 5
+
+
+def require_alive(children: Sequence[Child]) -> None:
+    for child in children:
+        if ending := child.ending():
+            raise ExpertdError(f"{ending}, so the server stops")
+
+
+def watch(client: expertd_client.Client, front: Child, router: Child, workers: Sequence[Child]) -> NoReturn:
+    """The front end holds the clients' connections, so nothing could take its place."""
+    replaceable = [router, *workers]
+    silence = Counter({child.pid: 0 for child in replaceable})  # of those that have once answered
+    while True:
+        for _ in range(_POLLS_A_LOOK):
+            time.sleep(POLL_SECONDS)
+            require_alive([front])
+            for child in replaceable:
+                child.revive()
+        heard, expected = _look(client, router, workers)
+        for child in expected:
+            if child.pid in heard:
+                silence[child.pid] = 0
+            elif child.pid in silence or child.is_stopped():
+                silence[child.pid] += 1
+            if silence[child.pid] == _MOST_SILENT_LOOKS:
+                log.warning("%s (pid %d) has stopped answering, so it is killed", child.name, child.pid)
+                child.kill()
+        silence = Counter({child.pid: silence[child.pid] for child in replaceable if child.pid in silence})
+
+
+def _look(
+    client: expertd_client.Client, router: Child, workers: Sequence[Child]
+) -> tuple[set[int], list[Child]]:
+    """The pids that answer, and the children that should. Nothing is known of those behind a silent one."""
+    try:
+        cluster = client.cluster()
+    except expertd_client.Unavailable:
+        return set(), [router]
+    except expertd_client.ExpertdError:
+        return set(), []
+    return {one.pid for one in cluster.routers} | {one.pid for one in cluster.workers}, [router, *workers]

@@ -1,0 +1,35 @@
+"""Times a worker's kernels on experts that are resident."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from expertd.models.experts import ExpertId
+from expertd.stats import MEASURED_EXPERTS, MEASURED_ROWS
+from expertd_kernels import ExpertTable, Kernels, Share
+
+
+def sample_of(keys: Iterable[ExpertId], count: int) -> list[ExpertId]:
+    """Up to `count`, with no more from a layer than one call takes."""
+    layers = itertools.groupby(sorted(keys), lambda key: key[0])
+    calls = (itertools.islice(group, MEASURED_EXPERTS) for _, group in layers)
+    return list(itertools.islice(itertools.chain.from_iterable(calls), count))
+
+
+def calls_on(keys: Sequence[ExpertId]) -> Iterator[tuple[int, list[int]]]:
+    """A layer and its experts, in turn and for ever, so that a processor's cache does not flatter."""
+    layers = defaultdict(list)
+    for layer, expert in keys:
+        layers[layer].append(expert)
+    return itertools.cycle(layers.items())
+
+
+def time_call(kernels: Kernels, table: ExpertTable, experts: list[int]) -> float:
+    x = kernels.zeros(MEASURED_ROWS, table.shape.width)
+    pairs = np.array([list(range(MEASURED_ROWS)) * len(experts), np.repeat(experts, MEASURED_ROWS)], np.int32)
+    began = time.perf_counter()
+    kernels.download(kernels.experts(Share(x, pairs), table)[:1])
+    return time.perf_counter() - began

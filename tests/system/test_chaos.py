@@ -1,0 +1,16 @@
+"""A short run of `benchmarks/chaos.py`."""
+
+import pytest
+
+from tests.support.chaos import Chaos, traffic
+
+
+@pytest.mark.parametrize(("link", "more"), [("shm", "kill_all"), ("gloo", "kill_router")])
+def test_faults_fail_no_request_and_change_no_bit(tiny, link, more):
+    with Chaos(tiny, link, seed=link) as chaos:
+        with traffic(chaos.server.ready().sdk) as answered:
+            for fault in chaos.rng.sample(["kill", "freeze", "join", "drain", more], 5):
+                before = len(answered)
+                chaos.strike(fault)
+                assert fault in ("kill_all", "kill_router") or len(answered) > before
+        assert chaos.server.router().kv_blocks_used == 0
