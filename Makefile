@@ -17,7 +17,7 @@ install: .venv/installed
 # The tests of deploy/ skip without these.
 deploy-tools:
 	test -d .tools || micromamba create --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
-	  --channel conda-forge docker-compose kubernetes-client prometheus iproute2
+	  --channel conda-forge docker-compose kubernetes-client prometheus
 
 serve: install
 	exec $(BIN)/expertd serve $(MODEL) $(ARGS)

@@ -40,11 +40,9 @@ def run(model: Path, link: str, seed: int, count: int) -> bool:
                 chaos.strike(fault)
                 faults[fault] += 1
             for name, pid in watched.items():
-                (mib, descriptors), (mib_after, descriptors_after) = before[name], footprint(chaos, pid)
-                print(
-                    f"{link}, {name}: {mib:.0f} to {mib_after:.0f} MiB, {descriptors} to {descriptors_after} fds"
-                )
-                flat &= mib_after <= mib + MOST_MIB and descriptors_after <= descriptors + MOST_DESCRIPTORS
+                (mib, fds), (mib_after, fds_after) = before[name], footprint(chaos, pid)
+                print(f"{link}, {name}: {mib:.0f} to {mib_after:.0f} MiB, {fds} to {fds_after} fds")
+                flat &= mib_after <= mib + MOST_MIB and fds_after <= fds + MOST_DESCRIPTORS
     print(f"{link}: {len(answered)} answers, none failed or changed; {faults.total()} faults: {dict(faults)}")
     return flat
 

@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import load
 from servers import MODEL, expertd, processor, running
@@ -14,26 +15,35 @@ from servers import MODEL, expertd, processor, running
 from expertd_client import Choice, Client, ExpertdError
 
 STREAMS, TOKENS, STRIKE_AT = 4, 40, 10
+
+
+class Fault(NamedTuple):
+    victims: str
+    signal: int
+    wake_after: float = 0
+
+
 FAULTS = {
     "None": None,
-    "SIGKILL of a worker": ("workers", signal.SIGKILL),
-    "SIGSTOP of a worker": ("workers", signal.SIGSTOP),
-    "SIGKILL of the router": ("routers", signal.SIGKILL),
+    "SIGKILL of a worker": Fault("workers", signal.SIGKILL),
+    "SIGTERM of a worker": Fault("workers", signal.SIGTERM),
+    "SIGSTOP of a worker": Fault("workers", signal.SIGSTOP),
+    "SIGSTOP of a worker, and SIGCONT after 6 s": Fault("workers", signal.SIGSTOP, 6),
+    "SIGKILL of the router": Fault("routers", signal.SIGKILL),
 }
 
 
-def wait_until_whole(client: Client) -> float:
+def wait_until_whole(client: Client, gone: int | None) -> float:
     while True:
         with contextlib.suppress(ExpertdError):
-            if [w.state == "ready" and w.resident_experts == w.experts for w in client.cluster().workers] == [
-                True
-            ] * 2:
+            workers = [w for w in client.cluster().workers if w.state == "ready" and w.pid != gone]
+            if [w.resident_experts == w.experts for w in workers] == [True, True]:
                 return time.perf_counter()
         time.sleep(0.25)
 
 
-def trial(client: Client, fault: tuple[str, int] | None) -> tuple[list[list[Choice]], float, float]:
-    """The answers, the longest pause, and the seconds until the pool is whole: from SIGCONT, if frozen."""
+def trial(client: Client, fault: Fault | None) -> tuple[list[list[Choice]], float, float]:
+    """The answers, the longest pause, and the seconds from the last signal until the pool is whole."""
     arrivals: list[list[float]] = [[] for _ in range(STREAMS)]
 
     def stream(number: int) -> list[Choice]:
@@ -48,16 +58,16 @@ def trial(client: Client, fault: tuple[str, int] | None) -> tuple[list[list[Choi
     with ThreadPoolExecutor(STREAMS) as threads:
         answers, recovery = threads.map(stream, range(STREAMS)), 0.0
         if fault:
-            pid = getattr(client.cluster(), fault[0])[0].pid
+            pid = getattr(client.cluster(), fault.victims)[0].pid
             while len(arrivals[0]) < STRIKE_AT:
                 time.sleep(0.01)
-            os.kill(pid, fault[1])
-            if fault[1] == signal.SIGSTOP:
-                time.sleep(6)
+            os.kill(pid, fault.signal)
+            if fault.wake_after:
+                time.sleep(fault.wake_after)
                 os.kill(pid, signal.SIGCONT)
             struck = time.perf_counter()
             time.sleep(0.2)
-            recovery = wait_until_whole(client) - struck
+            recovery = wait_until_whole(client, None if fault.wake_after else pid) - struck
         choices = list(answers)
     return choices, max(b - a for times in arrivals for a, b in itertools.pairwise(times)), recovery
 

@@ -1,6 +1,7 @@
 """Each link between a router's pool and a worker's service, over real sockets."""
 
 import contextlib
+import copy
 import itertools
 import threading
 import time
@@ -15,15 +16,16 @@ from expertd.errors import Unavailable
 from expertd.links import groups, meeting
 from expertd.links.base import Header, LinkError
 from expertd.router.member import Member
-from expertd.router.pool import Pool
 from expertd.router.remote import RemoteControl
+from expertd.router.shares import shares
+from expertd.router.speeds import compare
 from expertd.trust import Trust
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
 from expertd_kernels import Share
 from expertd_protos import worker_pb2_grpc
 from tests.support.engines import Parts, placed
-from tests.support.kernels import floats
+from tests.support.kernels import cpu_kernels, floats
 from tests.support.waiting import wait_for
 
 X = floats(np.random.default_rng(0), 9000, 60)
@@ -58,7 +60,7 @@ def connect(request, parts):
 
 
 def pool_of(parts, *present):
-    return Pool(parts.kernels, parts.pool.shapes, placed(parts.layers, present))
+    return placed(parts.kernels, parts.layers, present)[0]
 
 
 def call(pool, ids):
@@ -137,3 +139,18 @@ def test_a_bad_header_is_refused(parts, change):
     assert before.read_next(header.pack(), parts.pool.shapes) == header
     with pytest.raises(LinkError):
         before.read_next(header._replace(**change).pack(), parts.pool.shapes)
+
+
+def test_measuring_finds_a_slow_worker_and_changes_no_count(parts, connect, monkeypatch):
+    slow = Worker(parts.checkpoint, parts.layers, cpu_kernels())
+    experts = slow.kernels.experts
+    monkeypatch.setattr(slow, "kernels", copy.copy(slow.kernels))
+    monkeypatch.setattr(slow.kernels, "experts", lambda *arguments: time.sleep(0.05) or experts(*arguments))
+    members = [connect(), connect(slow)]
+    before = [member.control.stats() for member in members]
+
+    def shares_at(pace):
+        return shares(pace, [16, 16], 16, 0)
+
+    assert shares_at(compare(members, parts.pool, shares_at, afresh=False)).tolist() == [16, 0]
+    assert [member.control.stats() for member in members] == before

@@ -13,7 +13,6 @@ from expertd.errors import Unavailable
 from expertd.links import groups, meeting
 from expertd.links.mailbox import Mailbox
 from expertd.router.member import Member
-from expertd.router.pool import Pool
 from tests.support.engines import Parts, placed
 from tests.support.kernels import floats, triton_kernels
 
@@ -66,8 +65,10 @@ def test_rows_take_the_second_group_and_an_abort_fails_the_step(tiny, monkeypatc
     for thread in threads:
         thread.start()
     link = meeting.connect("nccl", ours, parts.pool, "127.0.0.1")
-    members = placed(parts.layers, [Member("far", 0, "", "cuda:1", link, parts.workers[0], ours)])
-    pool, rng = Pool(parts.kernels, parts.pool.shapes, members), np.random.default_rng(0)
+    pool, _ = placed(
+        parts.kernels, parts.layers, [Member("far", 0, "", "cuda:1", link, parts.workers[0], ours)]
+    )
+    rng = np.random.default_rng(0)
     call = [
         torch.tensor(values)
         for values in (floats(rng, 2, 60), np.int32([[0, 5], [7, -1]]), floats(rng, 2, 2))

@@ -23,16 +23,17 @@ from tests.support.kernels import cpu_kernels
 from tests.support.waiting import wait_for
 
 
-def placed(layers, present):
-    """Members that have got their experts."""
+def placed(kernels, layers, present):
+    """A pool whose members have got their experts, and those members."""
     members = Members([layer.shape.experts for layer in layers], len(present))
-    placer = Placer(members)
+    pool = Pool(kernels, [layer.shape for layer in layers], members)
+    placer = Placer(members, pool)
     for member in present:
         member.speed = Speed()  # so that none is measured
         member.refresh()
         members.add(member)
     wait_for(lambda: placer.placements)
-    return members
+    return pool, members
 
 
 class Parts:
@@ -46,8 +47,7 @@ class Parts:
         local = [
             Member(f"w{n}", 0, "", "cpu", LocalLink(w), w, Mailbox()) for n, w in enumerate(self.workers)
         ]
-        self.members = placed(self.layers, local)
-        self.pool = Pool(self.kernels, [layer.shape for layer in self.layers], self.members)
+        self.pool, self.members = placed(self.kernels, self.layers, local)
 
     def logits(self, tokens):
         blocks = -(-len(tokens) // BLOCK_TOKENS)

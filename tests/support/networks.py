@@ -19,7 +19,7 @@ def require_namespaces():
     if missing := [tool for tool in ("ip", "tc", "unshare", "nsenter") if not shutil.which(tool)]:
         pytest.skip(f"it needs {', '.join(missing)} (iproute2 and util-linux)")
     trial = subprocess.run(
-        ["unshare", "-nmu", "ip", "link", "add", "b", "type", "bridge"], capture_output=True
+        ["unshare", "-nmu", "ip", "link", "add", "br0", "type", "bridge"], capture_output=True
     )
     if trial.returncode:
         pytest.skip(f"it needs the rights for namespaces: {trial.stderr.decode().strip()}")
@@ -56,9 +56,9 @@ class Network(contextlib.ExitStack):
         self._hosts_file.touch()
         self.switch = Host(self)
         for command in [
-            "link add bridge type bridge",
-            "addr add 10.9.0.1/24 dev bridge",
-            "link set bridge up",
+            "link add br0 type bridge",
+            "addr add 10.9.0.1/24 dev br0",
+            "link set br0 up",
         ]:
             self.switch.run(f"ip {command}")
 
@@ -68,7 +68,7 @@ class Network(contextlib.ExitStack):
         host = Host(self)
         host.address, host.port = f"10.9.0.{self._count}", f"port{self._count}"
         self.switch.run(f"ip link add name {host.port} type veth peer name eth0 netns {host.pid}")
-        self.switch.run(f"ip link set {host.port} master bridge up")
+        self.switch.run(f"ip link set {host.port} master br0 up")
         host.run(f"ip addr add {host.address}/24 dev eth0")
         host.run("ip link set eth0 up")
         host.run(f"hostname {name}")

@@ -67,7 +67,7 @@ class Command:
 
     def __exit__(self, kind, *_):
         if kind:
-            print(self.output)
+            print(self.output[-4000:])
         if self.process.poll() is None:
             self.process.terminate()
             try:

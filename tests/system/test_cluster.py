@@ -1,4 +1,4 @@
-"""Two routers and a front end on one pool, over TLS and with a token. The tests run in order on one cluster."""
+"""Two routers and a front end on one pool, over TLS and with a token. The tests run in order."""
 
 import contextlib
 import json
@@ -155,26 +155,21 @@ def test_nothing_but_health_is_open_without_the_token_or_without_tls(cluster, tm
 
 
 def test_both_routers_serve_and_the_older_alone_places_replicas(cluster):
-    def placements():
-        return [router.placements for router in cluster.sdk.cluster().routers]
-
     def agreed():
         first, second = map(cluster.placement_at, cluster.addresses)
         return first == second and sum(map(len, first)) == 20
 
-    before = placements()
     with traffic(cluster.sdk):
         wait_for(agreed)
         wait_for(lambda: all(router.steps > 100 for router in cluster.sdk.cluster().routers))
     state = cluster.sdk.cluster()
     assert [worker.rebalancer for worker in state.workers] == [state.routers[0].id] * 2
-    assert placements()[0] > before[0] and placements()[1] == before[1]
+    assert (
+        state.routers[0].placements > 1 >= state.routers[1].placements
+    )  # it may have been the first to start
 
 
 def test_streams_go_on_when_a_router_freezes_is_replaced_or_drains(cluster):
-    def loaded():
-        return sum(worker.loaded_bytes for worker in cluster.sdk.cluster().workers)
-
     older, younger = cluster.sdk.cluster().routers
     with traffic(cluster.sdk) as answered:
         wait_for(lambda: cluster.sdk.cluster().routers[0].running)

@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import os
 import signal
 import socket
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -49,9 +47,6 @@ class _Server(uvicorn.Server):
 
 
 def main(listener: socket.socket, options: ApiOptions) -> None:
-    # transformers would import torch, which takes seconds and 200 MiB, and say so when it cannot.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     options.trust.channel_credentials()  # so that a bad file shows at once
     log.info("listening on http://%s", Address(*listener.getsockname()[:2]))
     uvloop.run(_serve(listener, options))

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from expertd.errors import ExpertdError
+from expertd.imports import torch_hidden
 from expertd.models.hub import TOKENIZER_FILES
 
 # Byte-level vocabularies write a printable byte as itself, and the others as code points from 256 up.
@@ -86,7 +87,8 @@ class Tokenizer:
 
 
 def import_transformers() -> Any:
-    from transformers import AutoTokenizer
+    with torch_hidden():
+        from transformers import AutoTokenizer
 
     return AutoTokenizer
 

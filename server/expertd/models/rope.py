@@ -23,18 +23,23 @@ class Rope(NamedTuple):
         )
 
 
-def rope_of(config: Any, head_dim: int) -> Rope:
-    import torch
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+def may_be_scaled(content: dict[str, Any]) -> bool:
+    """From a raw config.json. transformers computes scaled frequencies with torch."""
+    return any(repr(kind) in repr(content) for kind in _SCALED_TYPES)
 
+
+def rope_of(config: Any, head_dim: int) -> Rope:
     kind = config.rope_parameters.get("rope_type", "default")
     if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        return Rope((1 / config.rope_parameters["rope_theta"] ** exponents).numpy(), 1.0)
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        periods = config.rope_parameters["rope_theta"] ** exponents.astype(np.float64)
+        return Rope(1 / periods.astype(np.float32), 1.0)
     if kind not in _SCALED_TYPES:
         raise ExpertdError(
             f"cannot serve RoPE type {kind}; the types are default, {', '.join(_SCALED_TYPES)}"
         )
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     config.head_dim = head_dim  # some configs leave it None, which the functions do not expect
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
     return Rope(frequencies.numpy(), scale)

@@ -1,13 +1,15 @@
 """A model's sizes and constants, read from its configuration alone."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from expertd.errors import ExpertdError
+from expertd.imports import torch_hidden
 from expertd.models.checkpoint import read_json
 from expertd.models.families import Family, Scales, family_of
-from expertd.models.rope import Rope, rope_of
+from expertd.models.rope import Rope, may_be_scaled, rope_of
 from expertd_kernels import Activation, ExpertShape, Format, KVShape
 
 _ACTIVATIONS = {activation.value: activation for activation in Activation} | {
@@ -98,9 +100,9 @@ def read_spec(folder: Path) -> ModelSpec:
 
 def _read_config(folder: Path) -> Any:
     """transformers supplies each family's defaults, and reads the spellings of its older versions."""
-    from transformers import AutoConfig
-
     content = read_json(folder / "config.json")
+    with contextlib.nullcontext() if may_be_scaled(content) else torch_hidden():
+        from transformers import AutoConfig
     try:
         return AutoConfig.for_model(**content)
     except Exception as error:  # its validators raise several unrelated types

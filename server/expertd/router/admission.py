@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -15,7 +14,6 @@ from expertd.models.checkpoint import Checkpoint
 from expertd.router.member import Member
 from expertd.router.members import Members
 from expertd.router.remote import RemoteControl
-from expertd.router.speeds import probe
 from expertd.topology import Site, choose_link
 from expertd.trust import Trust
 from expertd_protos import router_pb2
@@ -55,8 +53,6 @@ class Admission:
                 where = request.pid, request.host, request.device
                 member = Member(name, *where, link, control, mailbox, site.processor)
                 member.refresh()
-                threading.Thread(target=self._watch, args=(member,), name="heartbeat", daemon=True).start()
-                member.link_speed = probe(link, self.side)
                 self.members.add(member)
                 if kind != "nccl" and (site.gpu or self.site.gpu):
                     log.warning(
@@ -71,11 +67,15 @@ class Admission:
             finally:
                 mailbox.close("its membership ended")
 
-    def _watch(self, member: Member) -> None:
+    def watch(self, member: Member) -> None:
+        """Returns when the worker has left or is lost."""
         while not member.mailbox.wait_closed(_HEARTBEAT_SECONDS):
             self.members.refresh(member)
-            # The last worker has nobody to hand over to, so it stays while there are requests.
-            if member.stats.draining and not member.in_call:
-                alone = all(other.stats.draining for other in self.members.present())
-                if not self.members.is_serving(member) or (alone and self.is_idle()):
-                    member.mailbox.close("it has drained")
+            if self._has_drained(member) and member.in_use.acquire(blocking=False):
+                member.mailbox.close("it has drained")
+                member.in_use.release()
+
+    def _has_drained(self, member: Member) -> bool:
+        """The last worker has nobody to hand over to, so it stays while there are requests."""
+        alone = all(other.stats.draining for other in self.members.present())
+        return member.stats.draining and (not self.members.is_serving(member) or (alone and self.is_idle()))

@@ -84,8 +84,8 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
 
     members = Members([layer.shape.experts for layer in layers], required, options.failover_wait)
     members.listeners.append(lambda: server.set_serving(not members.trouble()))
-    placer = Placer(members, PlacerSettings(id, needs.expert, options.replicas))
     pool = Pool(kernels, [layer.shape for layer in layers], members)
+    placer = Placer(members, pool, PlacerSettings(id, needs.expert, options.replicas))
     scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, MOST_RUNNING)
     engine = Engine(scheduler, Runner(decoder, pool, kv.blocks))
     if local:

@@ -7,12 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from expertd.links.base import Computer, Link
+from expertd.links.base import Computer, Link, LinkError
 from expertd.links.mailbox import Mailbox
 from expertd.models.experts import ExpertId
 from expertd.router.shares import Speed
 from expertd.stats import ExpertStats, WorkerStats
 from expertd_kernels import Host
+
+# A worker that ends a link says why over gRPC, a moment later.
+_REASON_SECONDS = 0.2
 
 
 class Control(Protocol):
@@ -39,13 +42,14 @@ class Member:
     control: Control
     mailbox: Mailbox  # closing it aborts the link and ends the membership
     processor: str = ""  # equal for workers that share their cores
-    link_speed: Speed = field(default_factory=lambda: Speed(0.0, 0.0))
     speed: Speed | None = None  # as placement takes it, once it has been compared with others
     stats: WorkerStats = field(default_factory=WorkerStats)
     placed: Host | None = None  # bool [N], by its own account; None until it is warm
     placement: int = 0  # the version of `placed`
     experts: int = 0  # how many it is sent rows for, or is loading
-    in_call: bool = False
+    in_use: "threading.RLock" = field(
+        default_factory=threading.RLock
+    )  # its link, until the reply has been read
     round_trips: int = 0
     round_trip_seconds: float = 0.0
     dismissed: threading.Event = field(default_factory=threading.Event)  # no plan has it any more
@@ -68,3 +72,10 @@ class Member:
                 self.stats.draining,
                 self.stats.rebalancer,
             )
+
+    def lose(self, error: LinkError) -> None:
+        """Its link has failed. Returns when no plan has it."""
+        self.mailbox.wait_closed(_REASON_SECONDS)
+        self.mailbox.close(str(error))
+        self.link.abort()
+        self.dismissed.wait()  # another thread may have closed it, and not yet changed the plan

@@ -15,6 +15,7 @@ from typing import NoReturn
 import numpy as np
 
 from expertd.errors import Superseded, Unavailable
+from expertd.links.base import Side
 from expertd.router import speeds
 from expertd.router.member import Member
 from expertd.router.members import Members
@@ -39,9 +40,9 @@ class PlacerSettings:
 
 
 class Placer:
-    def __init__(self, members: Members, settings: PlacerSettings | None = None) -> None:
+    def __init__(self, members: Members, side: Side, settings: PlacerSettings | None = None) -> None:
         self.placements = 0
-        self._members, self._settings = members, settings or PlacerSettings()
+        self._members, self._side, self._settings = members, side, settings or PlacerSettings()
         self._keys = [
             (layer, expert) for layer, count in enumerate(members.layers) for expert in range(count)
         ]
@@ -105,7 +106,7 @@ class Placer:
         def shares_at(pace: Sequence[Speed]) -> Host:
             return shares(pace, capacities.tolist(), total, self._settings.expert_bytes)
 
-        counts = shares_at(speeds.compare(workers, shares_at, afresh=not changed))
+        counts = shares_at(speeds.compare(workers, self._side, shares_at, afresh=not changed))
         replicas = self._settings.replicas
         if replicas is None:
             replicas = _REPLICAS * (len({member.processor for member in workers}) > 1)

@@ -10,8 +10,6 @@ from expertd.router.member import Member
 from expertd.router.members import Members
 from expertd_kernels import Array, ExpertShape, Kernels
 
-# A worker that ends a link says why over gRPC, a moment later.
-_REASON_SECONDS = 0.2
 _MOST_RESENDS = 8  # rows that end every link they take must not go round for ever
 
 
@@ -25,22 +23,28 @@ class Call:
     began: float = 0.0
 
     def result(self) -> Array:
+        try:
+            return self.kernels.combine(self._collect(), self.slots, self.weights, self.out_width)
+        finally:
+            for member in self.posted:
+                member.in_use.release()
+
+    def _collect(self) -> list[Array]:
         parts = []
         failure: Exception | None = None
         for member in self.posted:  # all of them, or a sound link would be left with an unread reply
             try:
                 parts.append(member.link.collect())
             except LinkError as error:
-                _lose(member, error)
+                member.lose(error)
                 failure = _loss(member)
             except Exception as error:
                 failure = error
-            member.in_call = False
             member.round_trips += 1
             member.round_trip_seconds += time.perf_counter() - self.began
         if failure:
             raise failure
-        return self.kernels.combine(parts, self.slots, self.weights, self.out_width)
+        return parts
 
 
 class Resending:
@@ -87,22 +91,15 @@ class Pool:
         for member, share in zip(members, shares, strict=True):
             if len(share.x):
                 posted.append(member)
-                member.in_call = True
+                member.in_use.acquire()
                 if member.link.deferred:
                     self._unconfirmed[member] = weights
                 try:
                     member.link.post(layer, share)
                 except LinkError as error:
-                    _lose(member, error)  # which aborts the link, so `result` reports it
+                    member.lose(error)  # which aborts the link, so `result` reports it
         return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width, began)
 
 
 def _loss(member: Member) -> WorkerLost:
     return WorkerLost(f"{member.id} was lost ({member.mailbox.reason})")
-
-
-def _lose(member: Member, error: LinkError) -> None:
-    member.mailbox.wait_closed(_REASON_SECONDS)
-    member.mailbox.close(str(error))
-    member.link.abort()
-    member.dismissed.wait()  # another thread may have closed it, and not yet changed the plan

@@ -88,7 +88,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
                 if not context.add_callback(lambda: member.mailbox.close("its connection closed")):
                     return
                 yield router_pb2.Membership(id=member.id, link=member.link.kind)
-                member.mailbox.wait_closed()
+                self.admission.watch(member)
         except (Unavailable, LinkError, OSError) as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, f"no link to {request.address}: {error}")
         except ExpertdError as error:

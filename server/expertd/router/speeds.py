@@ -7,33 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from expertd.links.base import Link, Side
+from expertd.errors import Unavailable
+from expertd.links.base import LinkError, Side
 from expertd.router.member import Member
 from expertd.router.shares import Speed
 from expertd.stats import MEASURED_ROWS
 from expertd_kernels import Host, Share
 
-_PROBE_SECONDS, _LEAST_PROBES, _MOST_PROBES, _PROBED_ROWS = 0.3, 3, 40, 64
+_PROBE_SECONDS, _LEAST_PROBES, _MOST_PROBES, _PROBED_ROWS = 0.1, 2, 40, 64
 _ROUNDS = 3
 _CLOSE = 0.05  # the part of the experts that may be on another worker
-
-
-def probe(link: Link, side: Side) -> Speed:
-    """Times calls that need no expert. The link must be out of use. Noise only adds, so the best counts."""
-
-    def best(rows: int) -> float:
-        x = side.kernels.zeros(rows, side.shapes[0].width)
-        share = Share(x, np.array([range(rows), [-1] * rows], np.int32))
-        times: list[float] = []
-        while len(times) < _LEAST_PROBES or (len(times) < _MOST_PROBES and sum(times) < _PROBE_SECONDS):
-            began = time.perf_counter()
-            link.post(0, share)
-            side.kernels.download(link.collect()[:1])
-            times.append(time.perf_counter() - began)
-        return min(times)
-
-    call = best(1)
-    return Speed(call, max(best(_PROBED_ROWS) - call, 0) * MEASURED_ROWS / _PROBED_ROWS)
 
 
 def are_close(counts: Host, others: Host) -> bool:
@@ -41,7 +24,7 @@ def are_close(counts: Host, others: Host) -> bool:
 
 
 def compare(
-    workers: Sequence[Member], shares_at: Callable[[Sequence[Speed]], Host], *, afresh: bool
+    workers: Sequence[Member], side: Side, shares_at: Callable[[Sequence[Speed]], Host], *, afresh: bool
 ) -> list[Speed]:
     """Gives each worker its `speed`. A newcomer is taken to be as fast as the fastest.
 
@@ -51,12 +34,12 @@ def compare(
     fastest = min(known, key=lambda speed: speed.typical, default=Speed())
     believed = [member.speed or fastest for member in workers]
     if len(workers) > 1 and (afresh or len(known) < len(workers)):
-        best = np.full(len(workers), np.inf)
+        best = np.full((len(workers), 3), np.inf)  # noise only adds
         for _ in range(_ROUNDS):
-            best = np.minimum(best, _measure(workers))
+            best = np.minimum(best, _measure_all(workers, side))
             measured = [
-                Speed(member.link_speed.call, member.link_speed.expert + seconds)
-                for member, seconds in zip(workers, best.tolist(), strict=True)
+                Speed(one, max(many - one, 0) * MEASURED_ROWS / _PROBED_ROWS + expert)
+                for one, many, expert in best.tolist()
             ]
             if are_close(shares_at(measured), shares_at(believed)):
                 break
@@ -67,12 +50,41 @@ def compare(
     return believed
 
 
-def _measure(workers: Sequence[Member]) -> list[float]:
-    """All at once, but for those that share a processor."""
+def _measure_all(workers: Sequence[Member], side: Side) -> list[tuple[float, float, float]]:
+    """The seconds of each one's link, for a row and for many, and of an expert. One a processor at a time."""
+
+    def measure(group: list[Member]) -> dict[Member, tuple[float, float, float]]:
+        return {
+            one: (_probe(one, side, 1), _probe(one, side, _PROBED_ROWS), one.control.measure())
+            for one in group
+        }
+
     groups = defaultdict(list)
     for member in workers:
         groups[member.processor].append(member)
     with ThreadPoolExecutor(len(groups)) as threads:
-        parts = threads.map(lambda group: {one: one.control.measure() for one in group}, groups.values())
-        seconds = {member: taken for part in parts for member, taken in part.items()}
+        seconds = {
+            member: taken for part in threads.map(measure, groups.values()) for member, taken in part.items()
+        }
     return [seconds[member] for member in workers]
+
+
+def _probe(member: Member, side: Side, rows: int) -> float:
+    """The best time of a call that needs no expert. Real calls go between."""
+    if member.link.kind == "local":
+        return 0.0
+    share = Share(
+        side.kernels.zeros(rows, side.shapes[0].width), np.array([range(rows), [-1] * rows], np.int32)
+    )
+    times: list[float] = []
+    try:
+        while len(times) < _LEAST_PROBES or (len(times) < _MOST_PROBES and sum(times) < _PROBE_SECONDS):
+            with member.in_use:
+                began = time.perf_counter()
+                member.link.post(0, share)
+                side.kernels.download(member.link.collect()[:1])
+                times.append(time.perf_counter() - began)
+    except LinkError as error:
+        member.lose(error)
+        raise Unavailable(str(error)) from error
+    return min(times)
