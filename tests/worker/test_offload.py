@@ -126,3 +126,13 @@ def test_a_change_just_before_a_kernel_reads_is_caught(tiny, unlimited, tmp_path
     )
     with pytest.raises(ExpertdError, match="changed"):
         parts.workers[0].compute(1, EVERY_EXPERT)
+
+
+def test_what_a_late_call_loads_after_a_move_is_dropped_again(tiny):
+    parts = Parts(tiny)
+    (worker,) = parts.workers
+    worker.load([(0, 1)])
+    worker.compute(0, Share(np.zeros((1, 60), np.float32), np.int32([[0], [2]])))
+    assert worker.stats().resident_experts == 2
+    worker.tend(time.monotonic() + 2)
+    assert worker.stats().resident_experts == 1

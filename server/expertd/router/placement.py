@@ -21,17 +21,23 @@ def spans(layers: Sequence[int]) -> list[slice]:
 
 
 def place(
-    layers: Sequence[int], shares: Host, held: Host, load: Host | None = None, spare: Host | None = None
+    layers: Sequence[int],
+    shares: Host,
+    held: Host,
+    load: Host | None = None,
+    spare: Host | None = None,
+    *,
+    swap: bool = True,
 ) -> Host:
     """Gives each worker its share of every layer, and leaves experts where they are `held` if it can.
 
-    With a `load`, it also evens that out, and fills each worker's `spare` slots with replicas.
+    With a `load`, it may `swap` experts to even that out, and fills `spare` slots with replicas.
     """
     placed = np.zeros_like(held)
     heat = np.ones(held.shape[1]) if load is None else load + 1e-9 * (load.mean() or 1)
     for span, seats in zip(spans(layers), _seats(layers, shares, held), strict=True):
         owners = _deal(seats, held[:, span], heat[span])
-        if load is not None:
+        if swap and load is not None:
             _even_out(owners, shares, heat[span])
         placed[owners, np.arange(span.start, span.stop)] = True
     if load is not None and spare is not None:

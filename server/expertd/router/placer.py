@@ -28,7 +28,7 @@ from expertd_kernels import Host
 log = logging.getLogger("expertd.router")
 
 _REPLICAS = 0.25  # by default, unless all workers share one processor, where a replica would gain nothing
-_ENOUGH_ROWS = 16  # lately, for the average expert. Fewer say little of which are hot.
+_ENOUGH_ROWS = 64  # lately, for the average expert. Fewer say little of which are hot.
 _WORTH_MOVING = 0.95  # of the imbalance, after a rebalancing
 
 
@@ -111,7 +111,7 @@ class Placer:
         if replicas is None:
             replicas = _REPLICAS * (len({member.processor for member in workers}) > 1)
         spare = np.clip(capacities - np.ceil(counts), 0, counts * replicas).astype(int)
-        target = place(layers, counts, held, load, spare)
+        target = place(layers, counts, held, load, spare, swap=not changed)
         if not changed and load is not None:
             reshared = target.sum() > held.sum() or not speeds.are_close(target.sum(1), held.sum(1))
             before, after = (imbalance(layers, placed, counts, load) for placed in (held, target))

@@ -1,7 +1,6 @@
-"""Times a worker's kernels on experts that are resident."""
+"""The calls by which a worker times its kernels."""
 
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -27,9 +26,8 @@ def calls_on(keys: Sequence[ExpertId]) -> Iterator[tuple[int, list[int]]]:
     return itertools.cycle(layers.items())
 
 
-def time_call(kernels: Kernels, table: ExpertTable, experts: list[int]) -> float:
+def run_call(kernels: Kernels, table: ExpertTable, experts: list[int]) -> None:
+    """Returns when the device has finished."""
     x = kernels.zeros(MEASURED_ROWS, table.shape.width)
     pairs = np.array([list(range(MEASURED_ROWS)) * len(experts), np.repeat(experts, MEASURED_ROWS)], np.int32)
-    began = time.perf_counter()
     kernels.download(kernels.experts(Share(x, pairs), table)[:1])
-    return time.perf_counter() - began

@@ -1,6 +1,7 @@
 """What a worker does, whether it has its own process or shares the router's."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ from expertd.models.experts import ExpertId, ExpertLayer, slot_bytes
 from expertd.stats import ExpertStats, WorkerStats
 from expertd.worker.cache import ExpertCache
 from expertd.worker.call import Call
-from expertd.worker.measure import calls_on, sample_of, time_call
+from expertd.worker.measure import calls_on, run_call, sample_of
 from expertd.worker.mover import HostMover, TableMover
 from expertd.worker.policy import Policy
 from expertd.worker.usage import Usage
 from expertd_kernels import Array, Host, Kernels, Share
 
 _TENDING_SECONDS = 1.0
+_STRAGGLER_SECONDS = 1.5  # until every router has heard of a new placement
 _LOADED_AT_ONCE = 8  # between two calls
 _MEASURING_SECONDS, _MEASURED_BYTES = 0.1, 128 << 20
 
@@ -51,6 +53,7 @@ class Worker:
         self._tallied = False
         self._placing = threading.Lock()
         self._placed: tuple[int, frozenset[ExpertId]] = 0, frozenset()  # with its version
+        self._tidy_at = math.inf
         self._idled: set[ExpertId] = set()
 
     @classmethod
@@ -96,6 +99,7 @@ class Worker:
             self._hold(list(experts))
             version, before = self._placed
             self._placed = version + (placed != before or not version), placed
+            self._tidy_at = time.monotonic() + _STRAGGLER_SECONDS
 
     def measure(self) -> float:
         """The seconds that a resident expert takes. It changes no count, and calls go on meanwhile."""
@@ -105,6 +109,11 @@ class Worker:
     def tend(self, now: float) -> None:
         """Notes which experts have been used, and offloads those that have been idle for too long."""
         self._usage.update(self._totals()[1], now)
+        if now >= self._tidy_at and self._placing.acquire(blocking=False):
+            with self._busy:  # calls under the last placement may have loaded its experts again
+                self._tidy_at = math.inf
+                self._cache.offload(self._cache.slots.keys() - self._placed[1])
+            self._placing.release()
         if self._limits.idle_offload:
             idle = self._usage.last_used <= now - self._limits.idle_offload
             if any(idle[key] for key in list(self._cache.slots)):
@@ -174,17 +183,20 @@ class Worker:
             cache.fill(borrowed)
             self.mover.bytes_loaded -= self.mover.resident_bytes * bool(borrowed)
             calls = calls_on(sample_of(cache.slots, count))
-        seconds, experts, deadline = 0.0, 0, time.monotonic() + _MEASURING_SECONDS
-        while not experts or time.monotonic() < deadline:
-            layer, wanted = next(calls)
+        # All but the waits for the lock counts, since a throttled process is stopped at any point.
+        experts, waited, began = 0, 0.0, time.perf_counter()
+        while not experts or time.perf_counter() < began + _MEASURING_SECONDS:
+            (layer, wanted), asked = next(calls), time.perf_counter()
             with self._busy:
-                if not cache.slots.keys() >= {(layer, expert) for expert in wanted}:  # evicted meanwhile
+                waited += time.perf_counter() - asked
+                if cache.slots.keys() >= {(layer, expert) for expert in wanted}:
+                    run_call(self.kernels, self.mover.tables[layer], wanted)
+                    experts += len(wanted)
+                else:  # evicted meanwhile
                     cache.fill([] if cache.slots else self._keys[:1])
                     calls = calls_on(sample_of(cache.slots, count))
-                    continue
-                seconds += time_call(self.kernels, self.mover.tables[layer], wanted)
-            experts += len(wanted)
             time.sleep(0)  # so that a waiting call gets the lock
+        seconds = time.perf_counter() - began - waited
         with self._busy:
             evictions = cache.evictions
             cache.offload(borrowed)
