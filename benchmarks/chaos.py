@@ -11,7 +11,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.support import models
-from tests.support.chaos import Chaos, traffic
+from tests.support.chaos import CLIENTS, Chaos, traffic
 from tests.support.waiting import wait_for
 
 FAULTS = ["kill", "kill", "freeze", "join", "drain"]
@@ -38,6 +38,8 @@ def run(model: Path, link: str, seed: int, count: int) -> bool:
                     before = {name: footprint(chaos, pid) for name, pid in watched.items()}
                 fault = chaos.rng.choice(kinds)
                 chaos.strike(fault)
+                enough = len(answered) + 4 * CLIENTS  # or one request might meet three router crashes
+                wait_for(lambda: len(answered) >= enough)  # noqa: B023
                 faults[fault] += 1
             for name, pid in watched.items():
                 (mib, fds), (mib_after, fds_after) = before[name], footprint(chaos, pid)

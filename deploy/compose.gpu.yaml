@@ -1,4 +1,4 @@
-# docker compose -f deploy/compose.yaml -f deploy/compose.gpu.yaml up --build --scale worker=3
+# WORKERS=3 docker compose -f deploy/compose.yaml -f deploy/compose.gpu.yaml up --build
 #
 # Compose cannot give each replica its own card. So every process sees them all, and takes the fastest
 # that is free by a lock in the claims volume. The router needs one too: scale to one less than the cards.
@@ -7,6 +7,7 @@ x-gpu: &gpu
     target: gpu
   environment:
     EXPERTD_CLAIM_GPU: /claims
+    EXPERTD_WORKERS: ${WORKERS:-2} # the router waits for them, and plans its own share of the experts by it
     NCCL_DEBUG: ${NCCL_DEBUG:-WARN} # INFO shows the transport that NCCL has chosen
   volumes:
     - claims:/claims

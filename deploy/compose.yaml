@@ -58,7 +58,7 @@ services:
       <<: *environment
       EXPERTD_EXPERT_MEMORY: ${EXPERTD_EXPERT_MEMORY:-}
     deploy:
-      replicas: 2
+      replicas: ${WORKERS:-2}
     healthcheck:
       <<: *health
       test: [CMD, expertd, probe, "127.0.0.1:7001"]

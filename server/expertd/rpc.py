@@ -3,6 +3,7 @@
 import logging
 import time
 import urllib.parse
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +19,11 @@ from expertd.trust import CERTIFIED_NAME, Trust
 LIVE = "live"
 _LARGEST_MESSAGE = 1 << 30
 _REMINDER_SECONDS, _PROBE_SECONDS = 30, 5
+_REFUSALS = {
+    grpc.StatusCode.UNIMPLEMENTED: "{} is not an expertd router",
+    grpc.StatusCode.UNAUTHENTICATED: "the router at {} refuses: {}",
+    grpc.StatusCode.FAILED_PRECONDITION: "cannot join {}: {}",
+}
 _COMMON = [
     ("grpc.max_send_message_length", _LARGEST_MESSAGE),
     ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
@@ -65,21 +71,32 @@ def reason(error: BaseException) -> str:
 
 
 class Waiting:
-    """Says now and then why a router cannot be reached. At first that is normal, since it may be loading."""
+    """Says now and then why a router cannot be used. At first that is normal, since it may be loading."""
 
-    def __init__(self, log: logging.Logger, address: Address) -> None:
-        self._log, self._address, self._next = log, address, 0.0
+    def __init__(self, log: logging.Logger, routers: Sequence[Address]) -> None:
+        self._log, self._next = log, dict.fromkeys(routers, 0.0)
+        self._refusing: set[Address] = set()
 
-    def note(self, error: Exception) -> None:
-        """Raises where waiting would not help."""
+    def reached(self, router: Address) -> None:
+        self._next[router] = 0.0
+        self._refusing.discard(router)
+
+    def note(self, router: Address, error: Exception) -> None:
+        """Raises once every router refuses, since waiting would not help. One alone stops nothing."""
         code = error.code() if isinstance(error, grpc.RpcError) else None
-        if code is grpc.StatusCode.UNIMPLEMENTED:
-            raise ExpertdError(f"{self._address} is not an expertd router") from error
-        if code is grpc.StatusCode.UNAUTHENTICATED:
-            raise ExpertdError(f"the router at {self._address} refuses: {reason(error)}") from error
-        if time.monotonic() >= self._next:
-            self._log.info("waiting for the router at %s: %s", self._address, reason(error))
-            self._next = time.monotonic() + _REMINDER_SECONDS
+        if code not in _REFUSALS:
+            self._refusing.discard(router)
+            level, problem = logging.INFO, f"waiting for the router at {router}: {reason(error)}"
+        else:
+            if router not in self._refusing:
+                self._next[router] = 0.0
+            self._refusing.add(router)
+            level, problem = logging.WARNING, _REFUSALS[code].format(router, reason(error))
+            if self._refusing == self._next.keys():
+                raise ExpertdError(problem) from error
+        if time.monotonic() >= self._next[router]:
+            self._log.log(level, "%s", problem)
+            self._next[router] = time.monotonic() + _REMINDER_SECONDS
 
 
 class Server:

@@ -64,8 +64,8 @@ def test_the_gpu_file_gives_the_router_and_each_worker_a_claim(monkeypatch, tmp_
         assert parse(service["command"], environment, monkeypatch)["cluster_token"] == "sesame"
 
 
-@pytest.mark.parametrize(("overlay", "tag"), [("base", "cpu"), ("gpu", "gpu")])
-def test_the_manifests_build_and_their_commands_parse(overlay, tag, monkeypatch):
+@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+def test_the_manifests_build_and_their_commands_parse(overlay, monkeypatch):
     objects = list(yaml.safe_load_all(output("kubectl", "kustomize", f"kubernetes/{overlay}")))
     (settings,) = [one for one in objects if one["kind"] == "ConfigMap"]
     pods = [one["spec"]["template"]["spec"] for one in objects if "template" in one.get("spec", {})]
@@ -73,9 +73,13 @@ def test_the_manifests_build_and_their_commands_parse(overlay, tag, monkeypatch)
     for pod in pods:
         (container,) = pod["containers"]
         assert pod["enableServiceLinks"] is False and pod["securityContext"]["runAsNonRoot"]
-        assert container["image"] == f"expertd:{tag}"
+        assert container["image"] == f"expertd:{overlay}"
         assert container["envFrom"][0]["configMapRef"]["name"] == settings["metadata"]["name"]
-        assert container["startupProbe"] != container["livenessProbe"] != container["readinessProbe"]
+        probes = [container[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness")]
+        asked = [
+            probe["grpc"].get("service") if "grpc" in probe else probe["httpGet"]["path"] for probe in probes
+        ]
+        assert asked in (["live", "live", None], ["/health/live", "/health/live", "/health"])
         options = parse(container["args"], settings["data"], monkeypatch)
         address = options.get("listen") or options.get("bind") or f"{options['host']}:{options['port']}"
         assert address == f"0.0.0.0:{container['ports'][0]['containerPort']}"

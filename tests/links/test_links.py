@@ -16,8 +16,10 @@ from expertd.errors import Unavailable
 from expertd.links import groups, meeting
 from expertd.links.base import Header, LinkError
 from expertd.router.member import Member
+from expertd.router.members import Members
+from expertd.router.placer import Placer
 from expertd.router.remote import RemoteControl
-from expertd.router.shares import shares
+from expertd.router.shares import Speed, shares
 from expertd.router.speeds import compare
 from expertd.trust import Trust
 from expertd.worker.service import WorkerService
@@ -154,3 +156,16 @@ def test_measuring_finds_a_slow_worker_and_changes_no_count(parts, connect, monk
 
     assert shares_at(compare(members, parts.pool, shares_at, afresh=False)).tolist() == [16, 0]
     assert [member.control.stats() for member in members] == before
+
+
+def test_a_new_router_moves_nothing_while_a_warm_pool_finds_it(parts, connect):
+    present, members = [connect(), connect()], Members([8, 8], 1)
+    placer = Placer(members, parts.pool)
+    for layer, member in enumerate(present):
+        member.control.load([(n, expert) for n in range(2) for expert in range(layer, 8, 2)])
+        member.refresh()
+        member.speed = Speed()
+        members.add(member)
+        time.sleep(0.2)
+    wait_for(lambda: placer.placements)
+    assert [member.control.stats().placement for member in present] == [1, 1]

@@ -1,4 +1,5 @@
 import itertools
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 from expertd.errors import WorkerLost
 from expertd.router.engine import Client
+from expertd.router.loop import Loop
 from expertd.router.sequence import Finish, Request
 from tests.support import models
 from tests.support.engines import Parts, bits, generate
@@ -122,3 +124,16 @@ def test_a_step_whose_reply_was_lost_on_its_way_is_done_again(parts, alone, monk
     calls = itertools.count()
     monkeypatch.setattr(parts.pool, "confirm", confirm)
     assert list(map(bits, generate(parts.engine(step_tokens=40), REQUESTS))) == alone
+
+
+def test_with_no_worker_each_request_has_its_own_deadline_and_a_drain_still_ends(tiny):
+    loop, client, engine = Loop(lambda: "no worker", patience=1000), Client(), Parts(tiny).engine()
+    loop.lanes = [engine]
+    engine.start(client, 0, Request([1], 1))
+    between = time.monotonic()
+    engine.start(client, 1, Request([1], 1))
+    engine.expire(between, "no worker")
+    assert [(output.id, output.finish) for output in client.outputs.get()] == [(0, Finish.UNAVAILABLE)]
+    loop.drain(0.1)
+    loop.run()
+    assert list(client.sequences) == [1]

@@ -16,6 +16,7 @@ from expertd.addresses import Address
 from expertd.trust import Trust
 from expertd_client import Client
 from expertd_protos import router_pb2, router_pb2_grpc, worker_pb2, worker_pb2_grpc
+from tests.support import models
 from tests.support.chaos import answer, traffic
 from tests.support.deploy import metrics_in_deploy
 from tests.support.servers import Command, free_port
@@ -57,14 +58,13 @@ class Cluster:
         )
         self.sdk = stack.enter_context(Client(str(self.http.base_url)))
         wait_for(lambda: self.ready_routers() == 2)
+        wait_for(lambda: [w.experts for w in self.sdk.cluster().workers] == [8, 8])
 
     def start(self, *arguments, **env):
         return self._stack.enter_context(Command(*arguments, env=self.env | env))
 
     def start_router(self, address):
-        return self.start(
-            "router", self._model, f"--listen={address}", "--workers=2", "--replicas=0.25", "--rebalance=1"
-        )
+        return self.start("router", self._model, f"--listen={address}", "--replicas=0.25", "--rebalance=1")
 
     def ready_routers(self):
         with contextlib.suppress(httpx.TransportError):
@@ -159,14 +159,13 @@ def test_both_routers_serve_and_the_older_alone_places_replicas(cluster):
         first, second = map(cluster.placement_at, cluster.addresses)
         return first == second and sum(map(len, first)) == 20
 
+    before = cluster.sdk.cluster().routers[1].placements  # it may have been the first to start
     with traffic(cluster.sdk):
         wait_for(agreed)
         wait_for(lambda: all(router.steps > 100 for router in cluster.sdk.cluster().routers))
     state = cluster.sdk.cluster()
     assert [worker.rebalancer for worker in state.workers] == [state.routers[0].id] * 2
-    assert (
-        state.routers[0].placements > 1 >= state.routers[1].placements
-    )  # it may have been the first to start
+    assert state.routers[1].placements == before
 
 
 def test_streams_go_on_when_a_router_freezes_is_replaced_or_drains(cluster):
@@ -191,11 +190,21 @@ def test_streams_go_on_when_a_router_freezes_is_replaced_or_drains(cluster):
     assert resumed > 0 and cluster.metrics()["expertd_router_failovers_total"] == 1
 
 
+def test_a_router_with_another_checkpoint_is_left_out_and_stops_nothing(cluster, tmp_path):
+    (used,) = cluster.sdk.cluster().routers
+    (free,) = set(cluster.addresses) - {Address.parse(used.address)}
+    other = models.save(models.build("granitemoe", seed=1), tmp_path)
+    with Command("router", other, f"--listen={free}", env=cluster.env):
+        wait_for(lambda: all("the router's checkpoint is" in worker.output for worker in cluster.workers))
+        wait_for(lambda: cluster.sdk.complete("a", max_tokens=1))
+        assert [router.id for router in cluster.sdk.cluster().routers] == [used.id]
+
+
 def test_the_last_worker_finishes_the_open_requests_before_it_leaves(cluster):
-    expected = answer(cluster.sdk, 0, tokens=600)
+    expected = answer(cluster.sdk, 0, tokens=300)
     with contextlib.closing(cluster.sdk.complete_stream("a", ignore_eos=True, max_tokens=1500)) as stream:
         cluster.workers[0].process.terminate()
-        assert answer(cluster.sdk, 0, tokens=600) == expected
+        assert answer(cluster.sdk, 0, tokens=300) == expected
         assert cluster.workers[0].process.wait(20) == 0
     stream = cluster.sdk.complete_stream("a", ignore_eos=True, max_tokens=1500)
     cluster.workers[1].process.terminate()

@@ -1,15 +1,10 @@
-# kubectl create secret generic expertd --from-literal=EXPERTD_CLUSTER_TOKEN=$(openssl rand -hex 16)
-# kubectl apply -k deploy/kubernetes/base
+# Apply ../cpu or ../gpu, which name the image.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [api.yaml, router.yaml, worker.yaml, budgets.yaml, network.yaml]
 patches:
   - path: pod.yaml
     target: {kind: Deployment|StatefulSet}
-images:
-  - name: expertd
-    newName: expertd # where you have pushed it
-    newTag: cpu
 configMapGenerator:
   - name: expertd
     literals:

@@ -4,6 +4,7 @@ kind: Kustomization
 resources: [../base]
 images:
   - name: expertd
+    newName: expertd # where you have pushed it
     newTag: gpu
 patches:
   - target: {name: expertd-(router|worker), kind: Deployment|StatefulSet}
@@ -17,3 +18,9 @@ patches:
       - op: replace
         path: /spec/strategy/rollingUpdate
         value: {maxSurge: 0, maxUnavailable: 1}
+  # The router sets memory aside for its own share of the experts, which this number tells it.
+  - target: {name: expertd-router, kind: StatefulSet}
+    patch: |-
+      - op: add
+        path: /spec/template/spec/containers/0/args/-
+        value: --workers=2

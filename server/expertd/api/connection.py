@@ -39,6 +39,7 @@ class Connection(Generic[T]):
     def __init__(self, address: Address, trust: Trust, owner: Owner[T]) -> None:
         self.address, self._trust, self._owner = address, trust, owner
         self.state: router_pb2.Cluster | None = None  # None while not connected
+        self.welcome = False  # from the moment that its model has been accepted
         self.open: dict[int, T] = {}
         self._foreign = 0  # generations of other front ends
         self._commands: asyncio.Queue[router_pb2.Command] = asyncio.Queue()
@@ -66,26 +67,27 @@ class Connection(Generic[T]):
     async def census(self) -> router_pb2.Census:
         return await self._stub.GetCensus(router_pb2.GetCensusRequest(), timeout=_ANSWER_SECONDS)
 
-    async def stay_connected(self) -> NoReturn:
+    async def stay_connected(self, waiting: rpc.Waiting) -> NoReturn:
         """Each attempt has a new channel, so that the router's name is resolved afresh."""
-        waiting = rpc.Waiting(log, self.address)
         while True:
             async with rpc.async_channel(self.address, self._trust) as channel:
                 self._stub = self._trust.sign(router_pb2_grpc.RouterStub(channel))
                 try:
-                    await self._converse()
+                    await self._converse(waiting)
                     self._end(crashed=False)
                 except (grpc.aio.AioRpcError, Unavailable) as error:
                     if self.state is not None:
                         log.warning("lost the router at %s: %s", self.address, rpc.reason(error))
                     self._end(crashed=True)
-                    waiting.note(error)
+                    waiting.note(self.address, error)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _converse(self) -> None:
+    async def _converse(self, waiting: rpc.Waiting) -> None:
         """Returns when the router stops in good order."""
         model = await self._stub.GetModel(router_pb2.GetModelRequest(), timeout=_FROZEN_SECONDS)
         await self._owner.welcome(model, lambda: self._stub.GetTokenizer(router_pb2.GetTokenizerRequest()))
+        self.welcome = True
+        waiting.reached(self.address)
         self._commands = asyncio.Queue()
         await self._poll()
         log.info("serving %s from the router at %s", model.name, self.address)
@@ -119,6 +121,7 @@ class Connection(Generic[T]):
                     self._owner.on_output(entry, output)
 
     def _end(self, *, crashed: bool) -> None:
+        self.welcome = False
         if self.state is not None:
             entries = list(self.open.values())
             self.state, self.open = None, {}

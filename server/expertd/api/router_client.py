@@ -80,7 +80,8 @@ class RouterClient:
         self._welcoming = asyncio.Lock()
 
     async def stay_connected(self) -> None:
-        await asyncio.gather(*(connection.stay_connected() for connection in self.connections))
+        waiting = rpc.Waiting(log, [connection.address for connection in self.connections])
+        await asyncio.gather(*(connection.stay_connected(waiting) for connection in self.connections))
 
     def served(self) -> Served:
         if self._served is None:
@@ -132,7 +133,7 @@ class RouterClient:
     ) -> None:
         async with self._welcoming:
             served = self._served and self._served.model
-            if served and self._connected():
+            if served and any(connection.welcome for connection in self.connections):
                 if served.identity != model.identity:
                     raise Unavailable(f"it serves {model.name}, which is not what the other routers serve")
                 if served.max_model_len <= model.max_model_len:  # any router must be able to take over

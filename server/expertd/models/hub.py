@@ -38,10 +38,14 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True) -> 
         return _download(model, revision, ["config.json"], progress=False)
     folder = _download(model, revision, [*TOKENIZER_FILES, "generation_config.json", INDEX], progress=False)
     family_of(folder)
-    if missing := [name for name in weight_files(folder) if not (folder / name).exists()]:
+    if missing := missing_weights(folder):
         print(f"Downloading {model}", file=sys.stderr)
         _download(model, revision_of(folder), missing, progress=True)
     return folder
+
+
+def missing_weights(folder: Path) -> list[str]:
+    return [name for name in weight_files(folder) if not (folder / name).exists()]
 
 
 def revision_of(folder: Path) -> str:

@@ -1,7 +1,6 @@
-"""The loop that serves requests: schedule, run, record, deliver."""
+"""Serves generations, a step at a time: schedule, run, record, deliver."""
 
 import logging
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -38,12 +37,11 @@ class Client:
 
 
 class Engine:
-    """All but `run` and `step` may be called from any thread, and take effect between steps."""
+    """`connect`, `start`, `cancel` and `leave` are for any thread, and take effect between steps."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self.scheduler, self._runner = scheduler, runner
+    def __init__(self, scheduler: Scheduler, runner: Runner, wake: Callable[[], None] = lambda: None) -> None:
+        self.scheduler, self._runner, self._wake = scheduler, runner, wake
         self.steps = self._repeats = 0
-        self._deadline = math.inf
         self._clients: set[Client] = set()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, tuple[Client, int]] = {}
@@ -51,54 +49,49 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self._owners
-
-    @property
-    def draining(self) -> bool:
-        return self._deadline < math.inf
+        return not self._owners and self._commands.empty()
 
     def connect(self) -> Client:
         client = Client()
-        self._commands.put(lambda: self._clients.add(client))
+        self._later(lambda: self._clients.add(client))
         return client
 
     def start(self, client: Client, id: int, request: Request) -> None:
         arrived = time.monotonic()
-        self._commands.put(lambda: self._start(client, id, request, arrived))
+        self._later(lambda: self._start(client, id, request, arrived))
 
     def cancel(self, client: Client, id: int) -> None:
-        self._commands.put(lambda: self._cancel(client, id))
+        self._later(lambda: self._cancel(client, id))
 
     def leave(self, client: Client) -> None:
-        self._commands.put(lambda: self._leave(client))
+        self._later(lambda: self._leave(client))
 
-    def stop(self, reason: str) -> None:
-        """Makes `run` raise."""
+    def step(self) -> None:
+        self._obey()
+        if chunks := self.scheduler.schedule():
+            self._run(chunks)
+        self._deliver()
 
-        def fail() -> None:
-            raise ExpertdError(reason)
+    def expire(self, arrived_by: float, reason: str) -> None:
+        self._obey()
+        self._fail([one for one in self._owners if one.arrived <= arrived_by], Finish.UNAVAILABLE, reason)
+        self._deliver()
 
-        self._commands.put(fail)
-
-    def drain(self, seconds: float) -> None:
-        """Makes `run` return once nothing is open, or after so long."""
-        self._deadline = time.monotonic() + seconds
-        self._commands.put(lambda: None)
-
-    def run(self) -> None:
-        while not self.draining or (self._owners and time.monotonic() < self._deadline):
-            self.step()
+    def close(self) -> None:
+        self._obey()
+        self._deliver()
         for client in list(self._clients):
             self._leave(client)
 
-    def step(self) -> None:
-        """Waits for a command if there is nothing to do."""
-        if not self._owners:
-            self._commands.get()()
+    def _later(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+        self._wake()
+
+    def _obey(self) -> None:
         while not self._commands.empty():
             self._commands.get()()
-        if chunks := self.scheduler.schedule():
-            self._run(chunks)
+
+    def _deliver(self) -> None:
         for client, outputs in self._outputs.items():
             client.outputs.put(outputs)
         self._outputs.clear()
@@ -117,7 +110,7 @@ class Engine:
                 reason = f"one worker after another was lost on this step; the last: {error}"
                 self._fail([chunk.sequence for chunk in chunks], Finish.UNAVAILABLE, reason)
         except Unavailable as error:
-            self._fail(list(self._owners), Finish.UNAVAILABLE, str(error))
+            self._fail([chunk.sequence for chunk in chunks], Finish.UNAVAILABLE, str(error))
         except Exception as error:
             log.error("a step failed: %s", error, exc_info=not isinstance(error, ExpertdError))
             self._fail(

@@ -28,6 +28,7 @@ from expertd.process import DRAIN_SECONDS
 from expertd.router.admission import Admission
 from expertd.router.blocks import Blocks
 from expertd.router.engine import Engine
+from expertd.router.loop import Loop
 from expertd.router.member import LocalWorker, Member
 from expertd.router.members import Members
 from expertd.router.placer import Placer, PlacerSettings
@@ -82,18 +83,18 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     decoder = Decoder(spec, tensors, checkpoint, kernels)
     warm_up(decoder, kv.max_model_len)
 
-    members = Members([layer.shape.experts for layer in layers], required, options.failover_wait)
+    members = Members([layer.shape.experts for layer in layers], required)
+    loop = Loop(members.trouble, options.failover_wait)
     members.listeners.append(lambda: server.set_serving(not members.trouble()))
     pool = Pool(kernels, [layer.shape for layer in layers], members)
     placer = Placer(members, pool, PlacerSettings(id, needs.expert, options.replicas))
     scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, MOST_RUNNING)
-    engine = Engine(scheduler, Runner(decoder, pool, kv.blocks))
+    engine = Engine(scheduler, Runner(decoder, pool, kv.blocks), loop.wake)
+    loop.lanes = [engine]
     if local:
         limits = Limits(own.experts, own.pinned, options.idle_offload)
         member = _local_member(make_local_worker(checkpoint, layers, kernels, limits), site, options)
-        member.mailbox.on_close(
-            lambda: engine.stop(f"the router's own worker failed: {member.mailbox.reason}")
-        )
+        member.mailbox.on_close(lambda: loop.fail(f"the router's own worker failed: {member.mailbox.reason}"))
         members.add(member)
 
     model = model_pb2.Model(
@@ -112,11 +113,12 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         tokenizer=router_pb2.TokenizerFiles(files=hub.read_tokenizer_files(folder)),
         experts=router_pb2.ExpertLayers(layers=wire.encode_layers(layers)),
         device=kernels.device,
+        loop=loop,
         engine=engine,
         members=members,
         placer=placer,
         admission=Admission(
-            id, members, pool, checkpoint, site, options.link, options.trust, lambda: engine.idle
+            id, members, pool, checkpoint, site, options.link, options.trust, lambda: loop.idle
         ),
     )
     router_pb2_grpc.add_RouterServicer_to_server(service, server.grpc)
@@ -124,12 +126,12 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     log.info("listening on %s, with a context of %d tokens", server.address, kv.max_model_len)
     if options.rebalance:
         threading.Thread(target=placer.rebalance_for_ever, args=(options.rebalance,), daemon=True).start()
-    signal.signal(signal.SIGTERM, lambda *_: engine.drain(0 if engine.draining else DRAIN_SECONDS))
+    signal.signal(signal.SIGTERM, lambda *_: loop.drain(0 if loop.draining else DRAIN_SECONDS))
     try:
-        engine.run()
+        loop.run()
     finally:
         members.close()
-        server.stop(_GOODBYE_SECONDS if engine.draining else None)
+        server.stop(_GOODBYE_SECONDS if loop.draining else None)
 
 
 def _plan_memory(options: RouterOptions, needs: Needs, local: bool) -> memory.Plan:

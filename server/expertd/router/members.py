@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 
-from expertd.errors import Unavailable
+from expertd.errors import Unavailable, WorkerLost
 from expertd.router.member import Member
 from expertd.router.plan import Plan, plan_for
 
@@ -14,29 +14,25 @@ log = logging.getLogger("expertd.router")
 class Members:
     """Serving starts once `required` workers are warm, and goes on while any is left."""
 
-    def __init__(self, layers: Sequence[int], required: int, patience: float = 0.0) -> None:
+    def __init__(self, layers: Sequence[int], required: int) -> None:
         """`layers` has each one's number of experts."""
-        self.layers, self.required, self._patience = layers, required, patience
+        self.layers, self.required = layers, required
         self.started = self.closed = False
         self.failovers = 0
         self.listeners: list[Callable[[], None]] = []  # hear of each change, and must not block
         self._present: tuple[Member, ...] = ()
         self._plan: Plan | None = None
         self._last_loss = ""
-        self._lock = threading.Condition()
+        self._lock = threading.Lock()
 
     def present(self) -> tuple[Member, ...]:
         """In the order of their ids."""
         return self._present
 
     def plan(self) -> Plan:
-        """With no worker, it waits `patience` seconds for one."""
         if plan := self._plan:
             return plan
-        with self._lock:
-            if plan := self._lock.wait_for(lambda: self._plan, self._patience):
-                return plan
-            raise Unavailable(self.trouble())
+        raise WorkerLost(self.trouble())
 
     def is_serving(self, member: Member) -> bool:
         plan = self._plan
@@ -98,6 +94,5 @@ class Members:
             counts = dict(zip(plan.members, plan.placed.sum(1).tolist(), strict=True))
             for member in warm:
                 member.experts = counts.get(member, 0)
-        self._lock.notify_all()
         for listener in self.listeners:
             listener()

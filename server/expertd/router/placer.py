@@ -5,6 +5,7 @@ place only workers of their own, such as the one in their process.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ from expertd_kernels import Host
 log = logging.getLogger("expertd.router")
 
 _REPLICAS = 0.25  # by default, unless all workers share one processor, where a replica would gain nothing
+_GATHERING_SECONDS = 3.0  # for a pool that is warm already to find a new router
 _ENOUGH_ROWS = 64  # lately, for the average expert. Fewer say little of which are hot.
 _WORTH_MOVING = 0.95  # of the imbalance, after a rebalancing
 
@@ -47,6 +49,7 @@ class Placer:
             (layer, expert) for layer, count in enumerate(members.layers) for expert in range(count)
         ]
         self._settled: object = None  # the situation that the last placement was for
+        self._gathered = math.inf
         self._placing, self._queued = threading.Lock(), threading.Lock()
         members.listeners.append(self._place_soon)
 
@@ -65,13 +68,21 @@ class Placer:
         if self._queued.acquire(blocking=False):
             threading.Thread(target=self._follow_change, name="placement", daemon=True).start()
 
+    def _place_in(self, seconds: float) -> None:
+        timer = threading.Timer(seconds, self._place_soon)
+        timer.daemon = True
+        timer.start()
+
     def _follow_change(self) -> None:
         with self._placing:
             self._queued.release()
             members, present = self._members, self._members.present()
             # With too few, the missing ones are probably on their way, and would get their experts back.
             urgent = any(member.placed is None or member.stats.draining for member in present)
-            if len(present) >= members.required or (members.started and urgent):
+            self._gathered = min(self._gathered, time.monotonic() + _GATHERING_SECONDS)
+            if not urgent and (left := self._gathered - time.monotonic()) > 0:
+                self._place_in(left)
+            elif len(present) >= members.required or (members.started and urgent):
                 self._try_placing(rebalancing=False)
 
     def _try_placing(self, *, rebalancing: bool) -> None:

@@ -98,6 +98,12 @@ class Pool:
                     member.link.post(layer, share)
                 except LinkError as error:
                     member.lose(error)  # which aborts the link, so `result` reports it
+                except Exception as error:  # such as a full device. No link may be left in mid-call.
+                    for other in posted:
+                        if other.link.kind != "local":
+                            other.lose(LinkError(f"a call could not be sent: {error}"))
+                        other.in_use.release()
+                    raise
         return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width, began)
 
 

@@ -16,6 +16,7 @@ from expertd.models.spec import ModelSpec
 from expertd.router.admission import Admission
 from expertd.router.census import census
 from expertd.router.engine import Client, Engine, Output
+from expertd.router.loop import Loop
 from expertd.router.members import Members
 from expertd.router.messages import decode_generation, encode_member, encode_output
 from expertd.router.placer import Placer
@@ -35,6 +36,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
     tokenizer: router_pb2.TokenizerFiles
     experts: router_pb2.ExpertLayers
     device: str
+    loop: Loop
     engine: Engine
     members: Members
     placer: Placer
@@ -122,7 +124,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
             steps=self.engine.steps,
             preemptions=scheduler.preemptions,
             id=self.admission.router,
-            draining=self.engine.draining,
+            draining=self.loop.draining,
             worker_failovers=self.members.failovers,
             placements=self.placer.placements,
         )

@@ -67,6 +67,8 @@ def main(options: WorkerOptions) -> None:
     host = socket.gethostname()
     name = options.name or f"{host}-{secrets.token_hex(3)}"
 
+    waiting = rpc.Waiting(log, options.routers)
+
     def be_member(router: Address) -> None:
         def request() -> router_pb2.JoinRequest:
             return router_pb2.JoinRequest(
@@ -81,7 +83,7 @@ def main(options: WorkerOptions) -> None:
             )
 
         try:
-            stay_member(router, options.trust, request, service.leaving)
+            stay_member(router, options.trust, request, service.leaving, waiting)
         except Exception as error:
             fatal.put(error)
 
@@ -142,8 +144,9 @@ def _limits(options: WorkerOptions, model: model_pb2.Model, layers: list[ExpertL
 def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:
     if given:
         return given
-    if Path(model.folder).is_dir():
-        return Path(model.folder)
+    # A hub folder by the router's name may be this host's own download, and unfinished.
+    if (folder := Path(model.folder)).is_dir() and not (model.revision and hub.missing_weights(folder)):
+        return folder
     if model.revision:
         return hub.locate(model.name, model.revision)
     raise ExpertdError(

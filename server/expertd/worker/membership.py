@@ -11,7 +11,6 @@ import grpc
 
 from expertd import rpc
 from expertd.addresses import Address
-from expertd.errors import ExpertdError
 from expertd.trust import Trust
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
@@ -24,24 +23,27 @@ def learn_model(
     routers: Sequence[Address], trust: Trust
 ) -> tuple[Address, model_pb2.Model, router_pb2.ExpertLayers]:
     """From the first router that answers."""
-    turns = itertools.cycle([(address, rpc.Waiting(log, address)) for address in routers])
+    turns, waiting = itertools.cycle(routers), rpc.Waiting(log, routers)
     while True:
-        address, waiting = next(turns)
+        address = next(turns)
         with rpc.channel(address, trust) as channel:
             router = trust.sign(router_pb2_grpc.RouterStub(channel))
             try:
                 model = router.GetModel(router_pb2.GetModelRequest(), timeout=_ANSWER_SECONDS)
                 return address, model, router.GetExperts(router_pb2.GetExpertsRequest())
             except grpc.RpcError as error:
-                waiting.note(error)
+                waiting.note(address, error)
         time.sleep(_RETRY_SECONDS / len(routers))
 
 
 def stay_member(
-    address: Address, trust: Trust, request: Callable[[], router_pb2.JoinRequest], leaving: threading.Event
+    address: Address,
+    trust: Trust,
+    request: Callable[[], router_pb2.JoinRequest],
+    leaving: threading.Event,
+    waiting: rpc.Waiting,
 ) -> None:
-    """Joins again whenever the membership ends, until the worker is `leaving`. Raises if it is refused."""
-    waiting = rpc.Waiting(log, address)
+    """Joins again whenever the membership ends, until the worker is `leaving`. Raises as `waiting` does."""
     while not leaving.is_set():
         joined = False
         with rpc.channel(address, trust) as channel, contextlib.suppress(OSError):  # no name or route yet
@@ -50,14 +52,13 @@ def stay_member(
                 router.GetModel(router_pb2.GetModelRequest(), timeout=_ANSWER_SECONDS)
                 asked = request()
                 for membership in router.Join(asked):
-                    joined, waiting = True, rpc.Waiting(log, address)
+                    joined = True
+                    waiting.reached(address)
                     message = "joined %s as %s, over %s; listening on %s"
                     log.info(message, address, membership.id, membership.link, asked.address)
             except grpc.RpcError as error:
-                if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
-                    raise ExpertdError(f"cannot join {address}: {rpc.reason(error)}") from error
                 if joined:
                     log.info("left %s: %s", address, rpc.reason(error))
                 else:
-                    waiting.note(error)
+                    waiting.note(address, error)
         leaving.wait(_RETRY_SECONDS)
