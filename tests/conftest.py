@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,10 @@ from tests.support.kernels import GPU
 if GPU in (None, "cpu"):
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+_USUAL_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name  # for converted layers
+os.environ.setdefault("HF_HOME", str(_USUAL_CACHE / "huggingface"))
 
 settings.register_profile(
     "seeded",

@@ -9,15 +9,18 @@ from expertd_client._errors import (
     TransportError,
     Unavailable,
 )
+from expertd_client._layer import Layer
 from expertd_client._stream import Stream
 from expertd_client._types import (
     Choice,
     Cluster,
     Completion,
     Expert,
+    LayerInfo,
     Logprob,
     Model,
     Options,
+    Port,
     Router,
     Usage,
     Worker,
@@ -30,9 +33,12 @@ __all__ = [
     "Completion",
     "Expert",
     "ExpertdError",
+    "Layer",
+    "LayerInfo",
     "Logprob",
     "Model",
     "Options",
+    "Port",
     "RequestError",
     "Router",
     "ServerError",

@@ -1,15 +1,19 @@
 import os
-from collections.abc import Callable
-from typing import Self, TypeVar, Unpack
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar, Unpack, cast
+from urllib.parse import quote
 
 import httpx
 
 from expertd_client import _errors, _wire
+from expertd_client._layer import Layer
 from expertd_client._stream import Stream
-from expertd_client._types import Cluster, Completion, Expert, Model, Options
+from expertd_client._tensors import Encoded
+from expertd_client._types import Cluster, Completion, Expert, LayerInfo, Model, Options
 from expertd_client._wire import Json, Messages, Prompt
 
 T = TypeVar("T")
+Module = TypeVar("Module")
 _CONNECT_SECONDS = 10.0
 
 
@@ -58,6 +62,22 @@ class Client:
     def experts(self) -> list[Expert]:
         return self._call("v1/experts", lambda body: list(map(Expert.model_validate, body["experts"])))
 
+    def layers(self) -> list[LayerInfo]:
+        return self._call("v2/models", lambda body: list(map(LayerInfo.model_validate, body["models"])))
+
+    def layer(self, name: str = "layer") -> Layer:
+        return self._layer(self._call(f"v2/models/{quote(name, safe='')}", LayerInfo.model_validate))
+
+    def attach(self, model: Module, names: Iterable[str] | None = None) -> Module:
+        """Swaps each served layer of a torch model, or those named, for a remote twin. Returns the model.
+
+        If the model is itself the one layer, it returns the twin.
+        """
+        from expertd_client._torch import attach
+
+        layers = list(map(self._layer, self.layers()) if names is None else map(self.layer, names))
+        return cast(Module, attach(cast(Any, model), layers))
+
     def close(self) -> None:
         self._http.close()
 
@@ -67,6 +87,15 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _layer(self, info: LayerInfo) -> Layer:
+        def post(body: Encoded) -> httpx.Response:
+            path = f"v2/models/{quote(info.name, safe='')}/infer"
+            return self._checked(
+                self._http.build_request("POST", path, content=body.content, headers=body.headers)
+            )
+
+        return Layer(info, post)
+
     def _call(self, path: str, parse: Callable[[Json], T], body: Json | None = None) -> T:
         response = self._send(path, body)
         with _errors.translated(response.url):
@@ -74,8 +103,11 @@ class Client:
 
     def _send(self, path: str, body: Json | None) -> httpx.Response:
         request = self._http.build_request("GET" if body is None else "POST", path, json=body)
+        return self._checked(request, stream=bool(body and body.get("stream")))
+
+    def _checked(self, request: httpx.Request, *, stream: bool = False) -> httpx.Response:
         with _errors.translated(request.url):
-            response = self._http.send(request, stream=bool(body and body.get("stream")))
+            response = self._http.send(request, stream=stream)
             if not response.is_success:
                 response.read()
                 raise _errors.from_response(response)

@@ -45,7 +45,8 @@ def from_body(error: dict[str, Any], status: int | None = None) -> StatusError:
 
 def from_response(response: httpx.Response) -> StatusError:
     try:
-        return from_body(response.json()["error"], response.status_code)
+        error = response.json()["error"]
+        return from_body({"message": error} if isinstance(error, str) else error, response.status_code)
     except (ValueError, LookupError, TypeError, AttributeError):  # a proxy's page
         return from_body(
             {"message": f"HTTP {response.status_code}: {response.text[:200]}"}, response.status_code

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from pydantic import BaseModel
 
@@ -76,6 +76,7 @@ class Router(BaseModel):
     draining: bool = False
     worker_failovers: int = 0
     placements: int = 0
+    layer_calls: int = 0
 
 
 class Worker(BaseModel):
@@ -110,6 +111,21 @@ class Expert(BaseModel):
     tier: str
     rows: int
     load: float
+
+
+class Port(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+    optional: bool = False
+
+
+class LayerInfo(BaseModel):
+    name: str
+    platform: str  # the kind of layer, such as soft-moe or tutel
+    inputs: list[Port]
+    outputs: list[Port]
+    parameters: dict[str, Any]  # its settings
 
 
 class Cluster(BaseModel):

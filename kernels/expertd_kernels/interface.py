@@ -26,6 +26,7 @@ class Activation(StrEnum):
     GELU_TANH = "gelu_tanh"
     RELU = "relu"
     RELU2 = "relu2"
+    IDENTITY = "identity"
 
 
 class Norm(NamedTuple):
@@ -147,6 +148,9 @@ class Kernels(Protocol):
     def download(self, values: Array) -> Host:
         """What is already on the host comes back as it is."""
 
+    def concatenate(self, parts: Sequence[Array]) -> Array:
+        """Along the rows. The parts may also be torch tensors on its device."""
+
     def matrix(self, weight: Weight) -> Matrix: ...
 
     def embed(self, table: Matrix, tokens: Array, scale: float) -> Array:
@@ -170,7 +174,9 @@ class Kernels(Protocol):
         `qkv[T, (heads + 2 * kv_heads) * head_dim]` gives `[T, heads * head_dim]`.
         """
 
-    def gate(self, hidden: Array, weight: Matrix, norm: Norm, top_k: int) -> tuple[Array, Array, Array]:
+    def gate(
+        self, hidden: Array, weight: Matrix, norm: Norm | None, top_k: int
+    ) -> tuple[Array, Array, Array]:
         """`x = norm(hidden)`, its best experts `ids[T, k]`, best first, and their softmax `weights[T, k]`.
 
         Ties go to the lowest id. A row with a NaN score still gets distinct ids, and NaN weights.

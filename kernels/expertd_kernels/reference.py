@@ -33,6 +33,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
     Activation.RELU: functional.relu,
     Activation.RELU2: lambda x: functional.relu(x).square(),
+    Activation.IDENTITY: lambda x: x,
 }
 
 
@@ -97,6 +98,9 @@ class ReferenceKernels:
     def download(self, values: Tensor | Host) -> Host:
         return values if isinstance(values, np.ndarray) else values.numpy()
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
+
     def matrix(self, weight: Weight) -> Dense:
         return Dense.of(weight)
 
@@ -141,8 +145,10 @@ class ReferenceKernels:
             out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
         return out.flatten(1)
 
-    def gate(self, hidden: Tensor, weight: Dense, norm: Norm, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
-        x = normalize(hidden, norm)
+    def gate(
+        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        x = normalize(hidden, norm) if norm else hidden.float()
         scores = weight(x)
         ranked = scores.masked_fill(scores.isnan(), -torch.inf)
         ids = ranked.argsort(dim=1, descending=True, stable=True)[:, :top_k]

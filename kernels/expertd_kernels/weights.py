@@ -39,7 +39,8 @@ class InFile(NamedTuple):
 class Weight:
     """A projection: `values[out, in]` of type `format.storage`, and a float32 `bias[out]`.
 
-    `values` may also be `InFile` for kernels with `host_weights`, and a device tensor for the others.
+    `values` may also be `InFile` for kernels with `host_weights`, and either may be a device tensor
+    for the others.
     """
 
     values: Any

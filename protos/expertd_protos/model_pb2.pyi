@@ -4,6 +4,7 @@ isort:skip_file
 What a router tells the other processes about its model."""
 
 from collections import abc as _abc
+from expertd_protos import layers_pb2 as _layers_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -58,6 +59,9 @@ class ExpertRegions(_message.Message):
     GATE_FIELD_NUMBER: _builtins.int
     UP_FIELD_NUMBER: _builtins.int
     DOWN_FIELD_NUMBER: _builtins.int
+    GATE_BIAS_FIELD_NUMBER: _builtins.int
+    UP_BIAS_FIELD_NUMBER: _builtins.int
+    DOWN_BIAS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def gate(self) -> Global___Region:
         """absent in an expert without one"""
@@ -66,16 +70,27 @@ class ExpertRegions(_message.Message):
     def up(self) -> Global___Region: ...
     @_builtins.property
     def down(self) -> Global___Region: ...
+    @_builtins.property
+    def gate_bias(self) -> Global___Region:
+        """Optional, and in float32."""
+
+    @_builtins.property
+    def up_bias(self) -> Global___Region: ...
+    @_builtins.property
+    def down_bias(self) -> Global___Region: ...
     def __init__(
         self,
         *,
         gate: Global___Region | None = ...,
         up: Global___Region | None = ...,
         down: Global___Region | None = ...,
+        gate_bias: Global___Region | None = ...,
+        up_bias: Global___Region | None = ...,
+        down_bias: Global___Region | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "gate", b"gate", "up", b"up"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "gate", b"gate", "gate_bias", b"gate_bias", "up", b"up", "up_bias", b"up_bias"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "gate", b"gate", "up", b"up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "gate", b"gate", "gate_bias", b"gate_bias", "up", b"up", "up_bias", b"up_bias"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -115,19 +130,23 @@ class Identity(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     precision: _builtins.str
     fingerprint: _builtins.str
+    settings: _builtins.str
+    """a digest of single layers' settings; empty for a language model"""
     def __init__(
         self,
         *,
         protocol: _builtins.int = ...,
         precision: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
+        settings: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "precision", b"precision", "protocol", b"protocol"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "precision", b"precision", "protocol", b"protocol", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,6 +164,7 @@ class Model(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     WORKER_SCRATCH_FIELD_NUMBER: _builtins.int
     SEATS_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """a hub id or a path, as it was given"""
     revision: _builtins.str
@@ -152,6 +172,7 @@ class Model(_message.Message):
     folder: _builtins.str
     """on the router's host"""
     vocab_size: _builtins.int
+    """0 if it has only layers"""
     max_model_len: _builtins.int
     worker_scratch: _builtins.int
     """the bytes that the largest call takes"""
@@ -161,6 +182,8 @@ class Model(_message.Message):
     def seats(self) -> _containers.RepeatedCompositeFieldContainer[Global___Seat]:
         """The router plans the memory of the workers that `expertd serve` starts beside it."""
 
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[_layers_pb2.Layer]: ...
     def __init__(
         self,
         *,
@@ -172,10 +195,11 @@ class Model(_message.Message):
         max_model_len: _builtins.int = ...,
         worker_scratch: _builtins.int = ...,
         seats: _abc.Iterable[Global___Seat] | None = ...,
+        layers: _abc.Iterable[_layers_pb2.Layer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "identity", b"identity", "max_model_len", b"max_model_len", "name", b"name", "revision", b"revision", "seats", b"seats", "vocab_size", b"vocab_size", "worker_scratch", b"worker_scratch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "identity", b"identity", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "revision", b"revision", "seats", b"seats", "vocab_size", b"vocab_size", "worker_scratch", b"worker_scratch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

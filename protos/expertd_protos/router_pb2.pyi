@@ -503,6 +503,7 @@ class RouterState(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     WORKER_FAILOVERS_FIELD_NUMBER: _builtins.int
     PLACEMENTS_FIELD_NUMBER: _builtins.int
+    LAYER_CALLS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     host: _builtins.str
     device: _builtins.str
@@ -519,6 +520,8 @@ class RouterState(_message.Message):
     """serving workers that it has lost"""
     placements: _builtins.int
     """that it has carried out"""
+    layer_calls: _builtins.int
+    """to the experts, each for any number of requests to one layer"""
     def __init__(
         self,
         *,
@@ -535,10 +538,11 @@ class RouterState(_message.Message):
         draining: _builtins.bool = ...,
         worker_failovers: _builtins.int = ...,
         placements: _builtins.int = ...,
+        layer_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "host", b"host", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "pid", b"pid", "placements", b"placements", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting", "worker_failovers", b"worker_failovers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "host", b"host", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "layer_calls", b"layer_calls", "pid", b"pid", "placements", b"placements", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting", "worker_failovers", b"worker_failovers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from expertd_protos import layers_pb2 as expertd__protos_dot_layers__pb2
 from expertd_protos import model_pb2 as expertd__protos_dot_model__pb2
 from expertd_protos import router_pb2 as expertd__protos_dot_router__pb2
 
@@ -65,6 +66,11 @@ class RouterStub:
                 request_serializer=expertd__protos_dot_router__pb2.Command.SerializeToString,
                 response_deserializer=expertd__protos_dot_router__pb2.Step.FromString,
                 _registered_method=True)
+        self.Infer = channel.unary_unary(
+                '/expertd.v1.Router/Infer',
+                request_serializer=expertd__protos_dot_layers__pb2.InferRequest.SerializeToString,
+                response_deserializer=expertd__protos_dot_layers__pb2.InferReply.FromString,
+                _registered_method=True)
         self.Join = channel.unary_stream(
                 '/expertd.v1.Router/Join',
                 request_serializer=expertd__protos_dot_router__pb2.JoinRequest.SerializeToString,
@@ -113,6 +119,14 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Infer(self, request, context):
+        """One layer on one input. INVALID_ARGUMENT and NOT_FOUND say what is wrong; after UNAVAILABLE or ABORTED,
+        another try may succeed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Join(self, request, context):
         """Sends one message when the worker is admitted, and ends when it is a member no more.
         FAILED_PRECONDITION refuses the worker, and says why.
@@ -153,6 +167,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=expertd__protos_dot_router__pb2.Command.FromString,
                     response_serializer=expertd__protos_dot_router__pb2.Step.SerializeToString,
+            ),
+            'Infer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Infer,
+                    request_deserializer=expertd__protos_dot_layers__pb2.InferRequest.FromString,
+                    response_serializer=expertd__protos_dot_layers__pb2.InferReply.SerializeToString,
             ),
             'Join': grpc.unary_stream_rpc_method_handler(
                     servicer.Join,
@@ -322,6 +341,33 @@ class Router:
             '/expertd.v1.Router/Generate',
             expertd__protos_dot_router__pb2.Command.SerializeToString,
             expertd__protos_dot_router__pb2.Step.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Infer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/expertd.v1.Router/Infer',
+            expertd__protos_dot_layers__pb2.InferRequest.SerializeToString,
+            expertd__protos_dot_layers__pb2.InferReply.FromString,
             options,
             channel_credentials,
             insecure,

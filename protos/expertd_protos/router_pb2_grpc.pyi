@@ -4,6 +4,7 @@ isort:skip_file
 The router's service: front ends generate through it, and workers join it."""
 
 from collections import abc as _abc
+from expertd_protos import layers_pb2 as _layers_pb2
 from expertd_protos import model_pb2 as _model_pb2
 from expertd_protos import router_pb2 as _router_pb2
 from grpc import aio as _aio
@@ -41,6 +42,10 @@ class RouterStub:
     """Carries any number of generations. Those still open when the call ends are cancelled.
     A router that stops in good order ends the call with OK.
     """
+    Infer: _grpc.UnaryUnaryMultiCallable[_layers_pb2.InferRequest, _layers_pb2.InferReply]
+    """One layer on one input. INVALID_ARGUMENT and NOT_FOUND say what is wrong; after UNAVAILABLE or ABORTED,
+    another try may succeed.
+    """
     Join: _grpc.UnaryStreamMultiCallable[_router_pb2.JoinRequest, _router_pb2.Membership]
     """Sends one message when the worker is admitted, and ends when it is a member no more.
     FAILED_PRECONDITION refuses the worker, and says why.
@@ -57,6 +62,10 @@ class RouterAsyncStub(RouterStub):
     Generate: _aio.StreamStreamMultiCallable[_router_pb2.Command, _router_pb2.Step]  # type: ignore[assignment]
     """Carries any number of generations. Those still open when the call ends are cancelled.
     A router that stops in good order ends the call with OK.
+    """
+    Infer: _aio.UnaryUnaryMultiCallable[_layers_pb2.InferRequest, _layers_pb2.InferReply]  # type: ignore[assignment]
+    """One layer on one input. INVALID_ARGUMENT and NOT_FOUND say what is wrong; after UNAVAILABLE or ABORTED,
+    another try may succeed.
     """
     Join: _aio.UnaryStreamMultiCallable[_router_pb2.JoinRequest, _router_pb2.Membership]  # type: ignore[assignment]
     """Sends one message when the worker is admitted, and ends when it is a member no more.
@@ -107,6 +116,16 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_router_pb2.Step], _abc.AsyncIterator[_router_pb2.Step]]:
         """Carries any number of generations. Those still open when the call ends are cancelled.
         A router that stops in good order ends the call with OK.
+        """
+
+    @_abc_1.abstractmethod
+    def Infer(
+        self,
+        request: _layers_pb2.InferRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_layers_pb2.InferReply, _abc.Awaitable[_layers_pb2.InferReply]]:
+        """One layer on one input. INVALID_ARGUMENT and NOT_FOUND say what is wrong; after UNAVAILABLE or ABORTED,
+        another try may succeed.
         """
 
     @_abc_1.abstractmethod

@@ -94,6 +94,8 @@ def roles_of(layout: Layout, experts: int, link: str) -> list[Role]:
 def plan(needs: Needs, roles: Sequence[Role], free: Mapping[str, int], wishes: Wishes) -> Plan:
     """`free` has the bytes of each device, and of the host as `cpu`. Raises if the roles cannot fit."""
     slots_for(wishes.expert_memory, needs.expert, needs.experts)
+    if not needs.kv_block and (wishes.kv_memory or wishes.max_model_len):
+        raise ExpertdError("--kv-memory and --max-model-len are for language models, not for single layers")
     if wishes.max_model_len and wishes.max_model_len > needs.context:
         raise ExpertdError(
             f"--max-model-len is {wishes.max_model_len}, but the model's context is {needs.context}"
@@ -112,7 +114,10 @@ def plan(needs: Needs, roles: Sequence[Role], free: Mapping[str, int], wishes: W
     )
     by_role = {one.role: one for one in on_gpus + on_host}
     router = next((one for one in by_role.values() if one.role.router), None)
-    return Plan([by_role[role] for role in roles], _kv_budget(needs, router, wishes) if router else None)
+    return Plan(
+        [by_role[role] for role in roles],
+        _kv_budget(needs, router, wishes) if router and needs.kv_block else None,
+    )
 
 
 def _fixed(needs: Needs, role: Role) -> Allotment:

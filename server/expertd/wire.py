@@ -13,9 +13,12 @@ from expertd_protos import model_pb2, worker_pb2
 PROTOCOL = 2
 
 
-def identity(checkpoint: Checkpoint) -> model_pb2.Identity:
+def identity(checkpoint: Checkpoint, settings: str) -> model_pb2.Identity:
     return model_pb2.Identity(
-        protocol=PROTOCOL, precision=checkpoint.precision, fingerprint=checkpoint.fingerprint
+        protocol=PROTOCOL,
+        precision=checkpoint.precision,
+        fingerprint=checkpoint.fingerprint,
+        settings=settings,
     )
 
 
@@ -25,6 +28,7 @@ def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | 
         ("protocol", "protocol version"),
         ("precision", "precision"),
         ("fingerprint", "checkpoint"),
+        ("settings", "digest of the layers' settings"),
     ):
         if (ours := getattr(router, field)) != (theirs := getattr(worker, field)):
             return f"the router's {meaning} is {ours}, but the worker's is {theirs}"
@@ -36,9 +40,7 @@ def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
         return model_pb2.Region(file=r.file, offset=r.offset, shape=r.shape, format=r.format)
 
     def expert(e: ExpertRegions) -> model_pb2.ExpertRegions:
-        return model_pb2.ExpertRegions(
-            gate=region(e.gate) if e.gate else None, up=region(e.up), down=region(e.down)
-        )
+        return model_pb2.ExpertRegions(**{role: region(r) for role, r in e._asdict().items() if r})
 
     return [
         model_pb2.ExpertLayer(activation=layer.activation, experts=map(expert, layer.experts))
@@ -51,7 +53,8 @@ def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
         return Region(r.file, r.offset, tuple(r.shape), Format(r.format))
 
     def expert(e: model_pb2.ExpertRegions) -> ExpertRegions:
-        return ExpertRegions(region(e.gate) if e.HasField("gate") else None, region(e.up), region(e.down))
+        regions = {field.name: region(r) for field, r in e.ListFields()}
+        return ExpertRegions(regions.pop("gate", None), **regions)
 
     return [ExpertLayer(Activation(layer.activation), tuple(map(expert, layer.experts))) for layer in layers]
 

@@ -7,6 +7,7 @@ import threading
 import grpc
 import httpx
 import pytest
+import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
@@ -59,8 +60,10 @@ def test_health_and_reflection_are_on(cluster):
     worker = Address.parse(re.search(r"listening on (\S+)", cluster.worker.output)[1])
     for address, service in [(cluster.address, "expertd.v1.Router"), (worker, "expertd.v1.Worker")]:
         with rpc.channel(address, Trust()) as channel:
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
-            assert reply.status == reply.SERVING
+            changes = health_pb2_grpc.HealthStub(channel).Watch(
+                health_pb2.HealthCheckRequest(service=service), timeout=30
+            )
+            assert any(reply.status == reply.SERVING for reply in changes)
             assert service in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
@@ -115,3 +118,11 @@ def test_a_worker_with_other_weights_says_so(cluster, tmp_path):
     other = models.save(models.build("granitemoe", seed=1), tmp_path)
     with Command("worker", f"--join={cluster.address}", f"--model-path={other}") as worker:
         assert "the router's checkpoint is" in worker.failure()
+
+
+def test_a_language_models_blocks_are_served_as_layers(cluster):
+    model, tokens = models.build("granitemoe"), torch.tensor([models.random_tokens(0, 20)])
+    with torch.no_grad():
+        expected = model(tokens).logits
+        assert not any("expert" in name for name, _ in cluster.sdk.attach(model).named_parameters())
+        assert (model(tokens).logits - expected).abs().max() <= 1e-4

@@ -15,6 +15,7 @@ class Activation(Enum):
     gelu_tanh = 2
     relu = 3
     relu2 = 4
+    identity = 5
 
 class Matrix:
     rows: int
@@ -48,7 +49,7 @@ class Processor:
     ) -> None: ...
     def add(self, x: Host, scale: float, out: Host) -> None: ...
     def gate(
-        self, hidden: Host, weight: Matrix, norm: Host, eps: float, x: Host, ids: Host, weights: Host
+        self, hidden: Host, weight: Matrix, norm: Host | None, eps: float, x: Host, ids: Host, weights: Host
     ) -> None: ...
     def experts(self, x: Host, pairs: Host, table: Table, out: Host) -> float: ...
     def attend(

@@ -94,6 +94,9 @@ class CpuKernels:
     def download(self, values: Host) -> Host:
         return values
 
+    def concatenate(self, parts: Sequence[Array]) -> Host:
+        return np.asarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
+
     def matrix(self, weight: Weight) -> _native.Matrix:
         return _bind(weight)
 
@@ -138,10 +141,13 @@ class CpuKernels:
         )
         return out
 
-    def gate(self, hidden: Array, weight: _native.Matrix, norm: Norm, top_k: int) -> tuple[Host, Host, Host]:
+    def gate(
+        self, hidden: Array, weight: _native.Matrix, norm: Norm | None, top_k: int
+    ) -> tuple[Host, Host, Host]:
         chosen = (len(hidden), top_k)
         x, ids, weights = np.empty(hidden.shape, F32), np.empty(chosen, I32), np.empty(chosen, F32)
-        self._cpu.gate(_floats(hidden), weight, norm.weight, norm.eps, x, ids, weights)
+        gain, eps = norm or (None, 0.0)
+        self._cpu.gate(_floats(hidden), weight, gain, eps, x, ids, weights)
         return x, ids, weights
 
     def split(

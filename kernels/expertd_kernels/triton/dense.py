@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 import triton
@@ -24,7 +24,9 @@ class Dense:
         """Values that are already on the device are not copied."""
         dtype = gpu.DTYPES[weight.format]
         values = weight.values if isinstance(weight.values, Tensor) else torch.tensor(weight.values)
-        bias = None if weight.bias is None else torch.tensor(weight.bias, dtype=torch.float32).to(device)
+        bias: Any = weight.bias
+        if bias is not None:
+            bias = (bias if isinstance(bias, Tensor) else torch.tensor(bias)).to(device, torch.float32)
         return cls(gpu.packed(values.view(dtype).to(device), dtype), bias)
 
     @cached_property

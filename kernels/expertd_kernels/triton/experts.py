@@ -102,6 +102,8 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "identity":
+        y = x
     elif ACTIVATION == "relu":
         y = tl.where(x < 0, 0.0, x)
     else:

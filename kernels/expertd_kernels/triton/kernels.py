@@ -49,6 +49,9 @@ class TritonKernels:
     def download(self, values: Tensor | Host) -> Host:
         return values if isinstance(values, np.ndarray) else gpu.to_host([values])[0]
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
+
     def matrix(self, weight: Weight) -> Dense:
         return Dense.of(weight, self._device)
 
@@ -72,8 +75,10 @@ class TritonKernels:
     def attend(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         return attention.attend(qkv, cache, batch, scale)
 
-    def gate(self, hidden: Tensor, weight: Dense, norm: Norm, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
-        x = normalize(hidden, norm, torch.float32)
+    def gate(
+        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        x = normalize(hidden, norm, torch.float32) if norm else gpu.packed(hidden, torch.float32)
         return x, *routing.choose(weight.widened(x), top_k)  # rounding would change which experts win
 
     def split(

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from expertd.api import chat, completions
 from expertd.api.envelope import reply
 from expertd.api.errors import handle_errors
+from expertd.api.layers import layer_routes
 from expertd.api.records import Recorder
 from expertd.api.router_client import RouterClient
 from expertd.api.schema import ChatBody, CompletionBody
@@ -22,6 +23,7 @@ def create_app(router: RouterClient, *, expert_metrics: bool) -> ASGIApp:
     handle_errors(app)
     app.add_middleware(BodyLimit)
     app.include_router(status_routes(router, expert_metrics=expert_metrics))
+    app.include_router(layer_routes(router))
 
     # Prompts are tokenised on a thread, so that a long one stalls no stream.
     @app.post("/v1/chat/completions")

@@ -12,7 +12,7 @@ from expertd import rpc
 from expertd.addresses import Address
 from expertd.errors import Unavailable
 from expertd.trust import Trust
-from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
+from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
@@ -41,13 +41,18 @@ class Connection(Generic[T]):
         self.state: router_pb2.Cluster | None = None  # None while not connected
         self.welcome = False  # from the moment that its model has been accepted
         self.open: dict[int, T] = {}
-        self._foreign = 0  # generations of other front ends
+        self._foreign = 0  # requests of other front ends
+        self._inferring = 0
         self._commands: asyncio.Queue[router_pb2.Command] = asyncio.Queue()
         self._ids = itertools.count(1)
 
     @property
     def load(self) -> int:
-        return self._foreign + len(self.open)
+        return self._foreign + self._own
+
+    @property
+    def _own(self) -> int:
+        return len(self.open) + self._inferring
 
     def start(self, entry: T, generation: router_pb2.Generation) -> int:
         id = next(self._ids)
@@ -66,6 +71,23 @@ class Connection(Generic[T]):
 
     async def census(self) -> router_pb2.Census:
         return await self._stub.GetCensus(router_pb2.GetCensusRequest(), timeout=_ANSWER_SECONDS)
+
+    async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
+        """Raises ConnectionError if the router is lost meanwhile."""
+        self._inferring += 1
+        call = self._stub.Infer(request)
+        try:
+            return await call
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ConnectionError from None  # closing a channel cancels its calls
+        except grpc.aio.AioRpcError as error:
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                raise ConnectionError from error
+            raise
+        finally:
+            self._inferring -= 1
 
     async def stay_connected(self, waiting: rpc.Waiting) -> NoReturn:
         """Each attempt has a new channel, so that the router's name is resolved afresh."""
@@ -105,7 +127,7 @@ class Connection(Generic[T]):
 
     async def _poll(self) -> None:
         self.state = await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=_FROZEN_SECONDS)
-        self._foreign = max(self.state.router.running + self.state.router.waiting - len(self.open), 0)
+        self._foreign = max(self.state.router.running + self.state.router.waiting - self._own, 0)
         self._owner.on_state()
 
     async def _receive(self) -> None:

@@ -1,4 +1,4 @@
-"""Every failure as an OpenAI-shaped body."""
+"""Every failure as a body of OpenAI's shape, or under /v2 of the Open Inference Protocol's."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
 from expertd.api.schema import GenerationBody
-from expertd.api.transport import encode
+from expertd.api.transport import encode, is_inference
 
 
 class ApiError(Exception):
@@ -34,7 +34,8 @@ def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, exception: Exception) -> Response:
         error = _translate(exception)
         headers = {"Retry-After": "1"} if error.status == 503 else getattr(exception, "headers", None)
-        return Response(encode(error.body), error.status, headers, "application/json")
+        body = {"error": error.message} if is_inference(request.scope) else error.body
+        return Response(encode(body), error.status, headers, "application/json")
 
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)

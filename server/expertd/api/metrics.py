@@ -43,6 +43,7 @@ _ROUTER_COUNTERS = {
     "steps": "Steps of the engine",
     "preemptions": "Generations that gave up their blocks",
     "worker_failovers": "Serving workers that it has lost",
+    "layer_calls": "Calls to the experts for single layers, each for any number of requests",
     "placements": "Placements that it has carried out",
 }
 _WORKER_GAUGES = {

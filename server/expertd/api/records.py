@@ -11,17 +11,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from expertd import logs
 from expertd.api import metrics
+from expertd.api.transport import CLIENT_LEFT
 
 log = logging.getLogger("expertd.api")
 _HEADER = b"x-request-id"
-_CLIENT_LEFT = 499  # as nginx has it
 
 
 @dataclass
 class Record:
     id: str
     began: float = field(default_factory=time.perf_counter)
-    status: int = _CLIENT_LEFT
+    status: int = CLIENT_LEFT
     failure: int | None = None  # the status that a stream would have had, had it failed before it began
     fields: dict[str, object] = field(default_factory=dict)
 

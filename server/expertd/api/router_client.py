@@ -7,6 +7,7 @@ last one stopped.
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -21,11 +22,14 @@ from expertd.api.errors import ApiError, unavailable
 from expertd.api.tokenizer import Tokenizer
 from expertd.errors import Unavailable
 from expertd.trust import Trust
-from expertd_protos import model_pb2, router_pb2
+from expertd_protos import layers_pb2, model_pb2, router_pb2
 
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
 _MOST_CRASHES = 3  # a generation that was open at this many may be their cause
+_MOST_INFERENCES = 128  # at once, since each holds one of a router's threads
+_WAITING_SECONDS = 0.05
+_STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.NOT_FOUND: 404}
 
 
 class Served(NamedTuple):
@@ -75,18 +79,54 @@ class RouterClient:
         """Without a router, a generation waits `patience` seconds for one."""
         self.connections = [Connection[_Open](address, trust, self) for address in addresses]
         self._patience = patience
-        self._served: Served | None = None
+        self._model: model_pb2.Model | None = None
+        self._tokenizer: Tokenizer | None = None
         self._waiting: dict[_Open, None] = {}  # in order
+        self._inferring = asyncio.Semaphore(_MOST_INFERENCES)
         self._welcoming = asyncio.Lock()
 
     async def stay_connected(self) -> None:
         waiting = rpc.Waiting(log, [connection.address for connection in self.connections])
         await asyncio.gather(*(connection.stay_connected(waiting) for connection in self.connections))
 
-    def served(self) -> Served:
-        if self._served is None:
+    def model(self) -> model_pb2.Model:
+        if self._model is None:
             raise self._no_router()
-        return self._served
+        return self._model
+
+    def served(self) -> Served:
+        model = self.model()
+        if self._tokenizer is None:
+            raise ApiError(
+                404,
+                "This server has single layers and no language model; see /v2/models.",
+                "model",
+                "model_not_found",
+            )
+        return Served(model, self._tokenizer)
+
+    async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
+        async with self._inferring:
+            return await self._infer(request)
+
+    async def _infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
+        """It has no state, so a lost router costs only another try."""
+        identity = self.model().identity
+        for _ in range(_MOST_CRASHES):
+            connection = await self._next_connection()
+            if self.model().identity != identity:
+                raise unavailable("the router came back with another model")
+            state = connection.state
+            try:
+                return await connection.infer(request)
+            except ConnectionError:
+                while connection.state is state:  # until it has noticed too
+                    await asyncio.sleep(_WAITING_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.ABORTED:
+                    raise unavailable(rpc.reason(error)) from error
+                raise ApiError(_STATUSES.get(error.code(), 500), rpc.reason(error)) from error
+        raise unavailable(f"the router was lost {_MOST_CRASHES} times during this request")
 
     @contextlib.contextmanager
     def generate(self, generations: Sequence[router_pb2.Generation]) -> Iterator[Call]:
@@ -132,7 +172,7 @@ class RouterClient:
         self, model: model_pb2.Model, tokenizer: Callable[[], Awaitable[router_pb2.TokenizerFiles]]
     ) -> None:
         async with self._welcoming:
-            served = self._served and self._served.model
+            served = self._model
             if served and any(connection.welcome for connection in self.connections):
                 if served.identity != model.identity:
                     raise Unavailable(f"it serves {model.name}, which is not what the other routers serve")
@@ -140,10 +180,10 @@ class RouterClient:
                     return
             if served != model:
                 files = (await tokenizer()).files
-                fresh = Served(model, await asyncio.to_thread(Tokenizer, files, model.max_model_len))
+                fresh = await asyncio.to_thread(Tokenizer, files, model.max_model_len) if files else None
                 if served and served.identity != model.identity:
                     self.fail_all("the router came back with another model")
-                self._served = fresh
+                self._model, self._tokenizer = model, fresh
 
     def on_output(self, entry: _Open, output: router_pb2.Output) -> None:
         entry.generation.generated.append(output.token)
@@ -176,6 +216,14 @@ class RouterClient:
         """The best for a new generation first. Ties go to the same one, which may have the prompt's start."""
         states = {one: one.state for one in self.connections if one.state}
         return sorted(states, key=lambda one: (not states[one].ready, states[one].router.draining, one.load))
+
+    async def _next_connection(self) -> Connection[_Open]:
+        deadline = time.monotonic() + self._patience
+        while not (connected := self._connected()):
+            if time.monotonic() > deadline:
+                raise unavailable(f"no router has answered for {self._patience:g} s")
+            await asyncio.sleep(_WAITING_SECONDS)
+        return connected[0]
 
     def _dispatch(self, entry: _Open) -> None:
         if connected := self._connected():

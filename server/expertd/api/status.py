@@ -46,7 +46,7 @@ def status_routes(router: RouterClient, *, expert_metrics: bool) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model("")]}
+        return {"object": "list", "data": [await model("")] if router.model().vocab_size else []}
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:

@@ -2,15 +2,17 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_LARGEST_BODY = 16 << 20
+T = TypeVar("T")
+LARGEST_BODY, LARGEST_TENSOR_BODY = 16 << 20, 64 << 20
+CLIENT_LEFT = 499  # as nginx has it
 
 
 def encode(content: Any) -> bytes:
@@ -36,14 +38,7 @@ class Reply(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work, departure = asyncio.create_task(self._send(send)), asyncio.create_task(_until_gone(receive))
-        try:
-            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
-        finally:
-            work.cancel()
-            departure.cancel()
+        await _race(self._send(send), receive)
 
     async def _send(self, send: Send) -> None:
         async with aclosing(self._parts) as parts:
@@ -55,9 +50,32 @@ class Reply(Response):
         await send({"type": "http.response.body"})
 
 
+async def unless_gone(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """For a route that has read its body."""
+    if results := await _race(work, receive):
+        return results[0]
+    raise HTTPException(CLIENT_LEFT, "The client has left.")
+
+
+async def _race(work: Coroutine[Any, Any, T], receive: Receive) -> list[T]:
+    """Its result, or none if the client leaves first."""
+    working, departure = asyncio.create_task(work), asyncio.create_task(_until_gone(receive))
+    try:
+        await asyncio.wait([working, departure], return_when=asyncio.FIRST_COMPLETED)
+        return [working.result()] if working.done() else []
+    finally:
+        working.cancel()
+        departure.cancel()
+
+
 async def _until_gone(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+def is_inference(scope: Scope) -> bool:
+    """Whether it is for the Open Inference Protocol."""
+    return bool(scope["path"].startswith("/v2"))
 
 
 class BodyLimit:
@@ -65,14 +83,16 @@ class BodyLimit:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        received, limit = 0, LARGEST_TENSOR_BODY if is_inference(scope) else LARGEST_BODY
+        declared = int(dict(scope["headers"]).get(b"content-length", 0))
 
         async def counted() -> Message:
             nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > _LARGEST_BODY:
-                raise HTTPException(413, f"The body is larger than {_LARGEST_BODY >> 20} MiB.")
-            return message
+            if declared <= limit:
+                message = await receive()
+                received += len(message.get("body", b""))
+                if received <= limit:
+                    return message
+            raise HTTPException(413, f"The body is larger than {limit >> 20} MiB.")
 
         await self._app(scope, counted, send)

@@ -6,6 +6,7 @@ import os
 import typer
 
 from expertd.cli import processes
+from expertd.cli.convert import convert
 
 app = typer.Typer(
     help="An expert-parallel inference server for Mixture-of-Experts models.",
@@ -13,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (processes.serve, processes.router, processes.worker, processes.api, processes.probe):
+for command in (processes.serve, processes.router, processes.worker, processes.api, processes.probe, convert):
     app.command()(command)
 
 

@@ -119,7 +119,23 @@ def _size(name: str, help: str) -> Any:
 
 
 Model = Annotated[
-    str, typer.Argument(help="A hub id, a folder, or a checkpoint file.", envvar="EXPERTD_MODEL")
+    str,
+    typer.Argument(
+        help="A hub id, a folder, a checkpoint file, or a quoted pattern of rank files.",
+        envvar="EXPERTD_MODEL",
+    ),
+]
+MoreFiles = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
+Set = Annotated[
+    list[str] | None,
+    _option(
+        "set",
+        "What a layer's weights cannot tell, for all layers or for some. Repeat it.",
+        metavar="[LAYER:]NAME=VALUE",
+    ),
+]
+Preset = Annotated[
+    str | None, _option("preset", "A project's settings for its layers: swin-moe.", metavar="NAME")
 ]
 ModelPath = Annotated[
     Path | None, _option("model-path", "The model's folder on this host.", exists=True, file_okay=False)

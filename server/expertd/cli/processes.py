@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from expertd import addresses, process
 from expertd.addresses import Address
 from expertd.cli import options as o
+from expertd.cli.convert import refuse_more
 from expertd.errors import ExpertdError
 from expertd.topology import HostState
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 def serve(
     model: o.Model,
+    more: o.MoreFiles = None,
+    set: o.Set = None,
+    preset: o.Preset = None,
     host: o.Host = "127.0.0.1",
     port: o.Port = 8000,
     workers: o.Workers = None,
@@ -47,23 +51,33 @@ def serve(
     """Serve a model: start a front end, a router and workers on this host."""
 
     def run() -> None:
+        from expertd.layers.settings import Given
         from expertd.memory import Wishes
         from expertd.supervisor.dry_run import print_plan
         from expertd.supervisor.main import ServeOptions, main
         from expertd.supervisor.survey import survey
 
+        refuse_more(more)
+        given = Given.parse(set or [], preset)
         if not dry_run and (imagine_ram, imagine_gpus) != (None, None):
             raise ExpertdError("--imagine-ram and --imagine-gpus need --dry-run")
         cards = None if imagine_gpus is None else [int(size) for size in imagine_gpus.split(",") if size]
         state = survey(devices.split(",") if devices else [], workers, kernels, imagine_ram, cards)
         wishes = Wishes(kv_memory, max_model_len, expert_memory, host_memory)
         if dry_run:
-            print_plan(model, state, link, wishes, max_batch_tokens)
+            print_plan(model, state, link, wishes, max_batch_tokens, given)
             return
         worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
         front = {"failover_wait": failover_wait, "expert_metrics": expert_metrics or None}
         router = {"failover_wait": failover_wait, "link": link, "max_batch_tokens": max_batch_tokens}
-        router |= {"replicas": replicas, "rebalance": rebalance, **vars(wishes), **worker}
+        router |= {
+            "set": set,
+            "preset": preset,
+            "replicas": replicas,
+            "rebalance": rebalance,
+            **vars(wishes),
+            **worker,
+        }
         tls = {"cluster_cert": cluster_cert, "cluster_key": cluster_key, "cluster_ca": cluster_ca}
         options = ServeOptions(
             model=model,
@@ -85,6 +99,8 @@ def serve(
 def router(
     model: o.Model,
     listen: o.Listen,
+    set: o.Set = None,
+    preset: o.Preset = None,
     workers: o.AwaitedWorkers = None,
     device: o.Device = None,
     kernels: o.Kernels = o.KernelChoice.AUTO,
@@ -112,6 +128,7 @@ def router(
     """Run a router alone. It starts to serve once --workers workers have joined."""
 
     def run() -> None:
+        from expertd.layers.settings import Given
         from expertd.memory import Wishes
         from expertd.router.main import RouterOptions, main
         from expertd.trust import Trust
@@ -121,6 +138,7 @@ def router(
         options = RouterOptions(
             model=model,
             model_path=model_path,
+            given=Given.parse(set or [], preset),
             listen=Address.parse(listen),
             workers=int(backend.device == "cpu") if workers is None else workers,
             link=link.value,

@@ -9,6 +9,7 @@ import math
 import os
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ from expertd.errors import ExpertdError
 from expertd_kernels import Format, Host
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
+FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
 _LARGEST_HEADER = 100 << 20
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
 
@@ -153,6 +154,15 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    @property
+    def names(self) -> Iterable[str]:
+        return self._entries.keys()
+
+    def whole(self, name: str, dimensions: int | None = None) -> Region:
+        """The tensor of that name, whatever its sizes."""
+        shape = self._entries[name].shape if name in self else ()
+        return self.region(name, *shape[:dimensions])
+
     def check_unchanged(self) -> None:
         for shard in self.shards:
             shard.check_unchanged()
@@ -162,11 +172,11 @@ class Checkpoint:
         if name not in self:
             raise ExpertdError(f"the checkpoint in {self.folder} has no tensor {name}")
         entry = self._entries[name]
-        if entry.dtype not in _FORMATS:
-            raise ExpertdError(f"{name} is stored as {entry.dtype}; only {', '.join(_FORMATS)} can be served")
+        if entry.dtype not in FORMATS:
+            raise ExpertdError(f"{name} is stored as {entry.dtype}; only {', '.join(FORMATS)} can be served")
         if entry.shape != shape:
             raise ExpertdError(f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
-        region = Region(entry.file, entry.offset, shape, _FORMATS[entry.dtype])
+        region = Region(entry.file, entry.offset, shape, FORMATS[entry.dtype])
         if region.nbytes != entry.nbytes:
             raise ExpertdError(f"{self.shards[entry.file].path} has a damaged header; download it again")
         return region
@@ -187,7 +197,7 @@ class Checkpoint:
         for entry in self._entries.values():
             sizes[entry.dtype] += entry.nbytes
         dtype = sizes.most_common(1)[0][0]
-        return _FORMATS.get(dtype, dtype)
+        return FORMATS.get(dtype, dtype)
 
     @cached_property
     def fingerprint(self) -> str:

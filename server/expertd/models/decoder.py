@@ -61,5 +61,9 @@ class Decoder:
             kernels.add(hidden, experts.submit(index, x, ids, weights).result(), scales.residual)
         return hidden
 
+    def route(self, layer: int, x: Array) -> tuple[Array, Array, Array]:
+        """One layer's gate alone, on rows that are already normalised."""
+        return self.kernels.gate(x, self._layers[layer].gate, None, self._layers[layer].top_k)
+
     def logits(self, hidden: Array) -> Array:
         return self.kernels.linear(hidden, self._head, self._norm, self.spec.scales.logits)

@@ -1,12 +1,12 @@
 """The seam between a model and its experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from expertd.models.checkpoint import Region
-from expertd_kernels import Activation, Array, ExpertShape, Format
+from expertd_kernels import Activation, Array, Expert, ExpertShape, Format, Weight
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
@@ -18,6 +18,19 @@ class ExpertRegions(NamedTuple):
     gate: Region | None
     up: Region
     down: Region
+    # In float32.
+    gate_bias: Region | None = None
+    up_bias: Region | None = None
+    down_bias: Region | None = None
+
+    def bind(self, matrix: Callable[[Region], Any], bias: Callable[[Region], Any]) -> Expert:
+        """Given how to come by each tensor."""
+
+        def weight(values: Region, offsets: Region | None) -> Weight:
+            return Weight(matrix(values), values.format, bias(offsets) if offsets else None)
+
+        gate = weight(self.gate, self.gate_bias) if self.gate else None
+        return Expert(gate, weight(self.up, self.up_bias), weight(self.down, self.down_bias))
 
     @property
     def nbytes(self) -> int:
@@ -37,7 +50,7 @@ class ExpertLayer:
 
     @cached_property
     def shape(self) -> ExpertShape:
-        gate, up, down = self.experts[0]
+        gate, up, down, *_ = self.experts[0]
         inner, width = up.shape
         return ExpertShape(len(self.experts), width, inner, down.shape[0], gate is not None, self.activation)
 

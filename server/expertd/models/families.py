@@ -35,6 +35,7 @@ class OneByOne(NamedTuple):
 class Family:
     """Tensor names follow `model.layers.N.`. Where there are several, a checkpoint may use any."""
 
+    block: str  # the module with the gate and the experts, as transformers now names it
     gates: tuple[str, ...]
     experts: tuple[Stacked | OneByOne, ...]
     scales: Callable[[Any], Scales] = lambda config: Scales()
@@ -43,6 +44,7 @@ class Family:
 
 FAMILIES = {
     "granitemoe": Family(
+        block="block_sparse_moe",
         gates=("block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"),
         experts=(
             Stacked("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
@@ -56,6 +58,7 @@ FAMILIES = {
         ),
     ),
     "mixtral": Family(
+        block="mlp",
         gates=("block_sparse_moe.gate.weight", "mlp.gate.weight"),
         experts=(
             OneByOne(*(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))),

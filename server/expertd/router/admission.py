@@ -16,7 +16,7 @@ from expertd.router.members import Members
 from expertd.router.remote import RemoteControl
 from expertd.topology import Site, choose_link
 from expertd.trust import Trust
-from expertd_protos import router_pb2
+from expertd_protos import model_pb2, router_pb2
 
 log = logging.getLogger("expertd.router")
 _HEARTBEAT_SECONDS = 0.5
@@ -28,6 +28,7 @@ class Admission:
     members: Members
     side: Side
     checkpoint: Checkpoint
+    identity: model_pb2.Identity
     site: Site
     link: str
     trust: Trust
@@ -37,7 +38,7 @@ class Admission:
     def admit(self, request: router_pb2.JoinRequest) -> Iterator[Member]:
         """Raises Unavailable or LinkError for a worker that may try again, and ExpertdError for any other."""
         self.checkpoint.check_unchanged()  # the fingerprint is only a sample
-        if difference := wire.difference(wire.identity(self.checkpoint), request.identity):
+        if difference := wire.difference(self.identity, request.identity):
             raise ExpertdError(difference)
         try:
             address = Address.parse(request.address)

@@ -37,12 +37,11 @@ class Client:
 
 
 class Engine:
-    """`connect`, `start`, `cancel` and `leave` are for any thread, and take effect between steps."""
+    """`start`, `cancel` and `leave` are for any thread, and take effect between steps."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, wake: Callable[[], None] = lambda: None) -> None:
         self.scheduler, self._runner, self._wake = scheduler, runner, wake
         self.steps = self._repeats = 0
-        self._clients: set[Client] = set()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, tuple[Client, int]] = {}
         self._outputs: defaultdict[Client, list[Output]] = defaultdict(list)
@@ -51,10 +50,9 @@ class Engine:
     def idle(self) -> bool:
         return not self._owners and self._commands.empty()
 
-    def connect(self) -> Client:
-        client = Client()
-        self._later(lambda: self._clients.add(client))
-        return client
+    @property
+    def open(self) -> int:
+        return len(self._owners)
 
     def start(self, client: Client, id: int, request: Request) -> None:
         arrived = time.monotonic()
@@ -76,12 +74,6 @@ class Engine:
         self._obey()
         self._fail([one for one in self._owners if one.arrived <= arrived_by], Finish.UNAVAILABLE, reason)
         self._deliver()
-
-    def close(self) -> None:
-        self._obey()
-        self._deliver()
-        for client in list(self._clients):
-            self._leave(client)
 
     def _later(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
@@ -174,5 +166,4 @@ class Engine:
     def _leave(self, client: Client) -> None:
         for id in list(client.sequences):
             self._cancel(client, id)
-        self._clients.discard(client)
         client.outputs.put(None)

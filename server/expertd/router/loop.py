@@ -1,9 +1,10 @@
 """The router's main thread, which alone uses the pool: it gives each kind of work a turn."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from expertd.errors import ExpertdError
@@ -13,15 +14,17 @@ _WAITING_SECONDS = 0.02
 
 class Lane(Protocol):
     @property
-    def idle(self) -> bool: ...
+    def idle(self) -> bool:
+        """Whether a step would have nothing to do."""
+
+    @property
+    def open(self) -> int:
+        """The requests that it has not answered yet."""
 
     def step(self) -> None: ...
 
     def expire(self, arrived_by: float, reason: str) -> None:
         """Takes the place of a step while there is no worker."""
-
-    def close(self) -> None:
-        """Hands back what is still open."""
 
 
 class Loop:
@@ -36,7 +39,7 @@ class Loop:
 
     @property
     def idle(self) -> bool:
-        return all(lane.idle for lane in self.lanes)
+        return all(lane.idle and not lane.open for lane in self.lanes)
 
     @property
     def draining(self) -> bool:
@@ -61,8 +64,9 @@ class Loop:
                 self._wakes.get()
             if self._failure:
                 raise ExpertdError(self._failure)
-            if self.idle and not self.draining:
-                self._wakes.get()
+            if all(lane.idle for lane in self.lanes):
+                with contextlib.suppress(Empty):
+                    self._wakes.get(timeout=_WAITING_SECONDS if self.draining else None)
             if trouble := self._trouble():
                 self._wait(trouble)
                 continue
@@ -70,8 +74,6 @@ class Loop:
             for lane in self.lanes:
                 if not lane.idle:
                     lane.step()
-        for lane in self.lanes:
-            lane.close()
 
     def _wait(self, trouble: str) -> None:
         self._outage = min(self._outage, time.monotonic())

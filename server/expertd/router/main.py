@@ -1,5 +1,6 @@
 """`expertd router`: loads a model's dense weights, and serves it with the workers that join."""
 
+import gc
 import logging
 import os
 import secrets
@@ -8,35 +9,31 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from expertd import memory, rpc, wire
+from expertd import memory, rpc, sources, wire
 from expertd.addresses import Address
 from expertd.backends import Backend, free_memory
+from expertd.layers.settings import Given
 from expertd.links.local import LocalLink
 from expertd.links.mailbox import Mailbox
 from expertd.memory import Limits, Role, Wishes
 from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
-from expertd.models.decoder import Decoder
-from expertd.models.experts import ExpertLayer, slot_bytes
-from expertd.models.needs import MOST_RUNNING, Needs, needs_of
-from expertd.models.spec import read_spec
-from expertd.models.tensors import find_tensors
+from expertd.models.experts import ExpertLayer
+from expertd.models.needs import Needs
 from expertd.process import DRAIN_SECONDS
 from expertd.router.admission import Admission
-from expertd.router.blocks import Blocks
-from expertd.router.engine import Engine
+from expertd.router.batcher import Batcher
 from expertd.router.loop import Loop
 from expertd.router.member import LocalWorker, Member
 from expertd.router.members import Members
+from expertd.router.messages import encode_layer
 from expertd.router.placer import Placer, PlacerSettings
 from expertd.router.pool import Pool
-from expertd.router.runner import Runner
-from expertd.router.scheduler import Scheduler
+from expertd.router.served import open_source
 from expertd.router.service import RouterService
-from expertd.router.warmup import warm_up
 from expertd.topology import HostState, Site, has_local_worker, seat_name
 from expertd.trust import Trust
 from expertd_kernels import Kernels
@@ -52,6 +49,7 @@ MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, Limits], Loca
 class RouterOptions:
     model: str
     model_path: Path | None
+    given: Given
     listen: Address
     workers: int
     link: str
@@ -69,28 +67,21 @@ class RouterOptions:
 def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     server = rpc.Server(options.listen, "expertd.v1.Router", options.trust)
     id, site = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}", options.backend.site()
-    folder = options.model_path or hub.locate(options.model)
-    spec, checkpoint = read_spec(folder), Checkpoint(folder)
-    tensors = find_tensors(spec, checkpoint)
-    layers = [layer.experts for layer in tensors.layers]
-    needs = needs_of(spec, tensors.format, options.max_batch_tokens)
+    folder = options.model_path or sources.locate(options.model)
+    source = open_source(folder, options.given, options.max_batch_tokens)
+    checkpoint, layers, needs = source.checkpoint, source.experts, source.needs
     local = has_local_worker(options.backend.device, options.workers)
-    required = options.workers + local
-    needs = replace(needs, expert=slot_bytes(layers))
     (own, *others), kv = _plan_memory(options, needs, local)
-    assert kv
-    kernels = options.backend.load()
-    decoder = Decoder(spec, tensors, checkpoint, kernels)
-    warm_up(decoder, kv.max_model_len)
 
-    members = Members([layer.shape.experts for layer in layers], required)
-    loop = Loop(members.trouble, options.failover_wait)
+    kernels = options.backend.load()
+    members = Members([layer.shape.experts for layer in layers], options.workers + local)
     members.listeners.append(lambda: server.set_serving(not members.trouble()))
+    loop = Loop(members.trouble, options.failover_wait)
     pool = Pool(kernels, [layer.shape for layer in layers], members)
     placer = Placer(members, pool, PlacerSettings(id, needs.expert, options.replicas))
-    scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), options.max_batch_tokens, MOST_RUNNING)
-    engine = Engine(scheduler, Runner(decoder, pool, kv.blocks), loop.wake)
-    loop.lanes = [engine]
+    loaded, batcher = source.load(pool, kv, loop.wake), Batcher(kernels, pool, loop.wake)
+    language = loaded.language
+    loop.lanes = [language.engine, batcher] if language else [batcher]
     if local:
         limits = Limits(own.experts, own.pinned, options.idle_offload)
         member = _local_member(make_local_worker(checkpoint, layers, kernels, limits), site, options)
@@ -101,34 +92,49 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         name=options.model,
         revision=hub.revision_of(folder),
         folder=str(folder.resolve()),
-        identity=wire.identity(checkpoint),
-        vocab_size=spec.vocab_size,
-        max_model_len=kv.max_model_len,
+        identity=wire.identity(checkpoint, source.settings),
+        vocab_size=language.spec.vocab_size if language else 0,
+        max_model_len=language.max_model_len if language else 0,
+        layers=map(encode_layer, loaded.layers),
         worker_scratch=needs.worker_scratch,
         seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.pinned) for one in others[:-1]],
     )
     service = RouterService(
-        spec=spec,
         model=model,
-        tokenizer=router_pb2.TokenizerFiles(files=hub.read_tokenizer_files(folder)),
+        language=language,
+        layers={layer.name: layer for layer in loaded.layers},
         experts=router_pb2.ExpertLayers(layers=wire.encode_layers(layers)),
         device=kernels.device,
         loop=loop,
-        engine=engine,
+        batcher=batcher,
         members=members,
         placer=placer,
         admission=Admission(
-            id, members, pool, checkpoint, site, options.link, options.trust, lambda: loop.idle
+            id,
+            members,
+            pool,
+            checkpoint,
+            model.identity,
+            site,
+            options.link,
+            options.trust,
+            lambda: loop.idle,
         ),
     )
     router_pb2_grpc.add_RouterServicer_to_server(service, server.grpc)
+    gc.freeze()  # so that no later collection walks the libraries
     server.grpc.start()
-    log.info("listening on %s, with a context of %d tokens", server.address, kv.max_model_len)
+    log.info(
+        "listening on %s, with %s",
+        server.address,
+        f"a context of {kv.max_model_len} tokens" if kv else ", ".join(service.layers),
+    )
     if options.rebalance:
         threading.Thread(target=placer.rebalance_for_ever, args=(options.rebalance,), daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: loop.drain(0 if loop.draining else DRAIN_SECONDS))
     try:
         loop.run()
+        service.say_goodbye()
     finally:
         members.close()
         server.stop(_GOODBYE_SECONDS if loop.draining else None)

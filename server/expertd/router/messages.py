@@ -1,13 +1,16 @@
 """The router's own types as protobuf messages, and back."""
 
+import json
 import math
 
-from expertd import wire
+from expertd import tensors, wire
+from expertd.layers import calls
+from expertd.layers.calls import Layer
 from expertd.models.spec import ModelSpec
 from expertd.router.engine import Output
 from expertd.router.member import Member
 from expertd.router.sequence import Request, Score
-from expertd_protos import router_pb2
+from expertd_protos import layers_pb2, router_pb2
 
 _MOST_LOGPROBS = 256
 
@@ -74,3 +77,22 @@ def encode_member(member: Member) -> router_pb2.WorkerState:
         round_trips=member.round_trips,
         round_trip_seconds=member.round_trip_seconds,
     )
+
+
+def encode_layer(layer: Layer) -> layers_pb2.Layer:
+    return layers_pb2.Layer(
+        name=layer.name,
+        kind=layer.kind,
+        experts=layer.shape.experts,
+        inputs=[layers_pb2.Port(**port._asdict()) for port in layer.inputs],
+        output=layers_pb2.Port(name="output", datatype="FP32", shape=[-1, -1, layer.shape.out_width]),
+        settings=json.dumps(layer.settings, sort_keys=True),
+    )
+
+
+def decode_inference(asked: layers_pb2.InferRequest, layer: Layer) -> calls.Request:
+    """Raises ValueError."""
+    inputs = {tensor.name: tensors.decode(tensor) for tensor in asked.inputs}
+    if len(inputs) < len(asked.inputs):
+        raise ValueError("two inputs have the same name")
+    return layer.check(inputs, {"seed": 0, **asked.parameters})

@@ -4,6 +4,7 @@ A worker obeys only the oldest router that it serves. So one router places a sha
 place only workers of their own, such as the one in their process.
 """
 
+import gc
 import logging
 import math
 import threading
@@ -102,6 +103,8 @@ class Placer:
                 self._carry_out(staying, held, target)
             self._tell([one for one in present if one.stats.draining], np.zeros((len(present), 0), bool))
             self._settled = situation
+            if changed:
+                gc.collect()  # tracebacks keep a lost worker's link in a cycle, and its descriptors with it
         except Unavailable as error:  # that loss, or that new router, brings another placement
             log.debug("a placement was given up: %s", error)
 

@@ -5,23 +5,26 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import grpc
 
+from expertd import tensors
 from expertd.errors import ExpertdError, Unavailable
+from expertd.layers.calls import Layer
 from expertd.links.base import LinkError
-from expertd.models.spec import ModelSpec
 from expertd.router.admission import Admission
+from expertd.router.batcher import Batcher
 from expertd.router.census import census
-from expertd.router.engine import Client, Engine, Output
+from expertd.router.engine import Client, Output
 from expertd.router.loop import Loop
 from expertd.router.members import Members
-from expertd.router.messages import decode_generation, encode_member, encode_output
+from expertd.router.messages import decode_generation, decode_inference, encode_member, encode_output
 from expertd.router.placer import Placer
 from expertd.router.sequence import Finish
-from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
+from expertd.router.served import Language
+from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 # How long `GetCluster` waits for a worker's figures before it gives the last ones.
 _REFRESH_SECONDS = 0.5
@@ -31,16 +34,17 @@ Context = grpc.ServicerContext
 
 @dataclass
 class RouterService(router_pb2_grpc.RouterServicer):
-    spec: ModelSpec
     model: model_pb2.Model
-    tokenizer: router_pb2.TokenizerFiles
+    language: Language | None
+    layers: Mapping[str, Layer]
     experts: router_pb2.ExpertLayers
     device: str
     loop: Loop
-    engine: Engine
+    batcher: Batcher
     members: Members
     placer: Placer
     admission: Admission
+    _clients: set[Client] = field(default_factory=set)
 
     def GetModel(self, request: router_pb2.GetModelRequest, context: Context) -> model_pb2.Model:
         return self.model
@@ -48,7 +52,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
     def GetTokenizer(
         self, request: router_pb2.GetTokenizerRequest, context: Context
     ) -> router_pb2.TokenizerFiles:
-        return self.tokenizer
+        return router_pb2.TokenizerFiles(files=self.language.tokenizer if self.language else {})
 
     def GetExperts(self, request: router_pb2.GetExpertsRequest, context: Context) -> router_pb2.ExpertLayers:
         return self.experts
@@ -77,12 +81,33 @@ class RouterService(router_pb2_grpc.RouterServicer):
     def Generate(
         self, request_iterator: Iterator[router_pb2.Command], context: Context
     ) -> Iterator[router_pb2.Step]:
-        client = self.engine.connect()
-        threading.Thread(
-            target=self._obey, args=(client, request_iterator), name="commands", daemon=True
-        ).start()
-        for outputs in iter(client.outputs.get, None):
-            yield router_pb2.Step(outputs=map(encode_output, outputs))
+        client = Client()
+        self._clients.add(client)
+        try:
+            threading.Thread(
+                target=self._obey, args=(client, request_iterator), name="commands", daemon=True
+            ).start()
+            for outputs in iter(client.outputs.get, None):
+                yield router_pb2.Step(outputs=map(encode_output, outputs))
+        finally:
+            self._clients.discard(client)
+
+    def Infer(self, request: layers_pb2.InferRequest, context: Context) -> layers_pb2.InferReply:
+        if not (layer := self.layers.get(request.layer)):
+            context.abort(grpc.StatusCode.NOT_FOUND, f"there is no layer {request.layer[:200]!r}")
+        try:
+            output = self.batcher.infer(layer, decode_inference(request, layer), context.is_active)
+            datatype = next(tensor.datatype for tensor in request.inputs if tensor.name == "input")
+            return layers_pb2.InferReply(output=tensors.encode("output", output, datatype))
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
+        except Unavailable as error:
+            context.abort(grpc.StatusCode.ABORTED, str(error))
+
+    def say_goodbye(self) -> None:
+        """Ends each front end's call in good order."""
+        for client in list(self._clients):
+            client.outputs.put(None)
 
     def Join(self, request: router_pb2.JoinRequest, context: Context) -> Iterator[router_pb2.Membership]:
         try:
@@ -98,33 +123,40 @@ class RouterService(router_pb2_grpc.RouterServicer):
         context.abort(grpc.StatusCode.ABORTED, str(member.mailbox.reason))
 
     def _obey(self, client: Client, commands: Iterator[router_pb2.Command]) -> None:
+        language = self.language
         with contextlib.suppress(grpc.RpcError):
             for command in commands:
-                if command.HasField("cancel"):
-                    self.engine.cancel(client, command.id)
-                    continue
                 try:
-                    request = decode_generation(command.start, self.spec, self.model.max_model_len)
+                    if not language:
+                        raise ValueError("this router serves single layers, and no language model")
+                    if command.HasField("cancel"):
+                        language.engine.cancel(client, command.id)
+                    else:
+                        request = decode_generation(command.start, language.spec, language.max_model_len)
+                        language.engine.start(client, command.id, request)
                 except ValueError as error:
                     client.outputs.put([Output(command.id, finish=Finish.INVALID, error=str(error))])
-                else:
-                    self.engine.start(client, command.id, request)
-        self.engine.leave(client)
+        if language:
+            language.engine.leave(client)
+        else:
+            client.outputs.put(None)
 
     def _state(self) -> router_pb2.RouterState:
-        scheduler = self.engine.scheduler
-        return router_pb2.RouterState(
+        state = router_pb2.RouterState(
             pid=os.getpid(),
             host=socket.gethostname(),
             device=self.device,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            kv_blocks=scheduler.blocks.count,
-            kv_blocks_used=scheduler.blocks.used,
-            steps=self.engine.steps,
-            preemptions=scheduler.preemptions,
+            running=self.batcher.open,
             id=self.admission.router,
             draining=self.loop.draining,
             worker_failovers=self.members.failovers,
             placements=self.placer.placements,
+            layer_calls=self.batcher.calls,
         )
+        if self.language:
+            scheduler = self.language.engine.scheduler
+            state.running += len(scheduler.running)
+            state.waiting, state.preemptions = len(scheduler.waiting), scheduler.preemptions
+            state.kv_blocks, state.kv_blocks_used = scheduler.blocks.count, scheduler.blocks.used
+            state.steps = self.language.engine.steps
+        return state

@@ -20,10 +20,13 @@ _STEADY_SECONDS = 10.0
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
-    named = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
-    return [
-        name if value is True else f"{name}={value}" for name, value in named.items() if value is not None
-    ]
+    """A list repeats its option, and True is a switch."""
+    listed = {
+        name.replace("_", "-"): value if isinstance(value, list) else [value]
+        for name, value in options.items()
+    }
+    given = [(name, value) for name, values in listed.items() for value in values if value is not None]
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given]
 
 
 class Child:

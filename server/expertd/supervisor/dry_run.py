@@ -4,24 +4,36 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from expertd import sources
+from expertd.layers.conversion import settled
+from expertd.layers.folder import is_converted
+from expertd.layers.loading import needs_of_layers
+from expertd.layers.settings import Given
 from expertd.memory import Allotment, Wishes, plan, roles_of
-from expertd.models import hub
+from expertd.models.checkpoint import Checkpoint
 from expertd.models.needs import needs_of
 from expertd.models.spec import read_spec
 from expertd.sizes import format_size
 from expertd.topology import HostState
 
 
-def print_plan(model: str, host: HostState, link: str, wishes: Wishes, step_tokens: int) -> None:
+def print_plan(
+    model: str, host: HostState, link: str, wishes: Wishes, step_tokens: int, given: Given
+) -> None:
     layout, free = host
-    spec = read_spec(hub.locate(model, weights=False))
-    needs = needs_of(spec, spec.format, step_tokens)
+    folder = sources.locate(model, weights=False)
+    if is_converted(folder):
+        entries, checkpoint = settled(folder, given), Checkpoint(folder)
+        needs = needs_of_layers(entries, [entry.experts(checkpoint) for entry in entries], checkpoint)
+        precision = checkpoint.precision
+    else:
+        spec = read_spec(folder)
+        needs, precision = needs_of(spec, spec.format, step_tokens), spec.format
     experts = f"{needs.experts} experts of {format_size(needs.expert)}"
     experts += f" ({format_size(needs.experts * needs.expert)})"
-    print(f"{model}, {spec.format}: {format_size(needs.dense)} of dense weights, and {experts}")
+    print(f"{model}, {precision}: {format_size(needs.dense)} of dense weights, and {experts}")
     print("Free:", ", ".join(f"{format_size(size)} on {device}" for device, size in free.items()), flush=True)
     allotments, kv = plan(needs, roles_of(layout, needs.experts, link), free, wishes)
-    assert kv
 
     def resident(one: Allotment) -> int:
         return min(one.experts // needs.expert, one.role.experts)
@@ -41,4 +53,4 @@ def print_plan(model: str, host: HostState, link: str, wishes: Wishes, step_toke
         if offloaded
         else "whole"
     )
-    print(f"It fits {how}. A request may have {kv.max_model_len} tokens.")
+    print(f"It fits {how}." + (f" A request may have {kv.max_model_len} tokens." if kv else ""))

@@ -14,8 +14,9 @@ from typing import NoReturn
 import httpx
 
 import expertd_client
+from expertd import sources
 from expertd.addresses import Address, bind, outward_host
-from expertd.models import hub
+from expertd.layers.folder import is_converted, read_manifest
 from expertd.process import DRAIN_SECONDS, Terminated
 from expertd.supervisor.children import Child, flags, stop
 from expertd.supervisor.progress import loading
@@ -59,7 +60,7 @@ def main(options: ServeOptions) -> None:
         workers: list[Child] = []
         stack.callback(stop, workers, signal.SIGINT)
         stack.callback(stop, [front])
-        folder = hub.locate(options.model)
+        folder = sources.locate(options.model)
         began = time.monotonic()
         settings = {
             "listen": listen,
@@ -88,6 +89,9 @@ def main(options: ServeOptions) -> None:
         print(
             f"expertd is ready at {url} ({options.model}, {_pool(cluster)}, {time.monotonic() - began:.0f} s)"
         )
+        if is_converted(folder):
+            for entry in read_manifest(folder):
+                print(f"  {url}/v2/models/{entry.name} ({entry.kind})")
         if options.invite:
             print(f"Add a worker with: {_join_command(listen, token, options)}")
         sys.stdout.flush()

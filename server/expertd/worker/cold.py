@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from expertd.errors import ExpertdError
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import WAVE_BYTES, ExpertId, ExpertLayer, slot_bytes
-from expertd_kernels import Expert, ExpertTable, Host, InFile, Kernels, Share, Weight
+from expertd_kernels import Expert, ExpertTable, Host, InFile, Kernels, Share
 
 _READ_AHEAD_BYTES = 1 << 20  # Linux cuts a longer request short
 # Asking ahead for bytes that the page cache has is not free, so it stops this long after the last disk read.
@@ -95,11 +95,9 @@ class ColdExperts:
         return [region for regions in experts for region in regions if region]
 
     def _bind(self, key: ExpertId) -> None:
-        def weight(region: Region) -> Weight:
-            return Weight(
-                InFile(self._checkpoint.shards[region.file].fd, region.offset, region.shape), region.format
-            )
+        def in_file(region: Region) -> InFile:
+            return InFile(self._checkpoint.shards[region.file].fd, region.offset, region.shape)
 
-        gate, up, down = self._layers[key[0]].experts[key[1]]
-        self._tables[key[0]].put(key[1], Expert(weight(gate) if gate else None, weight(up), weight(down)))
+        regions = self._layers[key[0]].experts[key[1]]
+        self._tables[key[0]].put(key[1], regions.bind(in_file, self._checkpoint.read_floats))
         self._in_file.add(key)

@@ -54,7 +54,7 @@ def main(options: WorkerOptions) -> None:
     first, model, layers = learn_model(options.routers, options.trust)
     server = server or rpc.Server(Address(_own_host(first, options.routers), 0), _SERVICE, options.trust)
     checkpoint = Checkpoint(_find_folder(model, options.model_path))
-    identity = wire.identity(checkpoint)
+    identity = wire.identity(checkpoint, model.identity.settings)  # it takes its activations from that router
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
         raise ExpertdError(f"cannot join {first}: {difference}")
     experts = wire.decode_layers(layers.layers)

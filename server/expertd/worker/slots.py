@@ -1,11 +1,11 @@
-"""How an expert lies in a slot of memory: its matrices one after another, each aligned."""
+"""How an expert lies in a slot of memory: its tensors one after another, each aligned."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import ExpertRegions, aligned
-from expertd_kernels import Expert, Host, Weight
+from expertd_kernels import Expert, Host
 
 
 def _offsets(regions: ExpertRegions) -> Iterator[tuple[Region, int]]:
@@ -22,7 +22,5 @@ def read_into(slot: Host, regions: ExpertRegions, checkpoint: Checkpoint) -> Non
 
 def expert_in(slot: Any, regions: ExpertRegions, view: Callable[[Region, Any], Any] = Region.view) -> Expert:
     """`view` gives a matrix its type and shape, where `slot` is not a NumPy array."""
-    *gate, up, down = (
-        Weight(view(region, slot[offset:]), region.format) for region, offset in _offsets(regions)
-    )
-    return Expert(gate[0] if gate else None, up, down)
+    views = {region: view(region, slot[offset:]) for region, offset in _offsets(regions)}
+    return regions.bind(views.__getitem__, views.__getitem__)

@@ -19,6 +19,8 @@ EXPERTD_INLINE Floats activate(Activation activation, Floats x) {
       return x;
     case Activation::relu2:
       return positive * positive;
+    case Activation::identity:
+      return x;
     case Activation::relu:
       break;
   }

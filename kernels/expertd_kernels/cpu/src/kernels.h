@@ -8,7 +8,7 @@
 namespace expertd {
 
 enum class Format { float32, float16, bfloat16 };
-enum class Activation { silu, gelu, gelu_tanh, relu, relu2 };
+enum class Activation { silu, gelu, gelu_tanh, relu, relu2, identity };
 
 constexpr int kBlockTokens = 16, kMaxHeadDim = 1024;
 

@@ -162,8 +162,8 @@ struct Processor {
     for (size_t i = 0, size = x.size(); i < size; ++i) out.data()[i] += x.data()[i] * scale;
   }
 
-  void gate(Rows hidden, const Bound& weight, Array<const float, 1> norm, float eps, OutRows x,
-            Array<int32_t, 2> ids, OutRows weights) {
+  void gate(Rows hidden, const Bound& weight, Vector norm, float eps, OutRows x, Array<int32_t, 2> ids,
+            OutRows weights) {
     const int64_t tokens = dim(hidden, 0), width = weight.cols, top_k = dim(ids, 1);
     require(top_k >= 1 && top_k <= weight.rows, "top_k must be between 1 and the number of experts");
     require_shape(hidden, "hidden", tokens, width);
@@ -173,7 +173,10 @@ struct Processor {
     const Norm checked = norm_of(norm, eps, width);
     nb::gil_scoped_release release;
     float* scores = scratch(Scratch::hidden, tokens * weight.rows);
-    team.each(tokens, [&](int64_t t) { build.normalize(hidden.data() + t * width, width, checked, x.data() + t * width); });
+    team.each(tokens, [&](int64_t t) {
+      if (checked.weight) build.normalize(hidden.data() + t * width, width, checked, x.data() + t * width);
+      else std::copy_n(hidden.data() + t * width, width, x.data() + t * width);
+    });
     build.linear(team, {x.data(), tokens, Norm{}, weight.in_memory(), 1.f, false, scores});
     for (int64_t t = 0; t < tokens; ++t) {
       choose(scores + t * weight.rows, weight.rows, top_k, ids.data() + t * top_k, weights.data() + t * top_k);
@@ -314,7 +317,8 @@ NB_MODULE(_native, m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
-      .value("relu2", Activation::relu2);
+      .value("relu2", Activation::relu2)
+      .value("identity", Activation::identity);
   nb::class_<Bound>(m, "Matrix")
       .def(nb::init<Bound::Values, Format, Vector>(), exact("values"), "format"_a, exact("bias").none())
       .def(nb::init<int, int64_t, uint32_t, uint32_t, Format, Vector>(), "fd"_a, "offset"_a, "rows"_a, "cols"_a,
@@ -331,8 +335,8 @@ NB_MODULE(_native, m) {
       .def("linear", &Processor::linear, exact("x"), "weight"_a, exact("norm").none(), "eps"_a, "scale"_a,
            "accumulate"_a, exact("out"))
       .def("add", &Processor::add, exact("x"), "scale"_a, exact("out"))
-      .def("gate", &Processor::gate, exact("hidden"), "weight"_a, exact("norm"), "eps"_a, exact("x"), exact("ids"),
-           exact("weights"))
+      .def("gate", &Processor::gate, exact("hidden"), "weight"_a, exact("norm").none(), "eps"_a, exact("x"),
+           exact("ids"), exact("weights"))
       .def("experts", &Processor::experts, exact("x"), exact("pairs"), "table"_a, exact("out"))
       .def("attend", &Processor::attend, exact("qkv"), exact("cos"), exact("sin"), exact("starts"), exact("lengths"),
            exact("blocks"), exact("cache"), "head_dim"_a, "window"_a, "scale"_a, exact("out"))

@@ -1,0 +1,35 @@
+"""Each library's routing, in float32 torch on the router's device.
+
+B sequences of N tokens, or T tokens in all; width D; E experts with S slots each; k choices a token.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from expertd.layers.calls import Gate, Request, Routed
+from expertd.layers.gates import soft, sparse
+from expertd.layers.gates.maths import Weights
+from expertd.layers.kinds import Kind
+from expertd_kernels import Host
+
+_GATES: dict[Kind, Callable[[Weights, Request], Routed]] = {
+    Kind.SOFT: soft.soft_moe,
+    Kind.DYNAMIC_SOFT: soft.dynamic_soft_moe,
+    Kind.VMOE: soft.v_moe,
+    Kind.ST: sparse.st_moe,
+    Kind.ST_BLOCK: sparse.st_block,
+    Kind.TUTEL: sparse.tutel,
+    Kind.SCATTER: sparse.scatter,
+}
+
+
+def make_gate(kind: Kind, tensors: Mapping[str, Host], device: str) -> Gate:
+    weights = Weights({role: torch.tensor(values, device=device) for role, values in tensors.items()}, device)
+
+    def gate(request: Request) -> Routed:
+        # `y` is a slice of a shared call's result. It is copied, since alignment can change torch's last bits.
+        routed = _GATES[kind](weights, request)
+        return routed._replace(finish=lambda y: routed.finish(torch.as_tensor(y).clone()))
+
+    return gate

@@ -1,0 +1,72 @@
+"""The layers that a router serves: those of a converted folder, or a language model's MoE blocks."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from expertd.layers.calls import Layer, Request, Routed
+from expertd.layers.folder import Entry
+from expertd.layers.kinds import Kind
+from expertd.models.checkpoint import Checkpoint
+from expertd.models.decoder import Decoder
+from expertd.models.experts import WAVE_BYTES, ExpertLayer, slot_bytes
+from expertd.models.needs import Needs
+
+# The most (row, expert) pairs in one call to the pool.
+CALL_PAIRS = 4096
+
+
+def needs_of_layers(entries: Sequence[Entry], layers: Sequence[ExpertLayer], checkpoint: Checkpoint) -> Needs:
+    shapes = [layer.shape for layer in layers]
+    rows = 4 * CALL_PAIRS * max(2 * shape.width + shape.out_width for shape in shapes)
+    return Needs(
+        experts=sum(shape.experts for shape in shapes),
+        expert=slot_bytes(layers),
+        worker_scratch=rows + 4 * CALL_PAIRS * max(shape.inner for shape in shapes) + WAVE_BYTES,
+        dense=sum(
+            checkpoint.whole(name).nbytes
+            for entry in entries
+            for name in entry.router_names(checkpoint).values()
+        ),
+        router_scratch=2 * rows,
+    )
+
+
+def load_layers(
+    entries: Sequence[Entry], layers: Sequence[ExpertLayer], checkpoint: Checkpoint, device: str
+) -> list[Layer]:
+    from expertd.layers.gates import make_gate
+
+    def load(index: int, entry: Entry) -> Layer:
+        names = entry.router_names(checkpoint)
+        tensors = {role: checkpoint.read_floats(checkpoint.whole(name)) for role, name in names.items()}
+        return Layer(
+            entry.name,
+            entry.kind,
+            entry.settings,
+            index,
+            layers[index].shape,
+            make_gate(entry.kind, tensors, device),
+        )
+
+    return [load(index, entry) for index, entry in enumerate(entries)]
+
+
+def blocks_of(decoder: Decoder) -> list[Layer]:
+    """Each is named as its module is in transformers."""
+
+    def route(index: int, request: Request) -> Routed:
+        x = request.x
+        rows = decoder.route(index, decoder.kernels.upload(x.reshape(-1, x.shape[-1])))
+        return Routed(*rows, lambda y: y.reshape(x.shape))
+
+    return [
+        Layer(
+            f"model.layers.{n}.{decoder.spec.family.block}",
+            Kind.BLOCK,
+            {"top_k": layer.top_k},
+            n,
+            layer.experts,
+            partial(route, n),
+        )
+        for n, layer in enumerate(decoder.spec.layers)
+    ]

@@ -1,0 +1,43 @@
+"""Tells what MODEL is: a language model, converted layers, or a library's checkpoint."""
+
+import contextlib
+from pathlib import Path
+
+from expertd.errors import ExpertdError
+from expertd.layers.conversion import cached
+from expertd.layers.folder import MANIFEST, is_converted
+from expertd.layers.reading.ranks import in_order, matching
+from expertd.models import hub
+from expertd.models.families import family_of
+
+
+def locate(model: str, *, weights: bool = True) -> Path:
+    """The folder to serve."""
+    path = Path(model).expanduser()
+    if path.name == MANIFEST and path.is_file():
+        return path.parent.resolve()
+    if path.is_dir() and not is_converted(path) and not (path / "config.json").exists():
+        raise ExpertdError(
+            f"{model} has no config.json; for layers, name their file, or a quoted pattern of rank files"
+        )
+    if path.is_dir() or _is_part_of_language_model(path):
+        return hub.locate(model)
+    if paths := matching(model):
+        return cached(in_order(paths))
+    if any(sign in model for sign in "*?[") or path.suffix in (
+        ".pt",
+        ".pth",
+        ".ckpt",
+        ".npz",
+        ".safetensors",
+    ):
+        raise ExpertdError(f"no file matches {model}")
+    return hub.locate(model, weights=weights)
+
+
+def _is_part_of_language_model(path: Path) -> bool:
+    if path.is_file() and path.suffix == ".json":
+        return True
+    with contextlib.suppress(ExpertdError):
+        return path.is_file() and bool(family_of(hub.locate(str(path))))
+    return False
