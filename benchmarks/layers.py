@@ -45,6 +45,12 @@ def main() -> None:
         SoftMoE(WIDTH, seq_len=TOKENS, num_experts=EXPERTS).eval(),
         torch.randn(CLIENTS, TOKENS, WIDTH),
     )
+
+    def flushing(x: torch.Tensor) -> object:
+        """As expertd's gates do. Each measurement has new threads, so it affects no other."""
+        torch.set_flush_denormal(True)
+        return module(x)
+
     with tempfile.TemporaryDirectory() as folder:
         torch.save(module.state_dict(), Path(folder, "layer.pt"))
         command = [
@@ -54,12 +60,13 @@ def main() -> None:
         ]
         with running(command) as server, Client(server.url) as client, torch.inference_mode():
             layer = client.layer()
-            print(
-                f"{processor()}; the outputs differ by {(layer(batch[:1]) - module(batch[:1])).abs().max():.1e}\n"
-            )
+            error = (layer(batch[:1]) - module(batch[:1])).abs().max()
+            print(f"{processor()}; the outputs differ by {error:.1e}\n")
             ways = {
                 "soft-moe-pytorch, one request at a time": (lambda: module(batch[:1]), 1, 1),
                 f"soft-moe-pytorch, a ready-made batch of {CLIENTS}": (lambda: module(batch), 1, CLIENTS),
+                "The first with denormals flushed": (lambda: flushing(batch[:1]), 1, 1),
+                "The second with denormals flushed": (lambda: flushing(batch), 1, CLIENTS),
                 "expertd, one client": (lambda: layer(batch[:1]), 1, 1),
                 f"expertd, {CLIENTS} clients": (lambda: layer(batch[:1]), CLIENTS, 1),
             }

@@ -7,6 +7,16 @@
 namespace expertd {
 namespace {
 
+// The normal distribution's mass below x, to 1e-7, by Abramowitz and Stegun's formula 7.1.26 for erfc.
+EXPERTD_INLINE Floats normal_below(Floats x) {
+  const Floats t = 1.f / fma(x < 0.f ? -x : x, splat(0.3275911f * 0.70710678f), splat(1.f));
+  constexpr float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Floats series = splat(1.061405429f);
+  EXPERTD_UNROLL for (float term : terms) series = fma(series, t, splat(term));
+  const Floats tail = 0.5f * series * t * exp(-0.5f * x * x);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
 EXPERTD_INLINE Floats activate(Activation activation, Floats x) {
   const Floats positive = x < 0.f ? Floats{} : x;
   switch (activation) {
@@ -15,8 +25,7 @@ EXPERTD_INLINE Floats activate(Activation activation, Floats x) {
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
       return x / (1.f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
     case Activation::gelu:
-      for (int i = 0; i < kLanes; ++i) x[i] *= 0.5f * (1.f + erff(x[i] * 0.70710678f));
-      return x;
+      return x * normal_below(x);
     case Activation::relu2:
       return positive * positive;
     case Activation::identity:

@@ -28,7 +28,8 @@ def make_gate(kind: Kind, tensors: Mapping[str, Host], device: str) -> Gate:
     weights = Weights({role: torch.tensor(values, device=device) for role, values in tensors.items()}, device)
 
     def gate(request: Request) -> Routed:
-        # `y` is a slice of a shared call's result. It is copied, since alignment can change torch's last bits.
+        torch.set_flush_denormal(True)  # for this thread. A sharp softmax is full of them, and they are slow.
+        # `y` is a slice of a shared call's result. It is copied, as alignment can change torch's last bits.
         routed = _GATES[kind](weights, request)
         return routed._replace(finish=lambda y: routed.finish(torch.as_tensor(y).clone()))
 
