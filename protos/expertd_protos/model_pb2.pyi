@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Region(_message.Message):
-    """A tensor's bytes in the checkpoint, row-major."""
+    """A tensor's bytes in the checkpoint."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,6 +29,7 @@ class Region(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    STRIDES_FIELD_NUMBER: _builtins.int
     file: _builtins.int
     """an index into the checkpoint's files, sorted by name"""
     offset: _builtins.int
@@ -36,6 +37,10 @@ class Region(_message.Message):
     """float32, float16 or bfloat16"""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def strides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """in values; none if it is row-major"""
+
     def __init__(
         self,
         *,
@@ -43,10 +48,11 @@ class Region(_message.Message):
         offset: _builtins.int = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         format: _builtins.str = ...,
+        strides: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "format", b"format", "offset", b"offset", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "format", b"format", "offset", b"offset", "shape", b"shape", "strides", b"strides"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -72,7 +78,7 @@ class ExpertRegions(_message.Message):
     def down(self) -> Global___Region: ...
     @_builtins.property
     def gate_bias(self) -> Global___Region:
-        """Optional, and in float32."""
+        """Optional."""
 
     @_builtins.property
     def up_bias(self) -> Global___Region: ...

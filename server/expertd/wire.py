@@ -37,7 +37,9 @@ def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | 
 
 def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
     def region(r: Region) -> model_pb2.Region:
-        return model_pb2.Region(file=r.file, offset=r.offset, shape=r.shape, format=r.format)
+        return model_pb2.Region(
+            file=r.file, offset=r.offset, shape=r.shape, format=r.format, strides=r.strides
+        )
 
     def expert(e: ExpertRegions) -> model_pb2.ExpertRegions:
         return model_pb2.ExpertRegions(**{role: region(r) for role, r in e._asdict().items() if r})
@@ -50,7 +52,7 @@ def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
 
 def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
     def region(r: model_pb2.Region) -> Region:
-        return Region(r.file, r.offset, tuple(r.shape), Format(r.format))
+        return Region(r.file, r.offset, tuple(r.shape), Format(r.format), tuple(r.strides))
 
     def expert(e: model_pb2.ExpertRegions) -> ExpertRegions:
         regions = {field.name: region(r) for field, r in e.ListFields()}

@@ -41,7 +41,7 @@ class Parts:
         self.kernels = kernels or cpu_kernels()
         self.spec, self.checkpoint = read_spec(folder), Checkpoint(folder)
         tensors = find_tensors(self.spec, self.checkpoint)
-        self.layers = [layer.experts for layer in tensors.layers]
+        self.layers = tensors.experts
         self.decoder = Decoder(self.spec, tensors, self.checkpoint, self.kernels)
         self.workers = [Worker(self.checkpoint, self.layers, self.kernels, limits) for _ in range(workers)]
         local = [

@@ -10,7 +10,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,27 +28,44 @@ _SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """Where a row-major tensor lies in a checkpoint."""
+    """Where a tensor lies in a checkpoint. It is always read into memory row-major."""
 
     file: int
     offset: int
     shape: tuple[int, ...]
     format: Format
+    strides: tuple[int, ...] = ()  # in values; none if it is row-major in the file too
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.format.storage.itemsize
 
-    def rows(self, start: int, count: int) -> "Region":
-        offset = self.offset + self.nbytes // self.shape[0] * start
-        return replace(self, offset=offset, shape=(count, *self.shape[1:]))
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """Its strides in any case."""
+        return self.strides or _packed(self.shape)
+
+    def rows(self, start: int, count: int, every: int = 1) -> "Region":
+        first, *rest = self.steps
+        return self._part(start * first, (count, *self.shape[1:]), (first * every, *rest))
 
     def item(self, index: int) -> "Region":
-        return replace(self.rows(index, 1), shape=self.shape[1:])
+        return self._part(index * self.steps[0], self.shape[1:], self.steps[1:])
+
+    def transposed(self) -> "Region":
+        return self._part(0, self.shape[::-1], self.steps[::-1])
+
+    def _part(self, skipped: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Region":
+        offset = self.offset + skipped * self.format.storage.itemsize
+        return Region(self.file, offset, shape, self.format, () if strides == _packed(shape) else strides)
 
     def view(self, memory: Host) -> Host:
         """The first bytes of `memory`, with this tensor's shape and storage type."""
         return memory[: self.nbytes].view(self.format.storage).reshape(self.shape)
+
+
+def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class _Entry(NamedTuple):
@@ -184,7 +201,13 @@ class Checkpoint:
     def read(self, region: Region, into: Host | None = None) -> Host:
         """The tensor as stored, in the byte array `into` if that is given."""
         memory = np.empty(region.nbytes, np.uint8) if into is None else into
-        self.shards[region.file].read(region.offset, memory[: region.nbytes])
+        if not region.strides:
+            self.shards[region.file].read(region.offset, memory[: region.nbytes])
+            return region.view(memory)
+        dtype, strides = region.format.storage, np.array(region.strides) * region.format.storage.itemsize
+        span = np.empty(strides @ (np.array(region.shape) - 1) + dtype.itemsize, np.uint8)
+        self.shards[region.file].read(region.offset, span)
+        region.view(memory)[:] = np.ndarray(region.shape, dtype, span, strides=strides.tolist())
         return region.view(memory)
 
     def read_floats(self, region: Region) -> Host:

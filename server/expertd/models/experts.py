@@ -18,7 +18,6 @@ class ExpertRegions(NamedTuple):
     gate: Region | None
     up: Region
     down: Region
-    # In float32.
     gate_bias: Region | None = None
     up_bias: Region | None = None
     down_bias: Region | None = None
@@ -47,6 +46,11 @@ class ExpertLayer:
     @property
     def format(self) -> Format:
         return self.experts[0].up.format
+
+    @cached_property
+    def readable_in_place(self) -> bool:
+        """Whether the CPU kernels can compute an expert straight from its file."""
+        return not any(region and region.strides for expert in self.experts for region in expert[:3])
 
     @cached_property
     def shape(self) -> ExpertShape:

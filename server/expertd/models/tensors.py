@@ -35,6 +35,10 @@ class ModelTensors:
     head: Projection | None  # None: the embedding
 
     @property
+    def experts(self) -> list[ExpertLayer]:
+        return [layer.experts for layer in self.layers]
+
+    @property
     def format(self) -> Format:
         return self.layers[0].qkv.weights[0].format
 

@@ -66,7 +66,7 @@ class _LanguageModel:
     def __init__(self, folder: Path, step_tokens: int) -> None:
         self._spec, self.checkpoint = read_spec(folder), Checkpoint(folder)
         self._tensors, self._step_tokens = find_tensors(self._spec, self.checkpoint), step_tokens
-        self.experts, self.settings = [layer.experts for layer in self._tensors.layers], ""
+        self.experts, self.settings = self._tensors.experts, ""
         self.needs = replace(
             needs_of(self._spec, self._tensors.format, step_tokens), expert=slot_bytes(self.experts)
         )

@@ -73,13 +73,14 @@ class TableMover(ABC):
 
 
 class HostMover(TableMover):
-    """Equal slots in one slab of huge pages. A miss is always cheaper to compute in place than to load."""
+    """Equal slots in one slab of huge pages. A miss is cheaper to compute in place, where it can be."""
 
     def __init__(
         self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, capacity: int
     ) -> None:
         super().__init__(checkpoint, layers, kernels)
         self.cold = ColdExperts(checkpoint, layers, kernels, self.tables)
+        self._in_place = all(layer.readable_in_place for layer in layers)
         self._slab = reserve(capacity * self._slot_bytes, huge_pages=True)
 
     def remove(self, key: ExpertId) -> None:
@@ -98,7 +99,7 @@ class HostMover(TableMover):
             release(self._memory(first, last - first + 1))
 
     def computes_cold(self, rows: int) -> bool:
-        return True
+        return self._in_place
 
     def worth_emptying(self, idle: set[int], busy: set[int]) -> set[int]:
         return idle

@@ -221,7 +221,9 @@ def _make_mover(
     from expertd.worker.device_mover import DeviceMover
 
     mover = DeviceMover(checkpoint, layers, kernels, capacity, host_bytes)
-    if capacity < sum(len(layer.experts) for layer in layers):
+    if capacity < sum(len(layer.experts) for layer in layers) and all(
+        one.readable_in_place for one in layers
+    ):
         with contextlib.suppress(ImportError):  # a bare checkout has no build of the CPU kernels
             from expertd_kernels.cpu import CpuKernels
 
