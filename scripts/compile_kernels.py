@@ -21,7 +21,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from expertd_kernels import Activation, Batch, Expert, ExpertShape, Format, KVShape, Norm, Owners, Weight
+from expertd_kernels import (
+    PLAIN,
+    Activation,
+    Batch,
+    Clamp,
+    Expert,
+    ExpertShape,
+    Format,
+    KVShape,
+    Norm,
+    Owners,
+    Scoring,
+    Weight,
+)
 from expertd_kernels.triton import TritonKernels, device
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
@@ -72,6 +85,30 @@ def step(kernels, format, table, sequences: int, each: int, blocks: int) -> None
     kernels.combine([kernels.experts(share, table)] if table else [], slots, weights, WIDTH)
 
 
+def other_families(kernels) -> None:
+    """Quantised and clamped experts, sinks, latent attention and a grouped gate, at their published sizes."""
+    for format, width, inner, clamp, block in [
+        (Format.FLOAT8, 7168, 2048, None, (128, 128)),
+        (Format.MXFP4, 2880, 2880, Clamp(7.0, 1.702), (1, 32)),
+    ]:
+        kernels.expert_table(
+            ExpertShape(32, width, inner, width, True, Activation.SILU, clamp, block), format
+        ).warm_up()
+    for heads, kv, sinks in [(64, KVShape(8, 64, 128), torch.zeros(64)), (128, KVShape(1, 576), None)]:
+        for tokens, blocks in [(3, 1), (1, 1), (1, 256)]:
+            indices, angles = (
+                (torch.empty(size, dtype=torch.int32) for size in (2, 1, (1, blocks))),
+                torch.empty(tokens, 32),
+            )
+            qkv, cache = (
+                torch.empty(tokens, (heads + 2 * kv.kv_heads) * kv.head_dim),
+                kernels.kv_cache(kv, Format.BFLOAT16, 1),
+            )
+            kernels.attend(qkv, cache, Batch(*indices, angles, angles), 0.1, sinks)
+    how = Scoring(True, True, 2.5, 8, 4, torch.zeros(256))
+    kernels.gate(torch.empty(1, 64), kernels.matrix(weight(256, 64, Format.BFLOAT16)), None, 8, how)
+
+
 def inspect(compiled) -> tuple[int, int, bool]:
     """Registers a thread, bytes of stack that they spill to, and whether tensor cores are used."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -87,7 +124,7 @@ def inspect(compiled) -> tuple[int, int, bool]:
 def check(capability: int) -> tuple[str, list[str]]:
     chip, kernels, faults = Chip(capability), TritonKernels("cpu"), []
     shape = ExpertShape(EXPERTS, WIDTH, INNER, WIDTH, True, Activation.SILU)
-    for format in Format:
+    for format in PLAIN:
         table, up = kernels.expert_table(shape, format), kernels.matrix(weight(INNER, WIDTH, format)).values
         for index in range(EXPERTS):
             table.put(index, Expert(*(Weight(values, format) for values in (up, up, up.view(WIDTH, INNER)))))
@@ -112,6 +149,8 @@ def check(capability: int) -> tuple[str, list[str]]:
         for activation in set(Activation) - {Activation.SILU}:
             ragged = ExpertShape(5, 1000, 1000, 1000, activation is Activation.GELU_TANH, activation)
             kernels.expert_table(ragged, Format.BFLOAT16).warm_up()
+
+        other_families(kernels)
 
     worst = collections.defaultdict(int)
     for compiled, dtype in chip.compiled.values():

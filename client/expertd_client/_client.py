@@ -75,6 +75,7 @@ class Client:
         """
         from expertd_client._torch import attach
 
+        names = [names] if isinstance(names, str) else names
         layers = list(map(self._layer, self.layers()) if names is None else map(self.layer, names))
         return cast(Module, attach(cast(Any, model), layers))
 

@@ -36,7 +36,8 @@ def encode(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> Encoded:
             )
             parts.append(data)
     head = json.dumps(
-        {"inputs": described, "parameters": {**parameters, "binary_data_output": True}}
+        {"inputs": described, "parameters": {**parameters, "binary_data_output": True}},
+        default=lambda number: number.item(),
     ).encode()
     return Encoded(
         b"".join([head, *parts]), {HEADER_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}

@@ -1,6 +1,6 @@
 """Remote twins of a torch model's layers. Imported only for a caller who has torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -37,9 +37,16 @@ def without_gradient(call: Callable[[], Tensor], name: str, *inputs: Any) -> Any
 class Twin(nn.Module):
     """Called as the library's own module is. Auxiliary losses are zero."""
 
-    def __init__(self, layer: "Layer") -> None:
+    def __init__(self, layer: "Layer", original: nn.Module) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.training = layer, original.training
+        self._trainable = any(weights.requires_grad for weights in original.parameters())
+
+    def remote(self, x: Tensor, *inputs: Any, **options: Any) -> Tensor:
+        """Its output needs a gradient whenever the original's would, so no training skips it in silence."""
+        if self._trainable and torch.is_grad_enabled() and not x.requires_grad:
+            x = x.detach().requires_grad_()
+        return self.layer(x, *inputs, **options)
 
     def extra_repr(self) -> str:
         return repr(self.layer)
@@ -48,7 +55,7 @@ class Twin(nn.Module):
         self, x: Tensor, mask: Tensor | None = None, add_noise: bool = False, noise_mult: float = 1.0
     ) -> Any:
         _refuse(add_noise=add_noise)
-        return self.layer(x, mask)
+        return self.remote(x, mask)
 
 
 class WithLosses(NamedTuple):
@@ -62,7 +69,7 @@ class StTwin(Twin):
     def forward(self, x: Tensor, noise_gates: bool = False, noise_mult: float = 1.0) -> Any:  # type: ignore[override]
         _refuse(noise_gates=noise_gates)
         seed = int(torch.randint(2**62, (), device="cpu"))  # so that it follows torch.manual_seed
-        return WithLosses(self.layer(x, seed=seed), *x.new_zeros(3))
+        return WithLosses(self.remote(x, seed=seed), *x.new_zeros(3))
 
 
 class TutelTwin(Twin):
@@ -77,7 +84,7 @@ class TutelTwin(Twin):
     ) -> Any:
         """As in Tutel, an override of 0 is none."""
         _refuse(reserve_dims=reserve_dims != 1)
-        y: Any = self.layer(
+        y: Any = self.remote(
             input, gate_index=gate_index, top_k=top_k or None, capacity_factor=capacity_factor or None
         )
         self.l_aux = y.l_aux = input.new_zeros(())
@@ -86,7 +93,7 @@ class TutelTwin(Twin):
 
 class ScatterTwin(Twin):
     def forward(self, x: Tensor, expert_p: Tensor, expert_idxs: Tensor) -> Any:  # type: ignore[override]
-        return self.layer(x, expert_idxs=expert_idxs, expert_p=expert_p)
+        return self.remote(x, expert_idxs=expert_idxs, expert_p=expert_p)
 
 
 _TWINS: dict[str, type[Twin]] = {
@@ -98,38 +105,55 @@ _TWINS: dict[str, type[Twin]] = {
 
 
 def attach(model: nn.Module, layers: Sequence["Layer"]) -> nn.Module:
-    """Changes nothing unless every layer has its place."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    places = {layer: _place(layer.info.name, modules) for layer in layers}
-    if lost := [layer.info.name for layer, place in places.items() if place is None]:
-        raise ValueError(f"the model has no one module for {', '.join(lost)}; name the layers to attach")
-    for layer, place in places.items():
-        twin = _TWINS.get(layer.info.platform, Twin)(layer).train(model.training)
+    """Changes nothing unless every layer has its place. Of two for one place, the nearer name gets it."""
+    modules = {path: one for path, one in model.named_modules(remove_duplicate=False) if _is_moe(one)}
+    claims: dict[str, list[tuple[int, Layer]]] = {}
+    for layer in layers:
+        distance, places = _places(layer.info.name, list(modules))
+        if len(places) != 1:
+            raise ValueError(
+                f"the model has no one MoE module for {layer.info.name}; name the layers to attach"
+            )
+        claims.setdefault(places[0], []).append((distance, layer))
+    twins = {}
+    for place, rivals in claims.items():
+        nearest, *others = (layer for distance, layer in rivals if distance == min(d for d, _ in rivals))
+        if others:
+            raise ValueError(
+                f"{nearest.info.name} and {others[0].info.name} both fit {place}; name the one to attach"
+            )
+        twins[place] = _TWINS.get(nearest.info.platform, Twin)(nearest, modules[place])
+    for place, twin in twins.items():
         if not place:
             return twin
         model.set_submodule(place, twin)
     return model
 
 
-def _place(name: str, modules: Mapping[str, nn.Module]) -> str | None:
-    """Either name may have wrappers that the other lacks, or start further out."""
+def _is_moe(module: nn.Module) -> bool:
+    return isinstance(module, Twin) or bool(_PARTS & dict(module.named_children()).keys())
+
+
+def _places(name: str, paths: list[str]) -> tuple[int, list[str]]:
+    """How far the nearest paths are from the name, and those. Either may start further out."""
 
     def bare(text: str) -> str:
-        return "." + ".".join(part for part in text.replace("/", ".").split(".") if part not in _WRAPPERS)
-
-    if name in modules:
-        return name
-    if name == _UNPREFIXED:  # the one outermost module that has experts
-        holders = [path for path, module in modules.items() if _PARTS & dict(module.named_children()).keys()]
-        return (
-            holders[0]
-            if holders and all(f"{path}.".startswith(f"{holders[0]}.".lstrip(".")) for path in holders)
-            else None
+        return "".join(
+            f".{part}" for part in text.replace("/", ".").split(".") if part and part not in _WRAPPERS
         )
-    wanted, known = bare(name), {path: bare(path) for path in modules if path}
-    same = [path for path, own in known.items() if own == wanted]
-    partly = [path for path, own in known.items() if own.endswith(wanted) or wanted.endswith(own)]
-    return min(same, key=len) if same else partly[0] if len(partly) == 1 else None
+
+    outermost = [
+        path
+        for path in paths
+        if not any(path.startswith(f"{other}.".lstrip(".")) for other in paths if other != path)
+    ]
+    nearest_first = [
+        [path for path in outermost if path == name],
+        [path for path in outermost if bare(path) == bare(name)],
+        [path for path in outermost if bare(path).endswith(bare(name)) or bare(name).endswith(bare(path))],
+        outermost if name == _UNPREFIXED else [],
+    ]
+    return next(((distance, found) for distance, found in enumerate(nearest_first) if found), (0, []))
 
 
 def _refuse(**asked: bool) -> None:

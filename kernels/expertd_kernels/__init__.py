@@ -5,6 +5,7 @@ from expertd_kernels.interface import (
     Activation,
     Array,
     Batch,
+    Clamp,
     Expert,
     ExpertShape,
     ExpertTable,
@@ -16,15 +17,18 @@ from expertd_kernels.interface import (
     Owners,
     Sampling,
     Scores,
+    Scoring,
     Share,
 )
-from expertd_kernels.weights import Format, Host, InFile, Weight
+from expertd_kernels.weights import PLAIN, Format, Host, InFile, Scaling, Weight
 
 __all__ = [
     "BLOCK_TOKENS",
+    "PLAIN",
     "Activation",
     "Array",
     "Batch",
+    "Clamp",
     "Expert",
     "ExpertShape",
     "ExpertTable",
@@ -38,7 +42,9 @@ __all__ = [
     "Norm",
     "Owners",
     "Sampling",
+    "Scaling",
     "Scores",
+    "Scoring",
     "Share",
     "Weight",
 ]

@@ -36,6 +36,28 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Scoring(NamedTuple):
+    """How a gate's logits become choices and weights."""
+
+    sigmoid: bool = False  # or else a softmax over all experts
+    normalize: bool = True  # so that the chosen weights sum to one, before `scale`
+    scale: float = 1.0
+    # Experts are chosen from the `top_groups` groups whose two best sum highest. Only with `sigmoid`.
+    groups: int = 1
+    top_groups: int = 1
+    bias: Array | None = None  # float32 [E], added to a sigmoid for the choice alone
+
+
+SOFTMAX = Scoring()
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's gate: `g * sigmoid(alpha * g) * (u + 1)`, with g at most `limit` and u within it."""
+
+    limit: float
+    alpha: float
+
+
 @dataclass(frozen=True)
 class ExpertShape:
     """A layer's experts: `down(activation(gate x) * up x)` if gated, else `down(activation(up x))`."""
@@ -46,6 +68,8 @@ class ExpertShape:
     out_width: int
     gated: bool
     activation: Activation
+    clamp: Clamp | None = None  # takes the place of a gated expert's activation
+    block: tuple[int, int] | None = None  # that of their `Scaling`, if they are quantised
 
 
 class Expert(NamedTuple):
@@ -159,6 +183,12 @@ class Kernels(Protocol):
     def linear(self, x: Array, weight: Matrix, norm: Norm | None = None, scale: float = 1.0) -> Array:
         """`scale * (norm(x) @ weight.T + bias)`."""
 
+    def linear_heads(self, x: Array, weight: Matrix) -> Array:
+        """`x[T, heads, in]` by one matrix a head, stacked as `[heads * out, in]`, gives `[T, heads, out]`."""
+
+    def normalize(self, x: Array, norm: Norm) -> Array:
+        """Each run of `len(norm.weight)` columns on its own."""
+
     def linear_add(self, hidden: Array, x: Array, weight: Matrix, scale: float) -> None:
         """`hidden += scale * (x @ weight.T + bias)`."""
 
@@ -168,16 +198,19 @@ class Kernels(Protocol):
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
         """A layer's cache, at the precision that suits weights of this format."""
 
-    def attend(self, qkv: Array, cache: KVCache, batch: Batch, scale: float) -> Array:
+    def attend(
+        self, qkv: Array, cache: KVCache, batch: Batch, scale: float, sinks: Array | None = None
+    ) -> Array:
         """Rotates queries and keys, stores keys and values, and attends causally.
 
-        `qkv[T, (heads + 2 * kv_heads) * head_dim]` gives `[T, heads * head_dim]`.
+        `qkv[T, (heads + 2 * kv_heads) * head_dim]` gives `[T, heads * head_dim]`. Each of the float32
+        `sinks[heads]` is one more score in its head's softmax, with no value.
         """
 
     def gate(
-        self, hidden: Array, weight: Matrix, norm: Norm | None, top_k: int
+        self, hidden: Array, weight: Matrix, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX
     ) -> tuple[Array, Array, Array]:
-        """`x = norm(hidden)`, its best experts `ids[T, k]`, best first, and their softmax `weights[T, k]`.
+        """`x = norm(hidden)`, its best experts `ids[T, k]`, best first, and their `weights[T, k]`.
 
         Ties go to the lowest id. A row with a NaN score still gets distinct ids, and NaN weights.
         """

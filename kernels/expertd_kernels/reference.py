@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 from expertd_kernels.interface import (
     BLOCK_TOKENS,
+    SOFTMAX,
     Activation,
     Batch,
     Expert,
@@ -23,6 +25,7 @@ from expertd_kernels.interface import (
     Owners,
     Sampling,
     Scores,
+    Scoring,
     Share,
 )
 from expertd_kernels.weights import Format, Host, InFile, Weight
@@ -48,7 +51,7 @@ class Dense(NamedTuple):
         if isinstance(values, InFile):
             data = os.pread(values.fd, math.prod(values.shape) * storage.itemsize, values.offset)
             values = np.frombuffer(data, storage).reshape(values.shape)
-        return cls(torch.tensor(weight.format.widen(values)), bias)
+        return cls(torch.tensor(replace(weight, values=values).widened()), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
@@ -110,6 +113,12 @@ class ReferenceKernels:
     def linear(self, x: Tensor, weight: Dense, norm: Norm | None = None, scale: float = 1.0) -> Tensor:
         return weight(normalize(x, norm) if norm else x) * scale
 
+    def linear_heads(self, x: Tensor, weight: Dense) -> Tensor:
+        return torch.einsum("thi,hoi->tho", x.float(), weight.values.unflatten(0, (x.shape[1], -1)))
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return normalize(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)
+
     def linear_add(self, hidden: Tensor, x: Tensor, weight: Dense, scale: float) -> None:
         hidden += weight(x) * scale
 
@@ -122,7 +131,9 @@ class ReferenceKernels:
             shape, torch.zeros(2, blocks, BLOCK_TOKENS, shape.kv_heads, shape.head_dim, dtype=dtype)
         )
 
-    def attend(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         shape = cache.shape
         heads = qkv.float().unflatten(1, (-1, shape.head_dim))
         q, k, v = heads.split([heads.shape[1] - 2 * shape.kv_heads, shape.kv_heads, shape.kv_heads], dim=1)
@@ -142,18 +153,32 @@ class ReferenceKernels:
             age = fresh[:, None] - positions
             scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * scale
             scores = scores.masked_fill((age < 0) | (age >= (shape.window or length)), -torch.inf)
-            out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - start, 1)], -1)
+            out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
         return out.flatten(1)
 
     def gate(
-        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int
+        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX
     ) -> tuple[Tensor, Tensor, Tensor]:
         x = normalize(hidden, norm) if norm else hidden.float()
-        scores = weight(x)
-        ranked = scores.masked_fill(scores.isnan(), -torch.inf)
+        logits = weight(x)
+        scores = logits.sigmoid() if scoring.sigmoid else logits.softmax(1)
+        ranked = (scores if scoring.sigmoid else logits) + (0 if scoring.bias is None else scoring.bias)
+        ranked = ranked.masked_fill(ranked.isnan(), -torch.inf)
+        if scoring.top_groups < scoring.groups:
+            grouped = ranked.unflatten(1, (scoring.groups, -1))
+            places = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True).argsort(1)
+            ranked = grouped.masked_fill(places[..., None] >= scoring.top_groups, -torch.inf).flatten(1)
         ids = ranked.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        weights = scores.gather(1, ids).softmax(1).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)
-        return x, ids.int(), weights
+        weights = scores.gather(1, ids)
+        if scoring.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return (
+            x,
+            ids.int(),
+            (weights * scoring.scale).masked_fill(logits.isnan().any(1, keepdim=True), torch.nan),
+        )
 
     def split(
         self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()
@@ -179,7 +204,14 @@ class ReferenceKernels:
         for index in ids[ids >= 0].unique().tolist():
             gate, up, down = table.experts[index]
             x = share.x[rows[ids == index]]
-            inner = activation(Dense.of(gate)(x)) * Dense.of(up)(x) if gate else activation(Dense.of(up)(x))
+            if gate and table.shape.clamp:
+                limit, alpha = table.shape.clamp
+                bounded = Dense.of(gate)(x).clamp(max=limit)
+                inner = bounded * (alpha * bounded).sigmoid() * (Dense.of(up)(x).clamp(-limit, limit) + 1)
+            else:
+                inner = (
+                    activation(Dense.of(gate)(x)) * Dense.of(up)(x) if gate else activation(Dense.of(up)(x))
+                )
             y[ids == index] = Dense.of(down)(inner)
         return y
 

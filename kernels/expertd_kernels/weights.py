@@ -14,17 +14,51 @@ class Format(StrEnum):
     FLOAT32 = "float32"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    # For experts only, and with scales.
+    FLOAT8 = "float8_e4m3fn"
+    MXFP4 = "mxfp4"  # two values a byte, the low half first
+    POWER = "float8_e8m0fnu"  # MXFP4's scales
 
     @property
     def storage(self) -> np.dtype[Any]:
-        """The NumPy type that holds these bits. NumPy has no bfloat16."""
-        return np.dtype("uint16" if self is Format.BFLOAT16 else self.value)
+        """The NumPy type that holds these bits."""
+        return np.dtype("uint16" if self is Format.BFLOAT16 else self.value if self in PLAIN else "uint8")
+
+    @property
+    def packing(self) -> int:
+        """The values in one stored item."""
+        return 2 if self is Format.MXFP4 else 1
 
     def widen(self, values: Host) -> Host:
         """A float32 copy of stored values."""
         if self is Format.BFLOAT16:
             return (values.astype(np.uint32) << 16).view(np.float32)
+        if self is Format.FLOAT8:  # its bits are a float16's, but for the exponent's bias
+            bits = values.astype(np.uint16)
+            return (bits << 8 & 0x8000 | bits << 7 & 0x3F80).view(np.float16).astype(np.float32) * 256
+        if self is Format.MXFP4:
+            return np.asarray(_FP4[np.stack([values & 15, values >> 4], -1).reshape(*values.shape[:-1], -1)])
+        if self is Format.POWER:
+            return np.asarray(np.ldexp(np.float32(1), values.astype(np.int32) - 127))
         return values.astype(np.float32)
+
+    def narrow(self, values: Host) -> Host:
+        """float32 values in this plain format, rounded to the nearest."""
+        if self is not Format.BFLOAT16:
+            return values.astype(self.storage)
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+PLAIN = Format.FLOAT32, Format.FLOAT16, Format.BFLOAT16
+_FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
+
+
+class Scaling(NamedTuple):
+    """A factor for each block of a matrix: float32 for FLOAT8, and POWER for MXFP4."""
+
+    values: Any
+    block: tuple[int, int]  # rows and columns; the columns are a multiple of 16
 
 
 class InFile(NamedTuple):
@@ -46,6 +80,21 @@ class Weight:
     values: Any
     format: Format
     bias: Host | None = None
+    scaling: Scaling | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, items = self.values.shape
+        return rows, items * self.format.packing
+
+    def widened(self) -> Host:
+        """Its values in float32, from host memory."""
+        values = self.format.widen(self.values)
+        if self.scaling:
+            scales, (rows, columns) = self.scaling
+            scales = Format.POWER.widen(scales) if self.format is Format.MXFP4 else scales
+            values *= scales.repeat(rows, 0).repeat(columns, 1)[: len(values), : values.shape[1]]
+        return values
 
     @classmethod
     def of(cls, values: Any, bias: Any = None) -> Self:

@@ -30,16 +30,21 @@ class Region(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
     STRIDES_FIELD_NUMBER: _builtins.int
+    BLOCK_FIELD_NUMBER: _builtins.int
     file: _builtins.int
     """an index into the checkpoint's files, sorted by name"""
     offset: _builtins.int
     format: _builtins.str
-    """float32, float16 or bfloat16"""
+    """float32, float16, bfloat16, float8_e4m3fn, mxfp4 (two an item) or float8_e8m0fnu"""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def strides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """in values; none if it is row-major"""
+
+    @_builtins.property
+    def block(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """of scales: the rows and columns that each is for"""
 
     def __init__(
         self,
@@ -49,10 +54,11 @@ class Region(_message.Message):
         shape: _abc.Iterable[_builtins.int] | None = ...,
         format: _builtins.str = ...,
         strides: _abc.Iterable[_builtins.int] | None = ...,
+        block: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "format", b"format", "offset", b"offset", "shape", b"shape", "strides", b"strides"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "file", b"file", "format", b"format", "offset", b"offset", "shape", b"shape", "strides", b"strides"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -68,6 +74,9 @@ class ExpertRegions(_message.Message):
     GATE_BIAS_FIELD_NUMBER: _builtins.int
     UP_BIAS_FIELD_NUMBER: _builtins.int
     DOWN_BIAS_FIELD_NUMBER: _builtins.int
+    GATE_SCALES_FIELD_NUMBER: _builtins.int
+    UP_SCALES_FIELD_NUMBER: _builtins.int
+    DOWN_SCALES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def gate(self) -> Global___Region:
         """absent in an expert without one"""
@@ -84,6 +93,12 @@ class ExpertRegions(_message.Message):
     def up_bias(self) -> Global___Region: ...
     @_builtins.property
     def down_bias(self) -> Global___Region: ...
+    @_builtins.property
+    def gate_scales(self) -> Global___Region: ...
+    @_builtins.property
+    def up_scales(self) -> Global___Region: ...
+    @_builtins.property
+    def down_scales(self) -> Global___Region: ...
     def __init__(
         self,
         *,
@@ -93,10 +108,13 @@ class ExpertRegions(_message.Message):
         gate_bias: Global___Region | None = ...,
         up_bias: Global___Region | None = ...,
         down_bias: Global___Region | None = ...,
+        gate_scales: Global___Region | None = ...,
+        up_scales: Global___Region | None = ...,
+        down_scales: Global___Region | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "gate", b"gate", "gate_bias", b"gate_bias", "up", b"up", "up_bias", b"up_bias"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "down_scales", b"down_scales", "gate", b"gate", "gate_bias", b"gate_bias", "gate_scales", b"gate_scales", "up", b"up", "up_bias", b"up_bias", "up_scales", b"up_scales"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "gate", b"gate", "gate_bias", b"gate_bias", "up", b"up", "up_bias", b"up_bias"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "down_scales", b"down_scales", "gate", b"gate", "gate_bias", b"gate_bias", "gate_scales", b"gate_scales", "up", b"up", "up_bias", b"up_bias", "up_scales", b"up_scales"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,18 +128,24 @@ class ExpertLayer(_message.Message):
 
     ACTIVATION_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
+    CLAMP_FIELD_NUMBER: _builtins.int
     activation: _builtins.str
     @_builtins.property
     def experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertRegions]: ...
+    @_builtins.property
+    def clamp(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """for gpt-oss's gate: its limit and its alpha"""
+
     def __init__(
         self,
         *,
         activation: _builtins.str = ...,
         experts: _abc.Iterable[Global___ExpertRegions] | None = ...,
+        clamp: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "experts", b"experts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "clamp", b"clamp", "experts", b"experts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from expertd.errors import ExpertdError
 from expertd.layers.conversion import cached
 from expertd.layers.folder import MANIFEST, is_converted
-from expertd.layers.reading.ranks import in_order, matching
+from expertd.layers.reading.ranks import Files, matching
 from expertd.models import hub
 from expertd.models.families import family_of
 
@@ -23,7 +23,7 @@ def locate(model: str, *, weights: bool = True) -> Path:
     if path.is_dir() or _is_part_of_language_model(path):
         return hub.locate(model)
     if paths := matching(model):
-        return cached(in_order(paths))
+        return cached(Files.of(paths))
     if any(sign in model for sign in "*?[") or path.suffix in (
         ".pt",
         ".pth",

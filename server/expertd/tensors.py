@@ -50,7 +50,5 @@ def encode(name: str, values: Host, datatype: str) -> layers_pb2.Tensor:
         stored = values.astype(dtype_of(name, datatype), copy=False)
     if stored.dtype.kind == "f" and not np.isfinite(stored).all():
         raise ValueError(f"{name} has NaN or infinite values as {datatype}")
-    if datatype == "BF16":
-        bits = stored.view(np.uint32)
-        stored = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    stored = Format.BFLOAT16.narrow(stored) if datatype == "BF16" else stored
     return layers_pb2.Tensor(name=name, datatype=datatype, shape=values.shape, data=stored.tobytes())

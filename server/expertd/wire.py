@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import ExpertLayer, ExpertRegions
 from expertd.stats import WorkerStats
-from expertd_kernels import Activation, Format
+from expertd_kernels import Activation, Clamp, Format
 from expertd_protos import model_pb2, worker_pb2
 
 # Raise it when a router and a worker of different versions would misunderstand each other.
@@ -38,27 +38,38 @@ def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | 
 def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
     def region(r: Region) -> model_pb2.Region:
         return model_pb2.Region(
-            file=r.file, offset=r.offset, shape=r.shape, format=r.format, strides=r.strides
+            file=r.file, offset=r.offset, shape=r.shape, format=r.format, strides=r.strides, block=r.block
         )
 
     def expert(e: ExpertRegions) -> model_pb2.ExpertRegions:
         return model_pb2.ExpertRegions(**{role: region(r) for role, r in e._asdict().items() if r})
 
     return [
-        model_pb2.ExpertLayer(activation=layer.activation, experts=map(expert, layer.experts))
+        model_pb2.ExpertLayer(
+            activation=layer.activation, experts=map(expert, layer.experts), clamp=layer.clamp or ()
+        )
         for layer in layers
     ]
 
 
 def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
     def region(r: model_pb2.Region) -> Region:
-        return Region(r.file, r.offset, tuple(r.shape), Format(r.format), tuple(r.strides))
+        return Region(
+            r.file, r.offset, tuple(r.shape), Format(r.format), tuple(r.strides), (r.block[0], r.block[1])
+        )
 
     def expert(e: model_pb2.ExpertRegions) -> ExpertRegions:
         regions = {field.name: region(r) for field, r in e.ListFields()}
         return ExpertRegions(regions.pop("gate", None), **regions)
 
-    return [ExpertLayer(Activation(layer.activation), tuple(map(expert, layer.experts))) for layer in layers]
+    return [
+        ExpertLayer(
+            Activation(layer.activation),
+            tuple(map(expert, layer.experts)),
+            Clamp(*layer.clamp) if layer.clamp else None,
+        )
+        for layer in layers
+    ]
 
 
 def encode_stats(stats: WorkerStats) -> worker_pb2.WorkerStats:

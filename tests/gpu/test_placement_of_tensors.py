@@ -51,7 +51,7 @@ def waits(monkeypatch):
         device, "launch", lambda kernel, grid, *values, **_: require_device(kernel.fn.__name__, values)
     )
     monkeypatch.setattr(
-        Dense, "addresses", lambda dense: require_device("a table", [dense.values]) or (16, 0)
+        Dense, "addresses", lambda dense: require_device("a table", [dense.values]) or (16, 0, 0)
     )
     return seen
 

@@ -132,7 +132,7 @@ def test_offsets_beyond_two_billion_elements(kernels):
     assert cache.blocks[-1, :3].tolist() == cache.blocks[0, :3].tolist()
 
 
-@pytest.mark.parametrize(("family", "workers"), [("granitemoe", 1), ("mixtral", 3)])
+@pytest.mark.parametrize(("family", "workers"), [("granitemoe", 1), ("gpt_oss", 3), ("deepseek_v3", 1)])
 def test_a_model_matches_transformers(kernels, tmp_path, family, workers):
     model, prompt = models.build(family), models.random_tokens(0, 23)
     parts = Parts(models.save(model, tmp_path), kernels, workers)

@@ -5,7 +5,23 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from expertd_kernels import Activation, ExpertShape, Format, KVShape, Norm, Owners, Sampling, Share, Weight
+from expertd_kernels import (
+    PLAIN,
+    Activation,
+    Clamp,
+    Expert,
+    ExpertShape,
+    Format,
+    KVShape,
+    Norm,
+    Owners,
+    Sampling,
+    Scaling,
+    Scoring,
+    Share,
+    Weight,
+)
+from tests.support import quantised
 from tests.support.kernels import (
     DTYPES,
     REFERENCE,
@@ -100,17 +116,93 @@ def test_gate(kernels, rng, tokens, width, count, dtype, data):
     assert_close(weights, expected[2])
 
 
+@for_all(rngs, st.booleans(), st.booleans(), st.integers(1, 5), st.integers(2, 7), st.data())
+def test_each_way_of_scoring(kernels, rng, sigmoid, normalize, groups, size, data):
+    top_groups = data.draw(st.integers(1, groups)) if sigmoid else groups
+    top_k, bias = data.draw(st.integers(1, min(size * top_groups, 6))), floats(rng, groups * size) / 4
+    hidden, w = floats(rng, 5, 20), weight(rng, groups * size, 20)
+
+    def run(k):
+        how = Scoring(sigmoid, normalize, 2.5, groups, top_groups, k.upload(bias) if sigmoid else None)
+        return [k.download(part) for part in k.gate(k.upload(hidden), k.matrix(w), None, top_k, how)[1:]]
+
+    (ids, weights), expected = run(kernels), run(REFERENCE)
+    np.testing.assert_array_equal(ids, expected[0])
+    assert_close(weights, expected[1])
+
+
+def test_a_fine_selection_bias_moves_only_the_choice_and_the_scale_applies_once(kernels):
+    w, bias = Weight.of(torch.zeros(3, 1, dtype=torch.bfloat16)), np.float32([7.000, 7.004, 7.008])
+    how = Scoring(sigmoid=True, normalize=False, scale=2.5, bias=kernels.upload(bias))
+    _, ids, weights = kernels.gate(
+        kernels.upload(np.ones((1, 1), np.float32)), kernels.matrix(w), None, 2, how
+    )
+    assert (ids.tolist(), weights.tolist()) == ([[2, 1]], [[1.25, 1.25]])
+
+
+@for_all(rngs, st.integers(0, 9), st.integers(1, 5), widths, widths, dtypes)
+def test_heads_are_normalised_and_multiplied_each_on_its_own(
+    kernels, rng, tokens, heads, width, outputs, dtype
+):
+    x, gain, w = (
+        floats(rng, tokens, heads * width),
+        floats(rng, width),
+        weight(rng, heads * outputs, width, dtype),
+    )
+    assert_close(*both(kernels, lambda k: k.normalize(k.upload(x), Norm(k.upload(gain), 1e-6))))
+    products = both(kernels, lambda k: k.linear_heads(k.upload(x).reshape(tokens, heads, width), k.matrix(w)))
+    assert_close(*products, 2e-5 + 4 * rounding(kernels, dtype))
+
+
+@pytest.mark.parametrize(
+    ("format", "width", "inner", "block"),
+    [
+        (Format.FLOAT8, 70, 41, (8, 16)),
+        (Format.FLOAT8, 256, 200, (128, 128)),
+        (Format.MXFP4, 96, 160, (1, 32)),
+    ],
+)
+@pytest.mark.parametrize("pairs", [3, 40])
+def test_quantised_and_clamped_experts_match_transformers_dequantisation(
+    kernels, format, width, inner, block, pairs
+):
+    rng, generator = np.random.default_rng(0), torch.manual_seed(0)
+
+    def matrix(rows, columns):
+        if format is Format.FLOAT8:
+            values, scales, decoded = quantised.float8(generator, rows, columns, block)
+        else:
+            (values,), (scales,), (decoded,) = quantised.mxfp4(generator, 1, rows, columns)
+            values, decoded = values.flatten(1), decoded.T
+        bias = floats(rng, rows)
+        stored = Weight(values.view(torch.uint8).numpy(), format, bias, Scaling(scales.numpy(), block))
+        assert (stored.widened() == decoded.numpy()).all()
+        return stored, Weight.of(decoded, torch.tensor(bias))
+
+    stored, decoded = map(
+        Expert._make, zip(matrix(inner, width), matrix(inner, width), matrix(width, inner), strict=True)
+    )
+    shape = ExpertShape(1, width, inner, width, True, Activation.SILU, Clamp(1.5, 1.702), block)
+    work = floats(rng, 9, width), [rng.integers(0, 9, pairs), [0] * pairs]
+    expected = run_experts(REFERENCE, shape, [decoded], *work)
+    tolerance = 1e-4 + 2 * rounding(kernels, torch.bfloat16) * np.abs(expected).max()
+    np.testing.assert_allclose(
+        run_experts(kernels, shape, [stored], *work), expected, rtol=1e-4, atol=tolerance
+    )
+
+
+@pytest.mark.parametrize("how", [Scoring(), Scoring(True, False, 2.5, 4, 2)], ids=["softmax", "groups"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
-def test_a_row_that_is_not_finite_keeps_its_ids_sound_and_spoils_no_other(kernels, poison):
+def test_a_row_that_is_not_finite_keeps_its_ids_sound_and_spoils_no_other(kernels, poison, how):
     rng = np.random.default_rng(0)
     hidden, w, norm = (
         floats(rng, 3, 20),
         kernels.matrix(weight(rng, 8, 20)),
         Norm(kernels.upload(floats(rng, 20)), 1e-5),
     )
-    _, clean_ids, clean_weights = map(kernels.download, kernels.gate(kernels.upload(hidden), w, norm, 4))
+    _, clean_ids, clean_weights = map(kernels.download, kernels.gate(kernels.upload(hidden), w, norm, 4, how))
     hidden[1, 5] = poison
-    _, ids, weights = map(kernels.download, kernels.gate(kernels.upload(hidden), w, norm, 4))
+    _, ids, weights = map(kernels.download, kernels.gate(kernels.upload(hidden), w, norm, 4, how))
     assert len(set(ids[1]) & set(range(8))) == 4
     assert np.isnan(weights[1]).all()
     assert (ids[::2] == clean_ids[::2]).all() and (weights[::2] == clean_weights[::2]).all()
@@ -151,7 +243,7 @@ def test_split_and_combine_apply_each_tokens_experts(kernels, rng, tokens, top_k
         KVShape, st.integers(1, 3), st.sampled_from([2, 10, 16, 64, 72]), st.none() | st.integers(1, 40)
     ),
     st.integers(1, 5),
-    st.sampled_from(Format),
+    st.sampled_from(PLAIN),
     st.lists(st.tuples(st.integers(1, 40), st.integers(0, 3), st.integers(1, 5)), min_size=1, max_size=3),
     st.booleans(),
 )
@@ -159,7 +251,10 @@ def test_attention(kernels, rng, shape, group, format, counts, partial):
     sequences = [floats(rng, sum(c), (group + 2) * shape.kv_heads * shape.head_dim) for c in counts]
     steps = [step for step in zip(*counts, strict=True) if any(step)]
     half = max(shape.head_dim // (4 if partial else 2), 1)
-    actual, expected = (run_attention(k, shape, format, sequences, steps, half) for k in (kernels, REFERENCE))
+    sinks = 3 * floats(rng, group * shape.kv_heads) if rng.random() < 0.5 else None
+    actual, expected = (
+        run_attention(k, shape, format, sequences, steps, half, sinks) for k in (kernels, REFERENCE)
+    )
     # A key that falls between two float16 values may round either way, and Triton rounds queries too.
     halves = 1e-3 + 2 * rounding(kernels, torch.float16)
     assert_close(

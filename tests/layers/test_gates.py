@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import soft_moe_pytorch
+import st_moe_pytorch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,3 +91,11 @@ def test_an_offloaded_expert_keeps_its_biases_and_its_bits():
     )
     small = Local(case.files, limits=Limits(expert_memory=8 << 10))
     assert small(x, **extras).equal(Local(case.files)(x, **extras)) and small.worker.stats().cold_bytes
+
+
+def test_zero_padding_takes_the_same_places_in_the_queues_as_in_the_library(tmp_path):
+    torch.manual_seed(0)
+    module = st_moe_pytorch.MoE(16, 4, gating_top_n=3, threshold_eval=0.0).eval().requires_grad_(False)
+    torch.save(module.state_dict(), tmp_path / "layer.pt")
+    x = torch.cat([torch.randn(2, 20, 16), torch.zeros(2, 17, 16)], 1)
+    assert distance(Local([tmp_path / "layer.pt"])(x), module(x).outputs) <= 1e-4

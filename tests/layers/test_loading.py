@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from expertd import sources
 from expertd.errors import ExpertdError
 from expertd.layers import conversion
-from expertd.layers.reading.ranks import in_order, matching
+from expertd.layers.reading.ranks import Files, matching
 from expertd.layers.settings import Given
 from expertd.models.checkpoint import Checkpoint
 from tests.support.layers import CASES, DATA, Local, distance
@@ -29,6 +29,9 @@ SOFT, TUTEL = CASES["softmoe-basic"], CASES["tutel-2rank"]
 
 class Config(dict):
     """Like yacs' CfgNode."""
+
+    class Nested:
+        pass
 
 
 class Trap:
@@ -51,7 +54,8 @@ def training_save(state, path, **options):
     module(SOFT.io["input"]).sum().backward()
     optimizer.step()
     config = Config(model=Config(width=32), path=Path("data"), dtype=torch.bfloat16, tags={"a"})
-    config.frozen = True
+    config.frozen, config.nested, config.optimizer = True, Config.Nested(), optimizer
+    config.norms = {key: values.norm() for key, values in state.items()}
     extras = {
         "args": argparse.Namespace(lr=np.float64(0.1), shape=np.arange(3)),
         "trap": Trap(path.parent / "ran"),
@@ -127,7 +131,7 @@ def test_every_layer_of_a_file_is_found_and_set_on_its_own(tmp_path):
     prefixed = {f"blocks.{n}.{key}": values for n in (10, 2) for key, values in scatter.state().items()}
     prefixed |= {f"Encoder/Moe/{key}": torch.tensor(values) for key, values in np.load(vmoe.files[0]).items()}
     torch.save(
-        {"ema": {f"blocks.2.{k}": v for k, v in SOFT.state().items()}, "model": prefixed}, tmp_path / "all.pt"
+        {"ema": {f"blocks.2.{k}": v for k, v in SOFT.state().items()}, "net": prefixed}, tmp_path / "all.pt"
     )
     settings = "blocks.1?:activation=relu", "blocks.2.activation=GELU", "group-size=12"
     layers = Local([tmp_path / "all.pt"], *settings)
@@ -142,8 +146,21 @@ def test_every_layer_of_a_file_is_found_and_set_on_its_own(tmp_path):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_a_layer_is_named_by_its_prefix(case):
-    manifest = json.loads((conversion.cached(in_order(case.files)) / "expertd.json").read_text())
+    manifest = json.loads((conversion.cached(Files.of(case.files)) / "expertd.json").read_text())
     assert [layer["name"] for layer in manifest["layers"]] == [case.about["prefix"][:-1] or "layer"]
+
+
+def test_shards_are_merged_and_only_tutels_names_count_as_ranks(tmp_path):
+    items = list(SOFT.state().items())
+    for number in (1, 2):
+        save_file(dict(items[number - 1 :: 2]), tmp_path / f"model-0000{number}-of-00002.safetensors")
+    shutil.copy(SOFT.files[0], tmp_path / "epoch-3-of-10.pt")
+    for pattern in ("*.safetensors", "*.pt"):
+        assert distance(Local(matching(str(tmp_path / pattern)))(SOFT.io["input"]), SOFT.io["output"]) <= 1e-4
+    for rank, file in enumerate(CASES["tutel-2rank-llama"].files):
+        shutil.copy(file, tmp_path / f"rank{rank}.bin")
+    with pytest.raises(ExpertdError, match="rank 1 of 2 is missing"):
+        Local([tmp_path / "rank0.bin"])
 
 
 def twelve_ranks():
@@ -191,6 +208,7 @@ def test_ranks_are_merged_in_numeric_order(name, asked, tmp_path):
         ("tutel-2rank-llama", {"rank-0-of-2.pt": 0}, "rank 1 of 2 is missing"),
         ("tutel-4rank-split-experts", {"rank0": 0, "rank1": 1, "rank3": 3}, "rank 2 of 4 is missing"),
         ("tutel-4rank-split-experts", {"rank0": 0, "rank1": 1}, "a rank is missing"),
+        ("tutel-2rank-llama", {"ckpt_rank1.pt": 1}, "rank 0 of 2 is missing"),
         ("tutel-2rank", {"alone.pt": 0}, "a rank is missing"),
         ("tutel-2rank-split-expert", {"alone.pt": 0}, "a rank is missing"),
         ("tutel-2rank", {"rank-0.pt": 0, "rank-1.pt": 1, "rank-1 copy.pt": 1}, "rank 1 is there twice"),
@@ -239,7 +257,7 @@ def test_a_bad_file_gets_a_message_and_leaves_nothing_behind(content, cause, tmp
     else:
         torch.save(content if "weight" in content else SOFT.state() | content, tmp_path / "bad.pt")
     with pytest.raises(ExpertdError, match=cause):
-        conversion.convert(in_order([tmp_path / "bad.pt"]), tmp_path / "out", Given())
+        conversion.convert(Files.of([tmp_path / "bad.pt"]), tmp_path / "out", Given())
     assert [path.name for path in tmp_path.iterdir()] == ["bad.pt"]
 
 

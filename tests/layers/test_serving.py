@@ -18,6 +18,7 @@ import expertd_client
 from expertd import rpc, tensors
 from expertd.addresses import Address
 from expertd.trust import Trust
+from expertd_client._torch import Twin, attach
 from expertd_protos import layers_pb2, router_pb2_grpc
 from tests.support.layers import CASES, distance, gather, tutel_formula
 from tests.support.servers import Server
@@ -203,22 +204,50 @@ def test_the_sdk_returns_what_it_is_given_whatever_the_strides(server, dtype):
         layer(x.tolist())
 
 
+def stand_in():
+    return torch.nn.ModuleDict({"experts": torch.nn.Linear(1, 1)})
+
+
+@pytest.mark.parametrize(
+    ("names", "paths", "expected"),
+    [
+        (["a.mlp", "ema.a.mlp"], ["a.mlp"], {"a.mlp": "a.mlp"}),
+        (["module.a.mlp", "a.mlp"], ["a.mlp"], {"a.mlp": "a.mlp"}),
+        (["model.a.mlp"], ["a.mlp", "b.mlp"], {"a.mlp": "model.a.mlp"}),
+        (["layer"], ["moe"], {"moe": "layer"}),
+        (["model.a.mlp", "ema_model.a.mlp"], ["a.mlp"], "both fit"),
+        (["a.head"], ["moe"], "no one MoE module"),
+        (["layer"], ["a.mlp", "b.mlp"], "no one MoE module"),
+    ],
+)
+def test_a_layer_is_attached_only_where_it_surely_belongs(names, paths, expected):
+    model = torch.nn.ModuleDict({name: torch.nn.ModuleDict() for name in ("a", "b", "layer", "head")})
+    for path in paths:
+        model.set_submodule(path, stand_in())
+    about = {"platform": "soft-moe", "inputs": [], "outputs": [], "parameters": {}}
+    layers = [expertd_client.Layer(expertd_client.LayerInfo(name=name, **about), None) for name in names]
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            attach(model, layers)
+    else:
+        modules = attach(model, layers).named_modules()
+        assert {path: one.layer.info.name for path, one in modules if isinstance(one, Twin)} == expected
+
+
 def test_twins_keep_each_librarys_return_shape_and_refuse_a_backward_pass(server):
     st, tutel, scatter = (CASES[name] for name in ("stmoe-block", "tutel-multi-gate", "scattermoe-mlp"))
     block = st_moe_pytorch.SparseMoEBlock(st_moe_pytorch.MoE(16, 4), add_ff_before=True, add_ff_after=True)
     block.load_state_dict(st.state())
-    inner = torch.nn.ModuleDict(
-        {st.name: block, tutel.name: torch.nn.Identity(), scatter.name: torch.nn.Identity()}
-    )
+    inner = torch.nn.ModuleDict({st.name: block, tutel.name: stand_in(), scatter.name: stand_in()})
     model, expected = torch.nn.ModuleDict({"module": inner}).eval(), block.eval()(st.io["input"])
-    with pytest.raises(ValueError, match=r"no one module for .*softmoe-basic"):
+    with pytest.raises(ValueError, match="no one MoE module for scattermoe-glumlp-bias"):
         server.sdk.attach(model)
     assert inner[st.name] is block and server.sdk.attach(model, list(inner)) is model
     assert not list(model.parameters())
 
     result = inner[st.name](st.io["input"])
     assert result._fields == expected._fields and distance(result.outputs, expected.outputs.detach()) <= 1e-4
-    y = inner[tutel.name](tutel.io["input"].clone().requires_grad_(), **tutel.about["forward_args"])
+    y = inner[tutel.name](tutel.io["input"], **tutel.about["forward_args"])
     assert y.l_aux == 0 and distance(y.detach(), tutel.io["output"]) <= 1e-4
     with pytest.raises(RuntimeError, match="inference only"):
         y.add_(1).sum().backward()
@@ -230,10 +259,11 @@ def test_rank_files_are_served_with_offload_and_through_a_crash_of_each_process(
     case = CASES["tutel-4rank-split-experts"]
     settings = [f"--set={setting}" for setting in case.settings]
     with Server(case.folder / "rank-*-of-4.pt", *settings, "--workers=1", "--expert-memory=4KiB") as server:
-        layer, (x, expected) = server.ready().sdk.layer(), case.calls()[0]
+        layer, x = server.ready().sdk.layer(), case.io["input"]
         assert "assuming normalize_gate=true" in server.output and "/v2/models/layer (tutel)" in server.output
         first = layer(x)
-        assert distance(first, expected) <= 1e-4 and server.sdk.cluster().workers[0].misses
+        assert all(distance(layer(one), expected) <= 1e-4 for one, expected in case.calls())
+        assert server.sdk.cluster().workers[0].misses
         for kind in ("workers", "routers"):
             psutil.Process(getattr(server.sdk.cluster(), kind)[0].pid).kill()
             assert layer(x).equal(first)

@@ -37,9 +37,8 @@ def test_published_names_transformers_5_names_and_shards_agree(family, tmp_path)
     published = models.save(model, tmp_path / "published")
     renamed = models.save(model, tmp_path / "renamed", save_original_format=False)
     sharded = models.save(model, tmp_path / "sharded", max_shard_size="100KB")
-    assert (
-        load_file(published / "model.safetensors").keys() != load_file(renamed / "model.safetensors").keys()
-    )
+    names = [load_file(one / "model.safetensors").keys() for one in (published, renamed)]
+    assert (names[0] == names[1]) == (family == "gpt_oss")  # which has only the one form
     assert len(Checkpoint(sharded).shards) > 2
     assert same_logits(published, renamed) and same_logits(published, sharded)
 

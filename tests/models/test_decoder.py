@@ -15,6 +15,20 @@ VARIANTS = {
     "biases, untied": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
     "gelu, one expert a token": ("granitemoe", {"hidden_act": "gelu_pytorch_tanh", "num_experts_per_tok": 1}),
     "mixtral with a window": ("mixtral", {}),
+    **{family: (family, {}) for family in list(models.FAMILIES)[2:]},
+    "qwen3, every other layer": ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+    "glm with yarn and groups": (
+        "glm4_moe",
+        {
+            "n_group": 2,
+            "use_qk_norm": False,
+            "rope_parameters": {"rope_type": "yarn", "partial_rotary_factor": 0.5, **SCALED},
+        },
+    ),
+    "deepseek, whole queries": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
+    ),
     "own head size": ("mixtral", {"head_dim": 24, "sliding_window": None}),
     "linear rope": (
         "mixtral",

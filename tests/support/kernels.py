@@ -94,7 +94,7 @@ def run_experts(kernels, shape, weights, x, pairs):
     return kernels.download(kernels.experts(share, table_of(kernels, shape, weights)))
 
 
-def run_attention(kernels, shape, format, sequences, steps, rotary_half):
+def run_attention(kernels, shape, format, sequences, steps, rotary_half, sinks=None):
     """`sequences` are qkv arrays; each step says how many more rows each takes. Gives each one's output."""
     longest = max(-(-len(qkv) // BLOCK_TOKENS) for qkv in sequences)
     blocks = np.random.default_rng(0).permutation(longest * len(sequences)).reshape(len(sequences), -1)
@@ -110,7 +110,13 @@ def run_attention(kernels, shape, format, sequences, steps, rotary_half):
         ]
         qkv = kernels.upload(np.concatenate([sequences[s][span] for s, span in spans.items()]))
         out = kernels.download(
-            kernels.attend(qkv, cache, Batch(*map(kernels.upload, arrays)), shape.head_dim**-0.5)
+            kernels.attend(
+                qkv,
+                cache,
+                Batch(*map(kernels.upload, arrays)),
+                shape.head_dim**-0.5,
+                None if sinks is None else kernels.upload(sinks),
+            )
         )
         for s, rows in zip(spans, np.split(out, starts[1:-1]), strict=True):
             outputs[s].append(rows)

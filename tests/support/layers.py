@@ -11,7 +11,7 @@ from expertd.layers import conversion
 from expertd.layers.folder import write_layers, write_manifest
 from expertd.layers.loading import load_layers
 from expertd.layers.reading.finding import find_layers
-from expertd.layers.reading.ranks import in_order
+from expertd.layers.reading.ranks import Files
 from expertd.layers.settings import Given
 from expertd.links.local import LocalLink
 from expertd.links.mailbox import Mailbox
@@ -47,7 +47,7 @@ CASES = {folder.name: Case(folder.name) for folder in sorted(DATA.iterdir())}
 
 def gather(folder):
     """All the cases as one converted folder, each layer under its case's name."""
-    write_layers(folder, [(name, next(find_layers(in_order(case.files)))[1]) for name, case in CASES.items()])
+    write_layers(folder, [(name, next(find_layers(Files.of(case.files)))[1]) for name, case in CASES.items()])
     given = Given.parse(
         [f"{name}:{setting}" for name, case in CASES.items() for setting in case.settings], None
     )
@@ -59,7 +59,7 @@ class Local:
     """The layers of some files, on a worker in this process."""
 
     def __init__(self, files, *settings, preset=None, kernels=None, limits=None):
-        folder, kernels = conversion.cached(in_order(files)), kernels or cpu_kernels()
+        folder, kernels = conversion.cached(Files.of(files)), kernels or cpu_kernels()
         entries, checkpoint = conversion.settled(folder, Given.parse(settings, preset)), Checkpoint(folder)
         experts = [entry.experts(checkpoint) for entry in entries]
         self.worker = Worker(checkpoint, experts, kernels, limits)
@@ -83,7 +83,7 @@ class Local:
 
 def distance(actual, expected):
     assert actual.shape == expected.shape
-    return float(abs(actual - expected).max())
+    return abs(actual - expected).max().item()
 
 
 def tutel_formula(state, x, weigh, top_k=2):

@@ -20,6 +20,11 @@ TEMPLATE = (
     "{% for m in messages %}{% if m.content == 'refuse' %}{{ raise_exception('not that') }}{% endif %}"
     "[{{ m.role }}]{{ m.content }}{% endfor %}"
 )
+_THREE_LAYERS = {"num_hidden_layers": 3, "moe_intermediate_size": 29}
+_QWEN = _THREE_LAYERS | {"num_experts": 8, "use_sliding_window": True, "sliding_window": 21}
+_DEEPSEEK = _THREE_LAYERS | {"n_routed_experts": 8, "first_k_dense_replace": 1, "routed_scaling_factor": 1.7}
+_DEEPSEEK |= {"n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+_YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 1024}
 FAMILIES = {
     "granitemoe": {
         "embedding_multiplier": 3.0,
@@ -29,6 +34,24 @@ FAMILIES = {
         "tie_word_embeddings": True,
     },
     "mixtral": {"sliding_window": 21},
+    "olmoe": {"num_experts": 8, "attention_bias": True, "clip_qkv": 1.5},
+    "qwen2_moe": _QWEN
+    | {"shared_expert_intermediate_size": 45, "max_window_layers": 2, "mlp_only_layers": [1]},
+    "qwen3_moe": _QWEN
+    | {"head_dim": 14, "norm_topk_prob": True, "attention_bias": True, "mlp_only_layers": [0]},
+    "glm4_moe": _DEEPSEEK
+    | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True, "n_group": 1, "topk_group": 1},
+    "gpt_oss": {"head_dim": 14, "sliding_window": 21, "swiglu_limit": 1.5, "max_position_embeddings": 131072},
+    "deepseek_v3": _DEEPSEEK
+    | {
+        "num_key_value_heads": 6,
+        "q_lora_rank": 23,
+        "kv_lora_rank": 19,
+        "qk_nope_head_dim": 9,
+        "qk_rope_head_dim": 6,
+        "v_head_dim": 11,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8},
+    },
 }
 
 
@@ -50,7 +73,7 @@ def build(family, seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     model.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    for name, weights in model.named_parameters():
+    for name, weights in [*model.named_parameters(), *(b for b in model.named_buffers() if "bias" in b[0])]:
         weights.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
     return model
 

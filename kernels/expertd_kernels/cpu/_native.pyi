@@ -8,6 +8,8 @@ class Format(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    float8_e4m3fn = 3
+    mxfp4 = 4
 
 class Activation(Enum):
     silu = 0
@@ -26,10 +28,20 @@ class Matrix:
     ) -> None: ...
     @overload
     def __init__(self, values: Host, format: Format, bias: Host | None) -> None: ...
+    def scale_by(self, scales: Host, block_rows: int, block_cols: int) -> None: ...
 
 class Table:
     def __init__(
-        self, experts: int, width: int, inner: int, out_width: int, gated: bool, activation: Activation, /
+        self,
+        experts: int,
+        width: int,
+        inner: int,
+        out_width: int,
+        gated: bool,
+        activation: Activation,
+        limit: float,
+        alpha: float,
+        /,
     ) -> None: ...
     def put(self, expert: int, gate: Matrix | None, up: Matrix, down: Matrix) -> None: ...
     def drop(self, expert: int, /) -> None: ...
@@ -48,8 +60,23 @@ class Processor:
         out: Host,
     ) -> None: ...
     def add(self, x: Host, scale: float, out: Host) -> None: ...
+    def linear_heads(self, x: Host, weight: Matrix, out: Host) -> None: ...
+    def normalize(self, x: Host, norm: Host, eps: float, out: Host) -> None: ...
     def gate(
-        self, hidden: Host, weight: Matrix, norm: Host | None, eps: float, x: Host, ids: Host, weights: Host
+        self,
+        hidden: Host,
+        weight: Matrix,
+        norm: Host | None,
+        eps: float,
+        sigmoid: bool,
+        normalize: bool,
+        scale: float,
+        groups: int,
+        top_groups: int,
+        bias: Host | None,
+        x: Host,
+        ids: Host,
+        weights: Host,
     ) -> None: ...
     def experts(self, x: Host, pairs: Host, table: Table, out: Host) -> float: ...
     def attend(
@@ -64,6 +91,7 @@ class Processor:
         head_dim: int,
         window: int,
         scale: float,
+        sinks: Host | None,
         out: Host,
     ) -> None: ...
     def combine(self, parts: Sequence[Host], slots: Host, weights: Host, out: Host) -> None: ...

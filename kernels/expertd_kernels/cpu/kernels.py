@@ -7,6 +7,7 @@ import numpy as np
 from expertd_kernels.cpu import _native, sampling
 from expertd_kernels.interface import (
     BLOCK_TOKENS,
+    SOFTMAX,
     Array,
     Batch,
     Expert,
@@ -18,6 +19,7 @@ from expertd_kernels.interface import (
     Owners,
     Sampling,
     Scores,
+    Scoring,
     Share,
 )
 from expertd_kernels.memory import reserve
@@ -39,10 +41,14 @@ def _ints(values: Array) -> Host:
 
 def _bind(weight: Weight) -> _native.Matrix:
     bias = None if weight.bias is None else _floats(weight.bias)
+    format = _native.Format[weight.format]
     if isinstance(weight.values, InFile):
-        fd, offset, (rows, cols) = weight.values
-        return _native.Matrix(fd, offset, rows, cols, _native.Format[weight.format], bias)
-    return _native.Matrix(np.ascontiguousarray(weight.values), _native.Format[weight.format], bias)
+        matrix = _native.Matrix(weight.values.fd, weight.values.offset, *weight.shape, format, bias)
+    else:
+        matrix = _native.Matrix(np.ascontiguousarray(weight.values), format, bias)
+    if weight.scaling:
+        matrix.scale_by(np.ascontiguousarray(weight.scaling.values), *weight.scaling.block)
+    return matrix
 
 
 def _kv_layout(shape: KVShape, weights: Format) -> tuple[tuple[int, int, int], np.dtype[np.floating]]:
@@ -58,7 +64,13 @@ class Table:
         self.shape, self.reading_seconds = shape, 0.0
         activation = _native.Activation[shape.activation]
         self.native = _native.Table(
-            shape.experts, shape.width, shape.inner, shape.out_width, shape.gated, activation
+            shape.experts,
+            shape.width,
+            shape.inner,
+            shape.out_width,
+            shape.gated,
+            activation,
+            *(shape.clamp or (0.0, 0.0)),
         )
 
     def put(self, index: int, expert: Expert) -> None:
@@ -111,6 +123,17 @@ class CpuKernels:
         self._cpu.linear(_floats(x), weight, gain, eps, scale, False, out)
         return out
 
+    def linear_heads(self, x: Array, weight: _native.Matrix) -> Host:
+        tokens, heads, _ = x.shape
+        out = np.empty((heads, tokens, weight.rows // heads), F32)
+        self._cpu.linear_heads(_floats(x.swapaxes(0, 1)), weight, out)
+        return out.swapaxes(0, 1)
+
+    def normalize(self, x: Array, norm: Norm) -> Host:
+        out = np.empty(x.shape, F32)
+        self._cpu.normalize(_floats(x), norm.weight, norm.eps, out)
+        return out
+
     def linear_add(self, hidden: Host, x: Array, weight: _native.Matrix, scale: float) -> None:
         self._cpu.linear(_floats(x), weight, None, 0.0, scale, True, hidden)
 
@@ -122,7 +145,9 @@ class CpuKernels:
         memory = reserve(blocks * int(np.prod(block)) * dtype.itemsize, huge_pages=True)
         return KVCache(shape, memory.view(dtype).reshape(blocks, *block))
 
-    def attend(self, qkv: Array, cache: KVCache, batch: Batch, scale: float) -> Host:
+    def attend(
+        self, qkv: Array, cache: KVCache, batch: Batch, scale: float, sinks: Array | None = None
+    ) -> Host:
         shape, blocks = cache
         out = np.empty((len(qkv), qkv.shape[1] - 2 * shape.kv_heads * shape.head_dim), F32)
         starts, lengths, table, cos, sin = batch
@@ -137,17 +162,18 @@ class CpuKernels:
             shape.head_dim,
             shape.window or 0,
             scale,
+            sinks,
             out,
         )
         return out
 
     def gate(
-        self, hidden: Array, weight: _native.Matrix, norm: Norm | None, top_k: int
+        self, hidden: Array, weight: _native.Matrix, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX
     ) -> tuple[Host, Host, Host]:
         chosen = (len(hidden), top_k)
         x, ids, weights = np.empty(hidden.shape, F32), np.empty(chosen, I32), np.empty(chosen, F32)
         gain, eps = norm or (None, 0.0)
-        self._cpu.gate(_floats(hidden), weight, gain, eps, x, ids, weights)
+        self._cpu.gate(_floats(hidden), weight, gain, eps, *scoring, x, ids, weights)
         return x, ids, weights
 
     def split(

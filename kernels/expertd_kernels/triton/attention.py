@@ -91,6 +91,7 @@ def attend_tiles(
     queries: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     cache: tl.tensor,
@@ -127,6 +128,9 @@ def attend_tiles(
     begin = oldest + split * span
     end = tl.minimum(end, begin + span)
     peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # the first split starts with it
+        peak = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + numbers % GROUP), peak)
+        total = tl.where(split == 0, 1.0, total)
     y = tl.zeros((QUERIES, PADDED), tl.float32)
     for position in range(begin, end, KEYS):
         positions = position + tl.arange(0, KEYS)
@@ -174,7 +178,7 @@ def merge_splits(
     tl.store(out + row * DIM + dims, tl.sum(y * weights[:, None], 0) / tl.sum(weights), dims < DIM)
 
 
-def attend(qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+def attend(qkv: Tensor, cache: KVCache, batch: Batch, scale: float, sinks: Tensor | None = None) -> Tensor:
     kv_heads, dim = cache.shape.kv_heads, cache.shape.head_dim
     tokens, (sequences, longest) = len(qkv), batch.blocks.shape
     group, rest = divmod(qkv.shape[1] - 2 * kv_heads * dim, kv_heads * dim)
@@ -197,8 +201,14 @@ def attend(qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
             out.new_empty(tokens, heads, tile.splits),
         )
     tiles, window = tokens * group // tile.queries + sequences, min(cache.shape.window or 2**30, 2**30)
-    arguments = parts, log_totals, float(scale), window, *paging, *tile
-    gpu.launch(attend_tiles, (tiles, kv_heads, tile.splits), queries, *arguments, num_stages=2)
+    arguments = parts, log_totals, sinks, float(scale), window, *paging, *tile
+    gpu.launch(
+        attend_tiles,
+        (tiles, kv_heads, tile.splits),
+        queries,
+        *arguments,
+        num_stages=2 if padded <= 256 else 1,
+    )
     if tile.splits > 1:
         gpu.launch(merge_splits, (tokens * heads,), parts, log_totals, out, dim, padded, tile.splits)
     return out

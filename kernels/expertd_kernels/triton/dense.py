@@ -11,30 +11,35 @@ from torch import Tensor
 
 from expertd_kernels.interface import Norm
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.weights import Weight
+from expertd_kernels.weights import Format, Weight
 
 
 @dataclass(frozen=True)
 class Dense:
     values: Tensor  # [out, in]
     bias: Tensor | None
+    scales: Tensor | None = None  # of a quantised expert's matrix, which only the experts' kernels read
 
     @classmethod
     def of(cls, weight: Weight, device: torch.device) -> Self:
         """Values that are already on the device are not copied."""
         dtype = gpu.DTYPES[weight.format]
-        values = weight.values if isinstance(weight.values, Tensor) else torch.tensor(weight.values)
-        bias: Any = weight.bias
-        if bias is not None:
-            bias = (bias if isinstance(bias, Tensor) else torch.tensor(bias)).to(device, torch.float32)
-        return cls(gpu.packed(values.view(dtype).to(device), dtype), bias)
+
+        def moved(values: Any) -> Tensor:
+            return (values if isinstance(values, Tensor) else torch.tensor(values)).to(device)
+
+        bias = None if weight.bias is None else moved(weight.bias).float()
+        scales = moved(weight.scaling.values).contiguous() if weight.scaling else None
+        if scales is not None and weight.format is Format.FLOAT8:
+            scales = scales.float()
+        return cls(gpu.packed(moved(weight.values).view(dtype), dtype), bias, scales)
 
     @cached_property
     def widened(self) -> "Dense":
         return Dense(self.values.float(), self.bias)
 
-    def addresses(self) -> tuple[int, int]:
-        return self.values.data_ptr(), 0 if self.bias is None else self.bias.data_ptr()
+    def addresses(self) -> list[int]:
+        return [0 if part is None else part.data_ptr() for part in (self.values, self.bias, self.scales)]
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rounds `x` to the weights' format, and gives the float32 sums."""

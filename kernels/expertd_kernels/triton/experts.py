@@ -15,11 +15,12 @@ from expertd_kernels.interface import Expert, ExpertShape
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.dense import Dense
 from expertd_kernels.triton.device import DTYPES, dot
+from expertd_kernels.triton.quantised import float8_tile, mxfp4_tile
 from expertd_kernels.triton.tiles import ExpertTile, expert_tile, expert_tiles
-from expertd_kernels.weights import Format, Host
+from expertd_kernels.weights import PLAIN, Format, Host
 
-# A bucket's entry in the table: each matrix's address, then its bias's or 0.
-_GATE, _UP, _DOWN, _ENTRY = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4), tl.constexpr(6)
+# A bucket's entry in the table: each matrix's address, then its bias's and its scales', or 0.
+_GATE, _UP, _DOWN, _ENTRY = tl.constexpr(0), tl.constexpr(3), tl.constexpr(6), tl.constexpr(9)
 _TILES_TOGETHER = tl.constexpr(8)  # row tiles that run side by side, and so share weights in the L2 cache
 _SCANNED = 1024
 
@@ -95,6 +96,30 @@ def _load(pointers: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _tile(
+    entry: tl.tensor,
+    pointers: tl.tensor,
+    columns: tl.tensor,
+    k: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A matrix's `[DEPTH, columns]` from input k on. `pointers` are those of a plain one's first tile."""
+    if FORMAT == "float8_e4m3fn":
+        tile = float8_tile(entry, columns, k, WIDTH, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS).to(
+            pointers.dtype.element_ty
+        )
+    elif FORMAT == "mxfp4":
+        tile = mxfp4_tile(entry, columns, k, WIDTH, DEPTH).to(pointers.dtype.element_ty)
+    else:
+        tile = _load(pointers + k, (tl.arange(0, DEPTH) < WIDTH - k)[:, None], WIDTH % DEPTH == 0)
+    return tile
+
+
+@triton.jit
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
@@ -124,11 +149,16 @@ def experts_up(
     INNER: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     COLUMNS: tl.constexpr,
     BUCKETS: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """`hidden = activation(gate x) * up x`, in sorted order. Rows of `x` are gathered as they are read."""
     bucket, first, last, across = _find_tile(counts, BUCKETS, PADDED, ROWS, (INNER + COLUMNS - 1) // COLUMNS)
@@ -152,15 +182,27 @@ def experts_up(
     for k in range(0, WIDTH, DEPTH):
         inside = inputs < WIDTH - k
         values = _load(xs + k, inside[None, :], WIDTH % DEPTH == 0)
-        up = dot(values, _load(ups + k, inside[:, None], WIDTH % DEPTH == 0), up)
+        up = dot(
+            values, _tile(entry + _UP, ups, wrapped, k, WIDTH, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS), up
+        )
         if GATED:
-            gate = dot(values, _load(gates + k, inside[:, None], WIDTH % DEPTH == 0), gate)
+            gate = dot(
+                values,
+                _tile(entry + _GATE, gates, wrapped, k, WIDTH, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS),
+                gate,
+            )
     up += _bias(entry + _UP, wrapped)
-    y = (
-        _activate(gate + _bias(entry + _GATE, wrapped), ACTIVATION) * up
-        if GATED
-        else _activate(up, ACTIVATION)
-    )
+    if not GATED:
+        y = _activate(up, ACTIVATION)
+    elif LIMIT:
+        gate += _bias(entry + _GATE, wrapped)
+        gate, up = (
+            tl.where(gate > LIMIT, LIMIT, gate),
+            tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)),
+        )
+        y = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+    else:
+        y = _activate(gate + _bias(entry + _GATE, wrapped), ACTIVATION) * up
     real = (places <= last)[:, None] & (columns < INNER)[None, :]
     tl.store(
         hidden + places[:, None].to(tl.int64) * INNER + columns[None, :], y.to(hidden.dtype.element_ty), real
@@ -181,6 +223,9 @@ def experts_down(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """`out = down hidden`, scattered back to the pairs' own order."""
     bucket, first, last, across = _find_tile(
@@ -200,7 +245,7 @@ def experts_down(
     for k in range(0, tl.where(bucket == 0, 0, INNER), DEPTH):
         inside = inputs < INNER - k
         values = _load(xs + k, inside[None, :], INNER % DEPTH == 0)
-        y = dot(values, _load(downs + k, inside[:, None], INNER % DEPTH == 0), y)
+        y = dot(values, _tile(entry, downs, wrapped, k, INNER, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS), y)
     pairs = tl.load(order + tl.minimum(places, last)).to(tl.int64)
     real = (places <= last)[:, None] & (columns < OUT_WIDTH)[None, :]
     tl.store(out + pairs[:, None] * OUT_WIDTH + columns[None, :], y + _bias(entry, wrapped), real)
@@ -212,8 +257,9 @@ class Table:
     reading_seconds = 0.0
 
     def __init__(self, shape: ExpertShape, format: Format, device: torch.device) -> None:
-        self.shape, self._dtype, self._device = shape, DTYPES[format], device
-        self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device))
+        self.shape, self._format, self._device = shape, format, device
+        self._dtype = DTYPES[format] if format in PLAIN else torch.bfloat16  # of the products
+        self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device), quantised=format not in PLAIN)
         self._held: dict[int, list[Dense | None]] = {}
         self._entries = np.zeros((shape.experts + 1, _ENTRY.value), np.int64)
         self._uploaded: Tensor | None = None
@@ -223,13 +269,17 @@ class Table:
         shape = self.shape
         sizes = [(shape.inner, shape.width)] * 2 + [(shape.out_width, shape.inner)]
         expected = sizes if shape.gated else [None, *sizes[1:]]
-        if not 0 <= index < shape.experts or [w and tuple(w.values.shape) for w in expert] != expected:
+        if not 0 <= index < shape.experts or [w and w.shape for w in expert] != expected:
             raise ValueError(f"expert {index} does not fit {shape}")
-        if any(w and DTYPES[w.format] != self._dtype for w in expert):
-            raise ValueError(f"on a GPU, all of a layer's experts must be {self._dtype}")
+        if any(
+            w and (w.format, w.scaling and w.scaling.block) != (self._format, shape.block) for w in expert
+        ):
+            raise ValueError(
+                f"on a GPU, all of a layer's experts must be {self._format}, in blocks of {shape.block}"
+            )
         held = self._held[index] = [Dense.of(weight, self._device) if weight else None for weight in expert]
         self._entries[index + 1] = [
-            address for matrix in held for address in (matrix.addresses() if matrix else (0, 0))
+            address for matrix in held for address in (matrix.addresses() if matrix else (0, 0, 0))
         ]
         self._uploaded = None
 
@@ -275,10 +325,24 @@ class Table:
 
         tiles = (count + min(buckets, count) * (tile.rows - 1)) // tile.rows  # the most that there can be
         where = order, counts, self._uploaded
-        tiling = buckets, triton.next_power_of_2(buckets), tile.rows, tile.depth
+        tiling = (
+            buckets,
+            triton.next_power_of_2(buckets),
+            tile.rows,
+            tile.depth,
+            self._format.value,
+            *(shape.block or (1, 1)),
+        )
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         columns = tile.columns // 2 if shape.gated else tile.columns
-        sizes = shape.width, shape.inner, shape.gated, shape.activation.value, columns
+        sizes = (
+            shape.width,
+            shape.inner,
+            shape.gated,
+            shape.activation.value,
+            *(shape.clamp or (0.0, 0.0)),
+            columns,
+        )
         gpu.launch(
             experts_up,
             (tiles * triton.cdiv(shape.inner, columns),),

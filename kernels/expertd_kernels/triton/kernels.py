@@ -8,6 +8,7 @@ from torch import Tensor
 
 from expertd_kernels.interface import (
     BLOCK_TOKENS,
+    SOFTMAX,
     Batch,
     ExpertShape,
     ExpertTable,
@@ -17,6 +18,7 @@ from expertd_kernels.interface import (
     Owners,
     Sampling,
     Scores,
+    Scoring,
     Share,
 )
 from expertd_kernels.triton import attention, routing, sampling
@@ -62,6 +64,13 @@ class TritonKernels:
         y = weight(normalize(x, norm, weight.values.dtype) if norm else x)
         return y if scale == 1 else y.mul_(scale)
 
+    def linear_heads(self, x: Tensor, weight: Dense) -> Tensor:
+        matrices = weight.values.unflatten(0, (x.shape[1], -1)).mT
+        return torch.bmm(x.transpose(0, 1).to(matrices.dtype), matrices).transpose(0, 1).float()
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return normalize(x.reshape(-1, len(norm.weight)), norm, torch.float32).view(x.shape)
+
     def linear_add(self, hidden: Tensor, x: Tensor, weight: Dense, scale: float) -> None:
         hidden.add_(weight(x), alpha=scale)
 
@@ -72,14 +81,18 @@ class TritonKernels:
         size = blocks, BLOCK_TOKENS, 2, shape.kv_heads, shape.head_dim
         return KVCache(shape, torch.empty(size, dtype=_kv_dtype(weights), device=self._device))
 
-    def attend(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        return attention.attend(qkv, cache, batch, scale)
+    def attend(
+        self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        return attention.attend(qkv, cache, batch, scale, sinks)
 
     def gate(
-        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int
+        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX
     ) -> tuple[Tensor, Tensor, Tensor]:
         x = normalize(hidden, norm, torch.float32) if norm else gpu.packed(hidden, torch.float32)
-        return x, *routing.choose(weight.widened(x), top_k)  # rounding would change which experts win
+        return x, *routing.choose(
+            weight.widened(x), top_k, scoring
+        )  # rounding would change which experts win
 
     def split(
         self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()

@@ -8,52 +8,81 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import Owners, Share
+from expertd_kernels.interface import Owners, Scoring, Share
 from expertd_kernels.triton import device as gpu
 
 _BLOCK = 512
 
 
 @triton.jit
+def _ranks(values: tl.tensor, SIZE: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Each one's place among the best COUNT of the first SIZE, or else COUNT. Ties go to the lowest."""
+    indices = tl.arange(0, values.shape[0])
+    rank = tl.full(values.shape, COUNT, tl.int32)
+    for place in range(COUNT):
+        left = (rank == COUNT) & (indices < SIZE)
+        best = tl.max(tl.where(left, values, -float("inf")))
+        rank = tl.where(indices == tl.min(tl.where(left & (values == best), indices, SIZE)), place, rank)
+    return rank
+
+
+@triton.jit
+def _keep_groups(
+    ranked: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, PADDED: tl.constexpr, KEPT: tl.constexpr
+) -> tl.tensor:
+    experts = tl.arange(0, ranked.shape[0])[None, :]
+    member = experts // (EXPERTS // GROUPS) == tl.arange(0, PADDED)[:, None]
+    grouped = tl.where(member, ranked[None, :], -float("inf"))
+    second = tl.max(tl.where(experts == tl.argmax(grouped, 1)[:, None], -float("inf"), grouped), 1)
+    kept = _ranks(tl.max(grouped, 1) + second, GROUPS, KEPT) < KEPT
+    return tl.max(tl.where(kept[:, None], grouped, -float("inf")), 0)
+
+
+@triton.jit
 def choose_experts(
-    scores: tl.tensor,
+    logits: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> None:
-    """One token's top-k and their softmax. NaN ranks last, and spoils only the weights."""
+    """One token's top-k and their weights. NaN ranks last, and spoils only the weights."""
     token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    score = tl.load(scores + token * EXPERTS + experts, experts < EXPERTS, other=0.0)
-    ranked = tl.where(score == score, score, -float("inf"))
-    rank = tl.full((PADDED,), TOP_K, tl.int32)
-    for place in range(TOP_K):
-        left = (rank == TOP_K) & (experts < EXPERTS)
-        best = tl.max(tl.where(left, ranked, -float("inf")))
-        rank = tl.where(experts == tl.min(tl.where(left & (ranked == best), experts, PADDED)), place, rank)
+    logit = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, other=-float("inf"))
+    ranked = tl.sigmoid(logit) if SIGMOID else logit
+    if bias is not None:
+        ranked += tl.load(bias + experts, experts < EXPERTS, other=0.0)
+    ranked = tl.where(ranked == ranked, ranked, -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        ranked = _keep_groups(ranked, EXPERTS, GROUPS, PADDED_GROUPS, TOP_GROUPS)
+    rank = _ranks(ranked, EXPERTS, TOP_K)
     chosen = rank < TOP_K
-    mass = tl.where(chosen | (score != score), tl.exp(score - tl.sum(tl.where(rank == 0, score, 0.0))), 0.0)
+    mass = tl.sigmoid(logit) if SIGMOID else tl.exp(logit - tl.sum(tl.where(rank == 0, logit, 0.0)))
+    if NORMALIZE:
+        total = tl.sum(tl.where(chosen | (logit != logit), mass, 0.0)) + 1e-20
+    else:
+        total = 1 + tl.sum(tl.where(logit != logit, mass, 0.0)) if SIGMOID else tl.sum(mass)
     tl.store(ids + token * TOP_K + rank, experts, chosen)
-    tl.store(weights + token * TOP_K + rank, mass / tl.sum(mass), chosen)
+    tl.store(weights + token * TOP_K + rank, mass / total * scale, chosen)
 
 
-def choose(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    tokens, experts = scores.shape
+def choose(logits: Tensor, top_k: int, how: Scoring) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
     if not 1 <= top_k <= experts:
         raise ValueError("top_k must be between 1 and the number of experts")
-    ids, weights = scores.new_empty((tokens, top_k), dtype=torch.int32), scores.new_empty(tokens, top_k)
-    gpu.launch(
-        choose_experts,
-        (tokens,),
-        scores,
-        ids,
-        weights,
-        experts,
-        triton.next_power_of_2(experts),
-        top_k,
-        num_warps=1,
-    )
+    ids, weights = logits.new_empty((tokens, top_k), dtype=torch.int32), logits.new_empty(tokens, top_k)
+    sizes = experts, triton.next_power_of_2(experts), top_k, how.sigmoid, how.normalize
+    groups = how.groups, triton.next_power_of_2(how.groups), how.top_groups
+    arguments = logits, ids, weights, how.bias, float(how.scale), *sizes, *groups
+    gpu.launch(choose_experts, (tokens,), *arguments, num_warps=1 if how.groups == 1 else 4)
     return ids, weights
 
 

@@ -24,10 +24,14 @@ class AttentionTile(NamedTuple):
 _DECODE, _BATCH = ExpertTile(16, 64, 128, 4, 4), ExpertTile(64, 128, 64, 4, 4)
 
 
-def expert_tiles(dtype: torch.dtype, shared_memory: int) -> tuple[ExpertTile, ...]:
+def expert_tiles(
+    dtype: torch.dtype, shared_memory: int, *, quantised: bool = False
+) -> tuple[ExpertTile, ...]:
     """From the fewest rows to the most. Decode is bound by memory, so its tiles are narrow and deep."""
     if dtype is torch.float32:  # no tensor cores, so the registers bound a tile
         return ExpertTile(16, 64, 32, 4, 3), ExpertTile(64, 64, 16, 8, 3)
+    if quantised:  # a tile is decoded in registers
+        return ExpertTile(16, 64, 64, 4, 3), ExpertTile(64, 64, 64, 4, 3)
     return (
         _DECODE,
         _BATCH,
@@ -44,6 +48,6 @@ def attention_tile(tokens: int, sequences: int, longest: int, row_bytes: int) ->
     """`row_bytes` is the size of one key, padded to a power of two."""
     keys = max(16, min(64, 8192 // row_bytes))
     if tokens > 2 * sequences:
-        return AttentionTile(64 if row_bytes <= 256 else 32, keys, 1)
+        return AttentionTile(64 if row_bytes <= 256 else 32 if row_bytes <= 1024 else 16, keys, 1)
     few_and_long = sequences <= 16 and longest > 512  # too few programs to fill the card
     return AttentionTile(16, keys, 16 if few_and_long else 1)

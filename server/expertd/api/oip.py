@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import secrets
 import zlib
 from typing import Any, Literal, NamedTuple
@@ -51,7 +52,7 @@ class Asked(NamedTuple):
 def parse(layer: str, content: bytes, header_length: str | None, encoding: str | None) -> Asked:
     content = _inflated(content, encoding)
     if header_length is not None and not (
-        header_length.isdecimal() and int(header_length[:12]) <= len(content)
+        re.fullmatch("[0-9]{1,12}", header_length) and int(header_length) <= len(content)
     ):
         raise ApiError(400, f"{HEADER_LENGTH} must be a number up to the body's {len(content)} bytes")
     at = len(content) if header_length is None else int(header_length)

@@ -21,14 +21,14 @@ def convert(
 
     def run() -> None:
         from expertd.layers import conversion
-        from expertd.layers.reading.ranks import in_order, matching
+        from expertd.layers.reading.ranks import Files, matching
         from expertd.layers.settings import Given
 
         refuse_more(more)
         given = Given.parse(set or [], preset)
         if not (paths := matching(source)):
             raise ExpertdError(f"no file matches {source}")
-        for entry in conversion.convert(in_order(paths), output, given):
+        for entry in conversion.convert(Files.of(paths), output, given):
             print(f"{entry.name} ({entry.kind})")
         print(f"Written to {output}")
 

@@ -35,6 +35,7 @@ class Routed(NamedTuple):
     ids: Array
     weights: Array
     finish: Callable[[Array], Array]
+    kept: int = 0  # the values that `finish` holds on to
 
 
 class Gate(Protocol):

@@ -29,6 +29,7 @@ def settled(folder: Path, given: Given) -> list[Entry]:
     given.check({entry.name: entry.kind for entry in entries})
     resolved, assumptions = [], defaultdict(list)
     for entry in entries:
+        checkpoint.whole(f"{entry.name}/experts/up", 3)  # the manifest may have been edited
         settings, assumed = given.resolve(
             entry.name, entry.kind, entry.settings, gated=entry.is_gated(checkpoint)
         )
@@ -68,7 +69,7 @@ def cached(files: Files) -> Path:
     if not stored.is_converted(folder):
         for earlier in root.glob(f"{_digest(paths)}-*"):
             _remove_unless_in_use(earlier)
-        log.info("converting %s into %s", files.ranks[0], folder)
+        log.info("converting %s into %s", files.parts[0], folder)
         with _building(folder) as building:
             stored.write_layers(building, find_layers(files))
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # for the life of the process

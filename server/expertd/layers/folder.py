@@ -19,7 +19,7 @@ from expertd.models.experts import ExpertLayer, ExpertRegions
 from expertd_kernels import Activation, Format, Host
 
 MANIFEST, FORMAT, VERSION = "expertd.json", "expertd-layers", 1
-_ROLES = ExpertRegions._fields
+_ROLES = "gate", "up", "down", "gate_bias", "up_bias", "down_bias"
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def read_manifest(folder: Path) -> list[Entry]:
         raise ExpertdError(f"{path} was not written by `expertd convert`")
     if content.get("version") != VERSION:
         raise ExpertdError(
-            f"{path} has format version {content.get('version')}; this expertd reads {VERSION}"
+            f"{path} has format version {content.get('version')!r}; this expertd reads {VERSION}"
         )
     try:
         entries = [

@@ -54,19 +54,25 @@ def load_layers(
 def blocks_of(decoder: Decoder) -> list[Layer]:
     """Each is named as its module is in transformers."""
 
-    def route(index: int, request: Request) -> Routed:
+    def route(number: int, request: Request) -> Routed:
         x = request.x
-        rows = decoder.route(index, decoder.kernels.upload(x.reshape(-1, x.shape[-1])))
-        return Routed(*rows, lambda y: y.reshape(x.shape))
+        *rows, shared = decoder.route(number, decoder.kernels.upload(x.reshape(-1, x.shape[-1])))
+        return Routed(
+            rows[0], rows[1], rows[2], lambda y: (y if shared is None else y + shared).reshape(x.shape)
+        )
 
+    spec = decoder.spec
+    sparse = [
+        (number, layer.top_k, layer.experts) for number, layer in enumerate(spec.layers) if layer.experts
+    ]
     return [
         Layer(
-            f"model.layers.{n}.{decoder.spec.family.block}",
+            f"model.layers.{number}.{spec.family.block}",
             Kind.BLOCK,
-            {"top_k": layer.top_k},
-            n,
-            layer.experts,
-            partial(route, n),
+            {"top_k": top_k},
+            index,
+            shape,
+            partial(route, number),
         )
-        for n, layer in enumerate(decoder.spec.layers)
+        for index, (number, top_k, shape) in enumerate(sparse)
     ]

@@ -88,7 +88,8 @@ _DEFAULTS: dict[Kind, Settings] = {
 
 def parse(name: str, value: object) -> Any:
     """From text or from JSON. Raises ValueError."""
-    kind = _TYPES[name]
+    if not (kind := _TYPES.get(name)):
+        raise ValueError(f"there is no setting {name}")
     try:
         parsed = kind.parse(str(value).strip().lower())
         if kind.holds(parsed):

@@ -10,7 +10,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from expertd_kernels import Format, Host
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
+_QUANTISED = {Format.FLOAT8: "F8_E4M3", Format.MXFP4: "U8", Format.POWER: "U8"}
 _LARGEST_HEADER = 100 << 20
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
 
@@ -35,6 +36,7 @@ class Region:
     shape: tuple[int, ...]
     format: Format
     strides: tuple[int, ...] = ()  # in values; none if it is row-major in the file too
+    block: tuple[int, int] = (1, 1)  # of scales: the rows and columns that each is for
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +59,7 @@ class Region:
 
     def _part(self, skipped: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Region":
         offset = self.offset + skipped * self.format.storage.itemsize
-        return Region(self.file, offset, shape, self.format, () if strides == _packed(shape) else strides)
+        return replace(self, offset=offset, shape=shape, strides=() if strides == _packed(shape) else strides)
 
     def view(self, memory: Host) -> Host:
         """The first bytes of `memory`, with this tensor's shape and storage type."""
@@ -175,6 +177,9 @@ class Checkpoint:
     def names(self) -> Iterable[str]:
         return self._entries.keys()
 
+    def is_float8(self, name: str) -> bool:
+        return name in self and self._entries[name].dtype == _QUANTISED[Format.FLOAT8]
+
     def whole(self, name: str, dimensions: int | None = None) -> Region:
         """The tensor of that name, whatever its sizes."""
         shape = self._entries[name].shape if name in self else ()
@@ -184,16 +189,19 @@ class Checkpoint:
         for shard in self.shards:
             shard.check_unchanged()
 
-    def region(self, name: str, *shape: int) -> Region:
-        """The tensor of that name, which must have that shape."""
+    def region(self, name: str, *shape: int, format: Format | None = None) -> Region:
+        """The tensor of that name, which must have that shape, and be plain or in that quantised format."""
         if name not in self:
             raise ExpertdError(f"the checkpoint in {self.folder} has no tensor {name}")
         entry = self._entries[name]
-        if entry.dtype not in FORMATS:
-            raise ExpertdError(f"{name} is stored as {entry.dtype}; only {', '.join(FORMATS)} can be served")
+        formats = {_QUANTISED[format]: format} if format else FORMATS
+        if entry.dtype not in formats:
+            raise ExpertdError(
+                f"{name} is stored as {entry.dtype}, but config.json implies {' or '.join(formats)}"
+            )
         if entry.shape != shape:
             raise ExpertdError(f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
-        region = Region(entry.file, entry.offset, shape, FORMATS[entry.dtype])
+        region = Region(entry.file, entry.offset, shape, formats[entry.dtype])
         if region.nbytes != entry.nbytes:
             raise ExpertdError(f"{self.shards[entry.file].path} has a damaged header; download it again")
         return region
@@ -220,7 +228,7 @@ class Checkpoint:
         for entry in self._entries.values():
             sizes[entry.dtype] += entry.nbytes
         dtype = sizes.most_common(1)[0][0]
-        return FORMATS.get(dtype, dtype)
+        return (FORMATS | {"F8_E4M3": Format.FLOAT8, "U8": Format.MXFP4}).get(dtype, dtype)
 
     @cached_property
     def fingerprint(self) -> str:

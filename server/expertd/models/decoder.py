@@ -1,44 +1,79 @@
 """The one decoder. T is a step's tokens, from any number of sequences."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from expertd.models.attention import GroupedAttention, LatentAttention
 from expertd.models.checkpoint import Checkpoint
 from expertd.models.dense import DenseLoader
 from expertd.models.experts import Experts
-from expertd.models.spec import ModelSpec
-from expertd.models.tensors import ModelTensors
-from expertd_kernels import Array, Batch, Kernels, KVCache, Matrix, Norm
+from expertd.models.spec import LayerSpec, ModelSpec
+from expertd.models.tensors import LayerTensors, ModelTensors
+from expertd_kernels import Array, Batch, Expert, ExpertShape, Kernels, KVCache, Matrix, Norm, Scoring, Share
+
+_SIGMOID = Scoring(sigmoid=True, normalize=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    index: int  # of its layer in the pool, which counts only those with experts
+    matrix: Matrix
+    top_k: int
+    scoring: Scoring
+
+
+class DenseExpert:
+    """A shared expert, or a dense layer's feed-forward. It runs in the router, on the experts' kernels."""
+
+    def __init__(self, spec: ModelSpec, found: LayerTensors, load: DenseLoader) -> None:
+        assert found.dense
+        self._kernels, expert = load.kernels, Expert(*(load.weight((part,)) for part in found.dense))
+        shape = ExpertShape(1, spec.width, expert.up.shape[0], spec.width, True, spec.activation)
+        self._table = load.kernels.expert_table(shape, expert.up.format)
+        self._table.put(0, expert)
+        self._table.warm_up()
+        self._gate = load.matrix(found.matrices["dense_gate"]) if "dense_gate" in found.matrices else None
+
+    def __call__(self, x: Array) -> Array:
+        pairs = np.zeros((2, len(x)), np.int32)
+        pairs[0] = np.arange(len(x))
+        y = self._kernels.experts(Share(x, pairs), self._table)
+        return y if self._gate is None else y * self._kernels.gate(x, self._gate, None, 1, _SIGMOID)[2]
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    attention_scale: float
+    attend: Callable[[Array, KVCache, Batch], Array]
     out: Matrix
     experts_norm: Norm
-    gate: Matrix
-    top_k: int
+    gate: Gate | None
+    dense: DenseExpert | None
 
 
 class Decoder:
     def __init__(
         self, spec: ModelSpec, tensors: ModelTensors, checkpoint: Checkpoint, kernels: Kernels
     ) -> None:
-        self.spec, self.kernels = spec, kernels
-        self.format = tensors.format
-        load = DenseLoader(checkpoint, kernels, spec.norm_eps)
+        self.spec, self.kernels, self.format = spec, kernels, tensors.format
+        load, indices = DenseLoader(checkpoint, kernels, spec.norm_eps, self.format), itertools.count()
+        attention = LatentAttention if spec.attention.latent else GroupedAttention
+
+        def gate(layer: LayerSpec, found: LayerTensors) -> Gate:
+            bias = found.vectors.get("choice_bias")
+            scoring = spec.scoring._replace(bias=load.vector(bias) if bias else None)
+            return Gate(next(indices), load.matrix(found.matrices["gate"]), layer.top_k, scoring)
+
         self._embedding = load.matrix(tensors.embedding)
         self._layers = [
             Layer(
-                attention_norm=load.norm(found.attention_norm),
-                qkv=load.matrix(found.qkv),
-                attention_scale=spec.scales.attention or layer.kv.head_dim**-0.5,
-                out=load.matrix(found.out),
-                experts_norm=load.norm(found.experts_norm),
-                gate=load.matrix(found.gate),
-                top_k=layer.top_k,
+                attend=attention(spec, layer, found, load),
+                out=load.matrix(found.matrices["out"]),
+                experts_norm=load.norm(found.vectors["experts_norm"]),
+                gate=gate(layer, found) if layer.experts else None,
+                dense=DenseExpert(spec, found, load) if found.dense else None,
             )
             for layer, found in zip(spec.layers, tensors.layers, strict=True)
         ]
@@ -52,18 +87,29 @@ class Decoder:
         """The hidden states `[T, D]` of `tokens[T]`, whose keys and values it adds to the caches."""
         kernels, scales = self.kernels, self.spec.scales
         hidden = kernels.embed(self._embedding, tokens, scales.embedding)
-        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            qkv = kernels.linear(hidden, layer.qkv, layer.attention_norm)
-            attended = kernels.attend(qkv, cache, batch, layer.attention_scale)
-            kernels.linear_add(hidden, attended, layer.out, scales.residual)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            kernels.linear_add(hidden, layer.attend(hidden, cache, batch), layer.out, scales.residual)
 
-            x, ids, weights = kernels.gate(hidden, layer.gate, layer.experts_norm, layer.top_k)
-            kernels.add(hidden, experts.submit(index, x, ids, weights).result(), scales.residual)
+            if not (gate := layer.gate):
+                assert layer.dense
+                kernels.add(
+                    hidden, layer.dense(kernels.normalize(hidden, layer.experts_norm)), scales.residual
+                )
+                continue
+            x, ids, weights = kernels.gate(hidden, gate.matrix, layer.experts_norm, gate.top_k, gate.scoring)
+            pending = experts.submit(gate.index, x, ids, weights)
+            try:
+                if layer.dense:  # while the workers compute
+                    kernels.add(hidden, layer.dense(x), scales.residual)
+            finally:
+                kernels.add(hidden, pending.result(), scales.residual)
         return hidden
 
-    def route(self, layer: int, x: Array) -> tuple[Array, Array, Array]:
-        """One layer's gate alone, on rows that are already normalised."""
-        return self.kernels.gate(x, self._layers[layer].gate, None, self._layers[layer].top_k)
+    def route(self, layer: int, x: Array) -> tuple[Array, Array, Array, Array | None]:
+        """One layer's gate on rows that are already normalised, and its shared expert's output."""
+        gate, dense = self._layers[layer].gate, self._layers[layer].dense
+        assert gate
+        return *self.kernels.gate(x, gate.matrix, None, gate.top_k, gate.scoring), dense(x) if dense else None
 
     def logits(self, hidden: Array) -> Array:
         return self.kernels.linear(hidden, self._head, self._norm, self.spec.scales.logits)

@@ -1,32 +1,49 @@
-"""Loads the weights that the router holds: everything but the experts."""
+"""Loads the weights that the router holds: everything but the routed experts."""
 
 import numpy as np
 
 from expertd.models.checkpoint import Checkpoint, Region
-from expertd.models.tensors import Projection
-from expertd_kernels import Format, Kernels, Matrix, Norm, Weight
+from expertd.models.tensors import Projection, Stored
+from expertd_kernels import Array, Format, Host, Kernels, Matrix, Norm, Scaling, Weight
 from expertd_kernels.memory import reserve
 
 
 class DenseLoader:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, norm_eps: float) -> None:
-        self._checkpoint, self._kernels, self._eps = checkpoint, kernels, norm_eps
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, norm_eps: float, format: Format) -> None:
+        """Quantised matrices are decoded to `format`."""
+        self._checkpoint, self.kernels, self._eps, self._format = checkpoint, kernels, norm_eps, format
 
-    def norm(self, region: Region) -> Norm:
-        return Norm(self._kernels.upload(self._checkpoint.read_floats(region)), self._eps)
+    def vector(self, region: Region) -> Array:
+        return self.kernels.upload(self._checkpoint.read_floats(region))
+
+    def norm(self, region: Region, eps: float | None = None) -> Norm:
+        return Norm(self.vector(region), eps or self._eps)
 
     def matrix(self, projection: Projection) -> Matrix:
-        parts, biases = projection
-        floats = self._checkpoint.read_floats
-        bias = np.concatenate([floats(part) for part in biases]) if biases else None
-        if any(part.format is not parts[0].format for part in parts):
-            return self._kernels.matrix(
-                Weight(np.concatenate([floats(part) for part in parts]), Format.FLOAT32, bias)
-            )
+        return self.kernels.matrix(self.weight(projection))
 
-        memory, filled = reserve(sum(part.nbytes for part in parts), huge_pages=True), 0
-        for part in parts:
-            self._checkpoint.read(part, memory[filled:])
-            filled += part.nbytes
-        values = memory.view(parts[0].format.storage).reshape(-1, parts[0].shape[1])
-        return self._kernels.matrix(Weight(values, parts[0].format, bias))
+    def weight(self, projection: Projection) -> Weight:
+        """On the host."""
+        formats = {self._format if part.scales else part.values.format for part in projection}
+        format = formats.pop() if len(formats) == 1 else Format.FLOAT32
+        rows, columns = [part.values.shape[0] for part in projection], projection[0].values.shape[1]
+        memory = reserve(sum(rows) * columns * format.storage.itemsize, huge_pages=True)
+        values = memory.view(format.storage).reshape(-1, columns)
+        for part, target in zip(projection, np.split(values, np.cumsum(rows)[:-1]), strict=True):
+            if part.values.format is format:
+                self._checkpoint.read(part.values, target.reshape(-1).view(np.uint8))
+            else:
+                target[:] = format.narrow(self._widened(part))
+        if not any(part.bias for part in projection):
+            return Weight(values, format)
+        floats = self._checkpoint.read_floats
+        biases = [
+            floats(part.bias) if part.bias else np.zeros(part.values.shape[0], np.float32)
+            for part in projection
+        ]
+        return Weight(values, format, np.concatenate(biases))
+
+    def _widened(self, part: Stored) -> Host:
+        scales = part.scales
+        scaling = Scaling(self._checkpoint.read_floats(scales), scales.block) if scales else None
+        return Weight(self._checkpoint.read(part.values), part.values.format, None, scaling).widened()

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from expertd.models.checkpoint import Region
-from expertd_kernels import Activation, Array, Expert, ExpertShape, Format, Weight
+from expertd_kernels import Activation, Array, Clamp, Expert, ExpertShape, Format, Scaling, Weight
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
@@ -21,15 +23,27 @@ class ExpertRegions(NamedTuple):
     gate_bias: Region | None = None
     up_bias: Region | None = None
     down_bias: Region | None = None
+    gate_scales: Region | None = None
+    up_scales: Region | None = None
+    down_scales: Region | None = None
 
-    def bind(self, matrix: Callable[[Region], Any], bias: Callable[[Region], Any]) -> Expert:
-        """Given how to come by each tensor."""
+    def bind(self, matrix: Callable[[Region], Any], small: Callable[[Region], Any]) -> Expert:
+        """Given how to come by a matrix, and by a bias or scales. Those may be as stored."""
 
-        def weight(values: Region, offsets: Region | None) -> Weight:
-            return Weight(matrix(values), values.format, bias(offsets) if offsets else None)
+        def usable(region: Region) -> Any:
+            values = small(region)
+            narrow = isinstance(values, np.ndarray) and region.format in (Format.FLOAT16, Format.BFLOAT16)
+            return region.format.widen(values) if narrow else values
 
-        gate = weight(self.gate, self.gate_bias) if self.gate else None
-        return Expert(gate, weight(self.up, self.up_bias), weight(self.down, self.down_bias))
+        def weight(values: Region, bias: Region | None, scales: Region | None) -> Weight:
+            scaling = Scaling(usable(scales), scales.block) if scales else None
+            return Weight(matrix(values), values.format, usable(bias) if bias else None, scaling)
+
+        return Expert(
+            weight(self.gate, self.gate_bias, self.gate_scales) if self.gate else None,
+            weight(self.up, self.up_bias, self.up_scales),
+            weight(self.down, self.down_bias, self.down_scales),
+        )
 
     @property
     def nbytes(self) -> int:
@@ -42,6 +56,7 @@ class ExpertLayer:
 
     activation: Activation
     experts: tuple[ExpertRegions, ...]
+    clamp: Clamp | None = None
 
     @property
     def format(self) -> Format:
@@ -55,8 +70,11 @@ class ExpertLayer:
     @cached_property
     def shape(self) -> ExpertShape:
         gate, up, down, *_ = self.experts[0]
-        inner, width = up.shape
-        return ExpertShape(len(self.experts), width, inner, down.shape[0], gate is not None, self.activation)
+        inner, width, scales = up.shape[0], up.shape[1] * up.format.packing, self.experts[0].up_scales
+        sizes = len(self.experts), width, inner, down.shape[0]
+        return ExpertShape(
+            *sizes, gate is not None, self.activation, self.clamp, scales.block if scales else None
+        )
 
 
 def aligned(size: int) -> int:

@@ -1,8 +1,10 @@
 """The bytes that a model needs, from its configuration alone."""
 
+import math
 from dataclasses import dataclass
 
 from expertd.models.experts import WAVE_BYTES, aligned
+from expertd.models.families import Interleaved
 from expertd.models.spec import LayerSpec, ModelSpec
 from expertd_kernels import BLOCK_TOKENS, ExpertShape, Format
 
@@ -25,26 +27,40 @@ def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
     size, width, layers = format.storage.itemsize, spec.width, spec.layers
 
     def dense(layer: LayerSpec) -> int:
-        attention = 2 * (layer.heads + layer.kv.kv_heads) * layer.kv.head_dim
-        return (attention + 2) * width * size + layer.experts.experts * width * (size + 4)
+        attention = 2 * (layer.heads + layer.kv.kv_heads) * layer.kv.head_dim * width
+        if latent := spec.attention.latent:
+            queries = layer.heads * (latent.plain + latent.rotated)
+            attention = (width + queries) * latent.query_rank if latent.query_rank else width * queries
+            attention += width * (layer.kv.head_dim + layer.heads * latent.value)
+            attention += latent.rank * layer.heads * (latent.plain + latent.value)
+        gate = layer.experts.experts * width * (size + 4) if layer.experts else 0
+        return (attention + (2 + 3 * (layer.dense.inner if layer.dense else 0)) * width) * size + gate
+
+    def matrix(rows: int, columns: int, *, biased: bool) -> int:
+        bias, how = aligned(rows * size) * biased, spec.quantisation
+        if not how:
+            return aligned(rows * columns * size) + bias
+        scales = math.prod(how.grid(rows, columns)) * (1 if how.format is Format.MXFP4 else 4)
+        return aligned(rows * columns // how.format.packing) + aligned(scales) + bias
 
     def slot(shape: ExpertShape) -> int:
-        return (1 + shape.gated) * aligned(shape.inner * shape.width * size) + aligned(
-            shape.out_width * shape.inner * size
-        )
+        biased = isinstance(spec.family.experts[0], Interleaved)
+        return 2 * matrix(shape.inner, width, biased=biased) + matrix(width, shape.inner, biased=biased)
 
     def cached(layer: LayerSpec) -> int:  # the CPU pads a head to whole vectors
         return 2 * layer.kv.kv_heads * (layer.kv.head_dim + -layer.kv.head_dim % 16) * size
 
-    expert = max(slot(layer.experts) for layer in layers)
+    expert = max(map(slot, spec.experts))
     pairs = step_tokens * max(layer.top_k for layer in layers)
+    heads = max(layer.heads * layer.kv.head_dim for layer in layers)
+    widest = max(12 * width, 4 * heads, *(2 * layer.dense.inner for layer in layers if layer.dense))
     logits = 3 * min(step_tokens, MOST_RUNNING) * spec.vocab_size
     return Needs(
-        experts=sum(layer.experts.experts for layer in layers),
+        experts=sum(shape.experts for shape in spec.experts),
         expert=expert,
-        worker_scratch=4 * pairs * (max(layer.experts.inner for layer in layers) + 3 * width) + WAVE_BYTES,
+        worker_scratch=4 * pairs * (max(shape.inner for shape in spec.experts) + 3 * width) + WAVE_BYTES,
         dense=(2 - spec.tied_head) * spec.vocab_size * width * size + sum(map(dense, layers)),
-        router_scratch=4 * ((12 * step_tokens + 2 * pairs) * width + logits),
+        router_scratch=4 * (step_tokens * widest + 2 * pairs * width + logits),
         kv_block=BLOCK_TOKENS * sum(map(cached, layers)),
         context=spec.context,
     )

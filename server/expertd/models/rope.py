@@ -24,14 +24,17 @@ class Rope(NamedTuple):
 
 
 def may_be_scaled(content: dict[str, Any]) -> bool:
-    """From a raw config.json. transformers computes scaled frequencies with torch."""
-    return any(repr(kind) in repr(content) for kind in _SCALED_TYPES)
+    """From a raw config.json; gpt-oss has YaRN by default. transformers scales with torch."""
+    return content.get("model_type") == "gpt_oss" or any(
+        repr(kind) in repr(content) for kind in _SCALED_TYPES
+    )
 
 
 def rope_of(config: Any, head_dim: int) -> Rope:
     kind = config.rope_parameters.get("rope_type", "default")
     if kind == "default":
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        rotated = int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
+        exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
         periods = config.rope_parameters["rope_theta"] ** exponents.astype(np.float64)
         return Rope(1 / periods.astype(np.float32), 1.0)
     if kind not in _SCALED_TYPES:

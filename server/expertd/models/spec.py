@@ -8,41 +8,31 @@ from typing import Any
 from expertd.errors import ExpertdError
 from expertd.imports import torch_hidden
 from expertd.models.checkpoint import read_json
-from expertd.models.families import Family, Scales, family_of
+from expertd.models.families import Attention, Family, Scales, Shared, family_of
+from expertd.models.quantisation import Quantisation, quantisation_of
 from expertd.models.rope import Rope, may_be_scaled, rope_of
-from expertd_kernels import Activation, ExpertShape, Format, KVShape
+from expertd_kernels import PLAIN, Activation, ExpertShape, Format, KVShape, Scoring
 
 _ACTIVATIONS = {activation.value: activation for activation in Activation} | {
     "swish": Activation.SILU,
     "gelu_new": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
 }
-_POSITIVE = (
-    *(
-        "hidden_size",
-        "intermediate_size",
-        "vocab_size",
-        "head_dim",
-        "num_hidden_layers",
-        "num_attention_heads",
-    ),
-    *(
-        "num_key_value_heads",
-        "max_position_embeddings",
-        "sliding_window",
-        "logits_scaling",
-        "rope_theta",
-        "factor",
-    ),
-)
+_POSITIVE = """
+    hidden_size intermediate_size moe_intermediate_size vocab_size head_dim num_hidden_layers
+    num_attention_heads num_key_value_heads max_position_embeddings logits_scaling rope_theta factor
+    partial_rotary_factor decoder_sparse_step n_group topk_group swiglu_limit clip_qkv
+    kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     heads: int
     kv: KVShape
-    experts: ExpertShape
+    experts: ExpertShape | None
     top_k: int
+    dense: Shared | None  # beside the experts, or in their place
 
 
 @dataclass(frozen=True)
@@ -57,8 +47,15 @@ class ModelSpec:
     rope: Rope
     scales: Scales
     tied_head: bool
-    attention_bias: bool
+    attention: Attention
+    scoring: Scoring
+    activation: Activation
+    quantisation: Quantisation | None
     end_tokens: frozenset[int]
+
+    @property
+    def experts(self) -> list[ExpertShape]:
+        return [layer.experts for layer in self.layers if layer.experts]
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -74,28 +71,56 @@ def read_spec(folder: Path) -> ModelSpec:
             f"cannot serve activation {config.hidden_act}; use one of {', '.join(_ACTIVATIONS)}"
         )
     activation = _ACTIVATIONS[config.hidden_act]
-    experts = ExpertShape(config.num_local_experts, width, config.intermediate_size, width, True, activation)
-    if not 1 <= config.num_experts_per_tok <= experts.experts:
-        raise ExpertdError(f"num_experts_per_tok in config.json must be from 1 to {experts.experts}")
+    attention, scoring, shared = family.attention(config), family.scoring(config), family.shared(config)
+    count, inner = getattr(config, family.count), getattr(config, family.inner)
+    experts = ExpertShape(count, width, inner, width, True, activation, family.clamp(config))
+    _check_choice(count, config.num_experts_per_tok, scoring)
 
     def layer(index: int) -> LayerSpec:
-        kv = KVShape(config.num_key_value_heads, head_dim, family.window(config, index))
-        return LayerSpec(heads, kv, experts, config.num_experts_per_tok)
+        window, latent = family.window(config, index), attention.latent
+        if window is not None and window < 1:
+            raise ExpertdError(f"sliding_window in config.json must be a positive number, not {window}")
+        kv = (
+            KVShape(1, latent.rotated + latent.rank)
+            if latent
+            else KVShape(config.num_key_value_heads or heads, head_dim, window)
+        )
+        if not family.sparse(config, index):
+            return LayerSpec(heads, kv, None, 0, Shared("mlp", config.intermediate_size))
+        return LayerSpec(
+            heads, kv, experts, config.num_experts_per_tok, shared if shared and shared.inner else None
+        )
 
+    layers = tuple(map(layer, range(config.num_hidden_layers)))
+    if not any(one.experts for one in layers):
+        raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")
     return ModelSpec(
         family=family,
-        format=next((f for f in Format if str(config.dtype) == f"torch.{f}"), Format.FLOAT32),
+        format=next((f for f in PLAIN if str(config.dtype) == f"torch.{f}"), Format.FLOAT32),
         vocab_size=config.vocab_size,
         width=width,
         context=config.max_position_embeddings,
-        layers=tuple(map(layer, range(config.num_hidden_layers))),
+        layers=layers,
         norm_eps=config.rms_norm_eps,
         rope=rope_of(config, head_dim),
         scales=family.scales(config),
         tied_head=config.tie_word_embeddings,
-        attention_bias=getattr(config, "attention_bias", False),
+        attention=attention,
+        scoring=scoring,
+        activation=activation,
+        quantisation=quantisation_of(read_json(folder / "config.json")),
         end_tokens=_end_tokens(folder, config),
     )
+
+
+def _check_choice(experts: int, top_k: int | None, scoring: Scoring) -> None:
+    size, rest = divmod(experts, scoring.groups)
+    if rest or scoring.top_groups > scoring.groups or (size < 2 and scoring.top_groups < scoring.groups):
+        raise ExpertdError(f"n_group and topk_group in config.json do not fit its {experts} experts")
+    if not 1 <= (top_k or 0) <= size * scoring.top_groups:
+        raise ExpertdError(
+            f"num_experts_per_tok in config.json must be from 1 to {size * scoring.top_groups}"
+        )
 
 
 def _read_config(folder: Path) -> Any:

@@ -1,30 +1,49 @@
 """Finds every tensor that a model needs in its checkpoint, and reads none of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from expertd.errors import ExpertdError
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import ExpertLayer, ExpertRegions
-from expertd.models.families import Family, Stacked
+from expertd.models.families import Interleaved, OneByOne
 from expertd.models.spec import LayerSpec, ModelSpec
 from expertd_kernels import ExpertShape, Format
 
 
-class Projection(NamedTuple):
-    """Matrices that read the same input, to be stacked into one. Either all have a bias or none."""
+class Stored(NamedTuple):
+    """A matrix, with what goes with it."""
 
-    weights: tuple[Region, ...]
-    biases: tuple[Region, ...] = ()
+    values: Region
+    bias: Region | None = None
+    scales: Region | None = None
+
+    def item(self, index: int) -> "Stored":
+        return Stored(self.values.item(index), *(part and part.item(index) for part in self[1:]))
+
+    def rows(self, start: int, count: int, every: int = 1) -> "Stored":
+        values, bias = (part and part.rows(start, count, every) for part in (self.values, self.bias))
+        assert values
+        if not self.scales:
+            return Stored(values, bias)
+        height = self.scales.block[0]
+        if start % height or (every > 1 and height > 1):
+            raise ExpertdError("cannot serve experts whose gate and up rows share a block of scales")
+        return Stored(values, bias, self.scales.rows(start // height, -(-count // height), every))
+
+
+# Matrices that read the same input, to be stacked into one.
+Projection = tuple[Stored, ...]
 
 
 @dataclass(frozen=True)
 class LayerTensors:
-    attention_norm: Region
-    qkv: Projection
-    out: Projection
-    experts_norm: Region
-    gate: Projection
-    experts: ExpertLayer
+    """`vectors` and `matrices` have those that its family has, by the names that the decoder knows."""
+
+    vectors: dict[str, Region]
+    matrices: dict[str, Projection]
+    experts: ExpertLayer | None
+    dense: tuple[Stored, Stored, Stored] | None  # gate, up and down of a shared expert, or of a dense layer
 
 
 @dataclass(frozen=True)
@@ -36,66 +55,145 @@ class ModelTensors:
 
     @property
     def experts(self) -> list[ExpertLayer]:
-        return [layer.experts for layer in self.layers]
+        """Those of the layers that have any."""
+        return [layer.experts for layer in self.layers if layer.experts]
 
     @property
     def format(self) -> Format:
-        return self.layers[0].qkv.weights[0].format
+        """That of the dense weights, and the one that quantised ones among them are decoded to."""
+        first = self.layers[0].matrices["qkv"][0]
+        return self.embedding[0].values.format if first.scales else first.values.format
 
 
 def find_tensors(spec: ModelSpec, checkpoint: Checkpoint) -> ModelTensors:
-    def table(name: str) -> Projection:
-        return Projection((checkpoint.region(name, spec.vocab_size, spec.width),))
-
+    finder = _Finder(spec, checkpoint, "")
+    tied = spec.tied_head and "lm_head.weight" not in checkpoint
     return ModelTensors(
-        embedding=table("model.embed_tokens.weight"),
+        embedding=(finder.linear("model.embed_tokens", spec.vocab_size, spec.width),),
         layers=tuple(
-            _layer(spec, layer, checkpoint, f"model.layers.{n}.") for n, layer in enumerate(spec.layers)
+            _Finder(spec, checkpoint, f"model.layers.{n}.").layer(one) for n, one in enumerate(spec.layers)
         ),
         norm=checkpoint.region("model.norm.weight", spec.width),
-        head=None if spec.tied_head and "lm_head.weight" not in checkpoint else table("lm_head.weight"),
+        head=None if tied else (finder.linear("lm_head", spec.vocab_size, spec.width),),
     )
 
 
-def _layer(spec: ModelSpec, layer: LayerSpec, checkpoint: Checkpoint, prefix: str) -> LayerTensors:
-    def attention(inputs: int, **outputs: int) -> Projection:
-        names = {f"{prefix}self_attn.{name}": size for name, size in outputs.items()}
-        return Projection(
-            tuple(checkpoint.region(f"{name}.weight", size, inputs) for name, size in names.items()),
-            tuple(
-                checkpoint.region(f"{name}.bias", size) for name, size in names.items() if spec.attention_bias
-            ),
+class _Finder:
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, prefix: str) -> None:
+        self._spec, self._checkpoint, self._prefix = spec, checkpoint, prefix
+
+    def layer(self, layer: LayerSpec) -> LayerTensors:
+        spec, width = self._spec, self._spec.width
+        vectors, matrices = self._latent_attention(layer) if spec.attention.latent else self._attention(layer)
+        vectors["attention_norm"] = self._region("input_layernorm.weight", width)
+        vectors["experts_norm"] = self._region("post_attention_layernorm.weight", width)
+        if shape := layer.experts:
+            gates = spec.family.gates
+            gate = next((name for name in gates if self._has(f"{name}.weight")), gates[0])
+            matrices["gate"] = (self.linear(gate, shape.experts, width, bias=spec.family.gate_bias),)
+            if spec.scoring.sigmoid:
+                vectors["choice_bias"] = self._region(f"{gate}.e_score_correction_bias", shape.experts)
+        dense = None
+        if shared := layer.dense:
+            gate_matrix, up = (
+                self.linear(f"{shared.name}.{name}_proj", shared.inner, width) for name in ("gate", "up")
+            )
+            dense = gate_matrix, up, self.linear(f"{shared.name}.down_proj", width, shared.inner)
+            matrices |= {"dense_gate": (self.linear(shared.gate, 1, width),)} if shared.gate else {}
+        return LayerTensors(vectors, matrices, self._experts(shape) if shape else None, dense)
+
+    def linear(self, module: str, outputs: int, inputs: int, *, bias: bool = False) -> Stored:
+        stored = self._matrix(f"{module}.weight", outputs, inputs)
+        return stored._replace(bias=self._region(f"{module}.bias", outputs)) if bias else stored
+
+    def _attention(self, layer: LayerSpec) -> tuple[dict[str, Region], dict[str, Projection]]:
+        how, width, dim = self._spec.attention, self._spec.width, layer.kv.head_dim
+        sizes = {"q": layer.heads * dim, "k": layer.kv.kv_heads * dim, "v": layer.kv.kv_heads * dim}
+        vectors = {"sinks": self._region("self_attn.sinks", layer.heads)} if how.sinks else {}
+        for name in "qk" if how.norms else "":
+            size = dim if how.norms == "head" else sizes[name]
+            vectors[f"{name}_norm"] = self._region(f"self_attn.{name}_norm.weight", size)
+        qkv = tuple(
+            self.linear(f"self_attn.{name}_proj", size, width, bias=how.qkv_bias)
+            for name, size in sizes.items()
+        )
+        return vectors, {
+            "qkv": qkv,
+            "out": (self.linear("self_attn.o_proj", width, sizes["q"], bias=how.out_bias),),
+        }
+
+    def _latent_attention(self, layer: LayerSpec) -> tuple[dict[str, Region], dict[str, Projection]]:
+        how, width, heads = self._spec.attention, self._spec.width, layer.heads
+        assert how.latent
+        query_rank, rank, plain, rotated, value, _ = how.latent
+        vectors = {"kv_norm": self._region("self_attn.kv_a_layernorm.weight", rank)}
+        matrices: dict[str, Projection] = {
+            "kv_up": (self.linear("self_attn.kv_b_proj", heads * (plain + value), rank),),
+            "out": (self.linear("self_attn.o_proj", width, heads * value, bias=how.out_bias),),
+        }
+        if query_rank:
+            queries = self.linear("self_attn.q_a_proj", query_rank, width, bias=how.qkv_bias)
+            vectors["q_norm"] = self._region("self_attn.q_a_layernorm.weight", query_rank)
+            matrices["q_up"] = (self.linear("self_attn.q_b_proj", heads * (plain + rotated), query_rank),)
+        else:
+            queries = self.linear("self_attn.q_proj", heads * (plain + rotated), width)
+        matrices["qkv"] = (
+            queries,
+            self.linear("self_attn.kv_a_proj_with_mqa", rank + rotated, width, bias=how.qkv_bias),
+        )
+        return vectors, matrices
+
+    def _experts(self, shape: ExpertShape) -> ExpertLayer:
+        forms, (count, width, inner) = self._spec.family.experts, (shape.experts, shape.width, shape.inner)
+        names = next((form for form in forms if any(self._has(name.format(0)) for name in form)), forms[0])
+        if isinstance(names, OneByOne):
+            sizes = (inner, width), (inner, width), (width, inner)
+            each = [
+                [self._matrix(name.format(n), *size) for name, size in zip(names, sizes, strict=True)]
+                for n in range(count)
+            ]
+        else:
+            interleaved = isinstance(names, Interleaved)
+            find = self._interleaved if interleaved else self._stacked
+            halves = [(0, inner, 2), (1, inner, 2)] if interleaved else [(0, inner, 1), (inner, inner, 1)]
+            pairs = zip(
+                find(names.gate_up, count, 2 * inner, width),
+                find(names.down, count, width, inner),
+                strict=True,
+            )
+            each = [[*(both.rows(*half) for half in halves), down] for both, down in pairs]
+        experts = tuple(
+            ExpertRegions(*(part for kind in zip(*three, strict=True) for part in kind)) for three in each
+        )
+        return ExpertLayer(shape.activation, experts, shape.clamp)
+
+    def _stacked(self, name: str, count: int, rows: int, columns: int) -> list[Stored]:
+        return list(map(self._matrix(name, count, rows, columns).item, range(count)))
+
+    def _interleaved(self, name: str, count: int, rows: int, columns: int) -> list[Stored]:
+        bias = self._region(f"{name}_bias", count, rows)
+        if not self._has(f"{name}_blocks"):
+            values = self._region(name, count, columns, rows)
+            return [Stored(values.item(n).transposed(), bias.item(n)) for n in range(count)]
+        blocks = self._region(f"{name}_blocks", count, rows, columns // 32, 16, format=Format.MXFP4)
+        scales = self._region(f"{name}_scales", count, rows, columns // 32, format=Format.POWER)
+        stacked = Stored(
+            replace(blocks, shape=(count, rows, columns // 2)), bias, replace(scales, block=(1, 32))
+        )
+        return list(map(stacked.item, range(count)))
+
+    def _matrix(self, name: str, *shape: int) -> Stored:
+        """A quantised checkpoint leaves some as they were."""
+        how = self._spec.quantisation
+        if not (how and how.format is Format.FLOAT8 and self._checkpoint.is_float8(self._prefix + name)):
+            return Stored(self._region(name, *shape))
+        scales = self._region(f"{name}_scale_inv", *shape[:-2], *how.grid(*shape[-2:]))
+        return Stored(
+            self._region(name, *shape, format=Format.FLOAT8), None, replace(scales, block=how.block)
         )
 
-    queries, keys = layer.heads * layer.kv.head_dim, layer.kv.kv_heads * layer.kv.head_dim
-    gates = spec.family.gates
-    gate = next((name for name in gates if prefix + name in checkpoint), gates[0])
-    return LayerTensors(
-        attention_norm=checkpoint.region(f"{prefix}input_layernorm.weight", spec.width),
-        qkv=attention(spec.width, q_proj=queries, k_proj=keys, v_proj=keys),
-        out=attention(queries, o_proj=spec.width),
-        experts_norm=checkpoint.region(f"{prefix}post_attention_layernorm.weight", spec.width),
-        gate=Projection((checkpoint.region(prefix + gate, layer.experts.experts, spec.width),)),
-        experts=_experts(spec.family, layer.experts, checkpoint, prefix),
-    )
+    def _has(self, name: str) -> bool:
+        return self._prefix + name in self._checkpoint
 
-
-def _experts(family: Family, shape: ExpertShape, checkpoint: Checkpoint, prefix: str) -> ExpertLayer:
-    present = (
-        names for names in family.experts if any(prefix + name.format(0) in checkpoint for name in names)
-    )
-    names = next(present, family.experts[0])
-    count, width, inner = shape.experts, shape.width, shape.inner
-
-    def expert(index: int) -> ExpertRegions:
-        if isinstance(names, Stacked):
-            both = checkpoint.region(prefix + names.gate_up, count, 2 * inner, width).item(index)
-            down = checkpoint.region(prefix + names.down, count, width, inner).item(index)
-            return ExpertRegions(both.rows(0, inner), both.rows(inner, inner), down)
-        return ExpertRegions(
-            checkpoint.region(prefix + names.gate.format(index), inner, width),
-            checkpoint.region(prefix + names.up.format(index), inner, width),
-            checkpoint.region(prefix + names.down.format(index), width, inner),
-        )
-
-    return ExpertLayer(shape.activation, tuple(map(expert, range(count))))
+    def _region(self, name: str, *shape: int, format: Format | None = None) -> Region:
+        return self._checkpoint.region(self._prefix + name, *shape, format=format)

@@ -37,7 +37,7 @@ class Batcher:
         self._kernels, self._experts, self._wake = kernels, experts, wake
         self._gating = ThreadPoolExecutor(1, "gate")  # it runs while the workers compute
         self._queue: deque[_Job] = deque()
-        self._changed = threading.Condition()
+        self._changed, self._admitting = threading.Condition(), threading.Lock()
         self._held = 0
 
     @property
@@ -48,20 +48,27 @@ class Batcher:
         """Any thread may call it. Raises BadRequest, or Unavailable."""
         if not request.x.size:
             return np.zeros(layer.output_shape(request.x), np.float32)
+        size = 0
         with self._changed:
             self.open += 1
-            self._changed.wait_for(lambda: self._held < _MOST_GATED_VALUES)
-            self._held += request.x.size
         try:
-            job = _Job(layer.index, self._gating.submit(layer.gate, request).result(), wanted)
-            self._queue.append(job)
+            with self._admitting:  # only its gate tells how much a request holds
+                with self._changed:
+                    self._changed.wait_for(lambda: self._held < _MOST_GATED_VALUES)
+                routed = self._gating.submit(layer.gate, request).result()
+                size = (
+                    request.x.size + routed.kept + len(routed.x) * (layer.shape.width + layer.shape.out_width)
+                )
+                with self._changed:
+                    self._held += size
+            self._queue.append(job := _Job(layer.index, routed, wanted))
             self._wake()
             job.done.result()
             return self._gating.submit(self._finish, job).result()
         finally:
             with self._changed:
                 self.open -= 1
-                self._held -= request.x.size
+                self._held -= size
                 self._changed.notify_all()
 
     def step(self) -> None:

@@ -16,10 +16,10 @@ class _NoExperts:
     """Drops every pair, after the same kernels as a real call."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._kernels, self._layers = decoder.kernels, decoder.spec.layers
+        self._kernels, self._layers = decoder.kernels, decoder.spec.experts
 
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Call:
-        shape = self._layers[layer].experts
+        shape = self._layers[layer]
         ids[:] = -1
         _, slots = self._kernels.split(x, ids, Owners(np.zeros(shape.experts, np.int32)), 1)
         return Call(self._kernels, [], slots, weights, shape.out_width)

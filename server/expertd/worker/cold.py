@@ -99,5 +99,5 @@ class ColdExperts:
             return InFile(self._checkpoint.shards[region.file].fd, region.offset, region.shape)
 
         regions = self._layers[key[0]].experts[key[1]]
-        self._tables[key[0]].put(key[1], regions.bind(in_file, self._checkpoint.read_floats))
+        self._tables[key[0]].put(key[1], regions.bind(in_file, self._checkpoint.read))
         self._in_file.add(key)

@@ -17,7 +17,7 @@ from expertd.models.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.worker.cold import ColdExperts
 from expertd.worker.mover import LOADERS, TableMover
 from expertd.worker.slots import expert_in, read_into
-from expertd_kernels import Expert, Host, Kernels, Share
+from expertd_kernels import PLAIN, Expert, Host, Kernels, Share
 from expertd_kernels.memory import reserve
 
 log = logging.getLogger("expertd.worker")
@@ -142,7 +142,11 @@ class DeviceMover(TableMover):
 
     def _expert(self, slot: int, regions: ExpertRegions) -> Expert:
         def view(region: Region, memory: torch.Tensor) -> torch.Tensor:
-            return memory[: region.nbytes].view(getattr(torch, region.format)).view(region.shape)
+            return (
+                memory[: region.nbytes]
+                .view(getattr(torch, region.format if region.format in PLAIN else "uint8"))
+                .view(region.shape)
+            )
 
         return expert_in(self._memory(slot), regions, view)
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.experts import ExpertRegions, aligned
 from expertd_kernels import Expert, Host
@@ -25,9 +23,4 @@ def read_into(slot: Host, regions: ExpertRegions, checkpoint: Checkpoint) -> Non
 def expert_in(slot: Any, regions: ExpertRegions, view: Callable[[Region, Any], Any] = Region.view) -> Expert:
     """`view` gives a matrix its type and shape, where `slot` is not a NumPy array."""
     views = {region: view(region, slot[offset:]) for region, offset in _offsets(regions)}
-
-    def bias(region: Region) -> Any:
-        values = views[region]
-        return region.format.widen(values) if isinstance(values, np.ndarray) else values
-
-    return regions.bind(views.__getitem__, bias)
+    return regions.bind(views.__getitem__, views.__getitem__)

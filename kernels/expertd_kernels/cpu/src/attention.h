@@ -93,7 +93,7 @@ void score(const Head<F>& head, const Query* queries, int64_t begin, int64_t end
 }
 
 // Turns scores into weights that are not yet divided by their sum, and returns the sum.
-float exponentiate(const Query& query) {
+float exponentiate(const Query& query, const float* sink) {
   const int64_t begin = query.begin / kLanes * kLanes, end = round_up(query.end, kLanes);
   for (int64_t p = begin; p < query.begin; ++p) query.scores[p] = -INFINITY;
   for (int64_t p = query.end; p < end; ++p) query.scores[p] = -INFINITY;
@@ -109,7 +109,7 @@ float exponentiate(const Query& query) {
     store(query.scores + p, weight);
     total += weight;
   }
-  return sum(total);
+  return sink ? sum(total) + expf(*sink - peak) : sum(total);
 }
 
 template <Format F, int Rows, int Vectors>
@@ -168,7 +168,7 @@ void attend_tile(const AttentionJob& job, const Head<F>& head, int64_t sequence,
   const int64_t shared_begin = queries[Rows - 1].begin, shared_end = most(shared_begin, queries[0].end);
   float totals[Rows];
   for (int r = 0; r < Rows; ++r) {
-    totals[r] = exponentiate(queries[r]);
+    totals[r] = exponentiate(queries[r], job.sinks ? job.sinks + head.index * group + (first + r) % group : nullptr);
     std::memset(queries[r].vector, 0, padded * sizeof(float));
     gather<F, 1>(head, queries + r, queries[r].begin, least(shared_begin, queries[r].end));
   }

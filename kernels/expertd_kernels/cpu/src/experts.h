@@ -3,6 +3,7 @@
 
 #include "files.h"
 #include "matmul.h"
+#include "quantised.h"
 
 namespace expertd {
 namespace {
@@ -36,17 +37,29 @@ EXPERTD_INLINE Floats activate(Activation activation, Floats x) {
   return positive;
 }
 
+EXPERTD_INLINE Floats apply_gate(const ExpertsJob& job, Floats gate, Floats up) {
+  if (job.limit == 0) return activate(job.activation, gate) * up;
+  const Floats limit = splat(job.limit), g = gate > limit ? limit : gate;
+  return g / (1.f + exp(-job.alpha * g)) * ((up > limit ? limit : up < -limit ? -limit : up) + 1.f);
+}
+
 // Rows [first, first + count) of a matrix. From a file, a task reads just its own: they are still in the
 // cache when it multiplies them, and no page of the file is ever mapped.
 Matrix rows_of(const Matrix& w, int64_t first, int64_t count, Scratch buffer, const ExpertsJob& job) {
-  const int64_t row = w.cols * bytes_of(w.format);
+  const int64_t row = row_bytes(w);
   Matrix part{w.data, w.format, count, w.cols, w.bias ? w.bias + first : nullptr};
   if (w.data) {
     part.data += first * row;
   } else {
-    char* copy = reinterpret_cast<char*>(scratch(buffer, pieces(count * row, sizeof(float))));
+    char* copy = reinterpret_cast<char*>(scratch(w.scales ? Scratch::stored : buffer, pieces(count * row, sizeof(float))));
     __atomic_fetch_add(job.reading, read_exactly(w.fd, w.offset + first * row, count * row, copy), __ATOMIC_RELAXED);
     part.data = copy;
+  }
+  if (w.scales) {
+    float* decoded = scratch(buffer, count * w.cols);
+    decode_rows(w, part.data, first, count, decoded);
+    part.data = reinterpret_cast<const char*>(decoded);
+    part.format = Format::float32;
   }
   return part;
 }
@@ -74,8 +87,8 @@ void experts(Team& team, const ExpertsJob& job) {
       multiply(x, ups, 0, count, up);
       for (int64_t r = 0; r < x.count; ++r) {
         for (int64_t n = 0; n < count; n += kLanes) {
-          const Floats active = activate(job.activation, load_some((gated ? gate : up)[r] + n, count - n));
-          store(up[r] + n, gated ? active * load_some(up[r] + n, count - n) : active);
+          const Floats u = load_some(up[r] + n, count - n);
+          store(up[r] + n, gated ? apply_gate(job, load_some(gate[r] + n, count - n), u) : activate(job.activation, u));
         }
         pack(up[r], count, hidden + (group.first + at + r) * hidden_stride + first);
       }

@@ -7,7 +7,7 @@
 
 namespace expertd {
 
-enum class Format { float32, float16, bfloat16 };
+enum class Format { float32, float16, bfloat16, float8_e4m3fn, mxfp4 };
 enum class Activation { silu, gelu, gelu_tanh, relu, relu2, identity };
 
 constexpr int kBlockTokens = 16, kMaxHeadDim = 1024;
@@ -20,6 +20,9 @@ struct Matrix {
   const float* bias = nullptr;  // [rows], or null
   int fd = -1;                  // an expert's matrix may lie in a file instead, with `data` null
   int64_t offset = 0;
+  // An expert's matrix may be quantised, with a scale for each block: a float, or for mxfp4 an exponent's byte.
+  const void* scales = nullptr;
+  int64_t block_rows = 1, block_cols = 1;
 };
 
 struct Norm {
@@ -56,6 +59,7 @@ struct ExpertsJob {
   const int32_t* rows;   // the row of x that each entry reads
   const int32_t* pairs;  // the row of out that each entry writes
   Activation activation;
+  float limit, alpha;  // of a clamped gate; otherwise the limit is 0
   float* out;
   int64_t* reading;  // the nanoseconds that all threads spend reading files are added here
 };
@@ -81,6 +85,7 @@ struct AttentionJob {
   Cache cache;
   int64_t window;  // 0: the whole sequence
   float scale;
+  const float* sinks;  // [heads], or null
   float* out;  // [tokens, heads * head_dim]
 };
 

@@ -64,17 +64,21 @@ Norm norm_of(const Vector& weight, float eps, int64_t width) {
   return {weight ? weight->data() : nullptr, eps};
 }
 
+bool quantised(Format format) { return format == Format::float8_e4m3fn || format == Format::mxfp4; }
+
 // A matrix that keeps its memory alive.
 struct Bound : Matrix {
   using Values = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   Values values;
   Vector biases;
+  Values factors;
 
   Bound(Values v, Format f, Vector b) : values(v), biases(b) {
-    require(v.itemsize() == (f == Format::float32 ? 4 : 2), "the weights' item size does not fit their format");
+    require(v.itemsize() == (f == Format::float32 ? 4 : quantised(f) ? 1 : 2), "the weights' item size does not fit their format");
     require(v.size() > 0, "a weight matrix cannot be empty");
     require(!b || dim(*b, 0) == dim(v, 0), "the bias must have one value for each row of the weights");
-    static_cast<Matrix&>(*this) = {static_cast<const char*>(v.data()), f, dim(v, 0), dim(v, 1), b ? b->data() : nullptr};
+    static_cast<Matrix&>(*this) = {static_cast<const char*>(v.data()), f, dim(v, 0), dim(v, 1) * (f == Format::mxfp4 ? 2 : 1),
+                                   b ? b->data() : nullptr};
   }
 
   // The file must stay open while the matrix is in use.
@@ -84,10 +88,18 @@ struct Bound : Matrix {
     static_cast<Matrix&>(*this) = {nullptr, f, rows, cols, b ? b->data() : nullptr, fd, offset};
   }
 
+  void scale_by(Values given, uint32_t down, uint32_t across) {
+    require(quantised(format) && given.itemsize() == (format == Format::mxfp4 ? 1 : 4), "the scales do not fit the format");
+    require(down > 0 && across > 0 && across % 16 == 0, "a block's columns must be a multiple of 16");
+    require(format != Format::mxfp4 || cols % across == 0, "mxfp4 rows must be whole blocks");
+    require_shape(given, "the scales", (rows + down - 1) / down, (cols + across - 1) / across);
+    factors = given, scales = given.data(), block_rows = down, block_cols = across;
+  }
+
   int64_t shape(int axis) const { return axis == 0 ? rows : cols; }
 
   const Matrix& in_memory() const {
-    require(data, "only an expert's matrices may lie in a file");
+    require(data && !quantised(format), "only an expert's matrices may lie in a file, or be quantised");
     return *this;
   }
 };
@@ -102,15 +114,19 @@ struct Table {
   int64_t width, inner, out_width;
   bool gated;
   Activation activation;
+  float limit, alpha;
 
-  Table(uint32_t experts, int64_t width, int64_t inner, int64_t out_width, bool gated, Activation activation)
-      : entries(experts), width(width), inner(inner), out_width(out_width), gated(gated), activation(activation) {}
+  Table(uint32_t experts, int64_t width, int64_t inner, int64_t out_width, bool gated, Activation activation, float limit,
+        float alpha)
+      : entries(experts), width(width), inner(inner), out_width(out_width), gated(gated), activation(activation),
+        limit(limit), alpha(alpha) {}
 
   void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
     require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
     if (gate) require_shape(*gate, "gate", inner, width);
     require_shape(up, "up", inner, width);
     require_shape(down, "down", out_width, inner);
+    for (const Bound* w : {gate ? &*gate : &up, &up, &down}) require(w->scales || !quantised(w->format), "scales are missing");
     entries.at(expert) = std::make_shared<const Entry>(Entry{gate, up, down});
   }
 };
@@ -156,20 +172,47 @@ struct Processor {
     build.linear(team, job);
   }
 
+  // x[heads, T, in] gives out[heads, T, out].
+  void linear_heads(Array<const float, 3> x, const Bound& weight, Array<float, 3> out) {
+    const int64_t heads = dim(x, 0), tokens = dim(x, 1), each = dim(out, 2);
+    require_shape(out, "out", heads, tokens);
+    require_shape(weight, "the weights", heads * each, dim(x, 2));
+    const Matrix& all = weight.in_memory();
+    require(!all.bias, "a product by heads takes no bias");
+    const int64_t bytes = each * all.cols * weight.values.itemsize();
+    nb::gil_scoped_release release;
+    for (int64_t h = 0; h < heads; ++h) {
+      const Matrix own{all.data + h * bytes, all.format, each, all.cols};
+      build.linear(team, {x.data() + h * tokens * all.cols, tokens, Norm{}, own, 1.f, false, out.data() + h * tokens * each});
+    }
+  }
+
+  void normalize(Rows x, Array<const float, 1> norm, float eps, OutRows out) {
+    const int64_t width = dim(norm, 0);
+    require(width > 0 && dim(x, 1) % width == 0, "the norm's width does not divide the rows'");
+    require_shape(out, "out", dim(x, 0), dim(x, 1));
+    nb::gil_scoped_release release;
+    for (size_t at = 0; at < x.size(); at += width) build.normalize(x.data() + at, width, {norm.data(), eps}, out.data() + at);
+  }
+
   void add(Rows x, float scale, OutRows out) {
     require_shape(out, "out", dim(x, 0), dim(x, 1));
     nb::gil_scoped_release release;
     for (size_t i = 0, size = x.size(); i < size; ++i) out.data()[i] += x.data()[i] * scale;
   }
 
-  void gate(Rows hidden, const Bound& weight, Vector norm, float eps, OutRows x, Array<int32_t, 2> ids,
-            OutRows weights) {
+  void gate(Rows hidden, const Bound& weight, Vector norm, float eps, bool sigmoid, bool normalize, float scale,
+            int64_t groups, int64_t top_groups, Vector bias, OutRows x, Array<int32_t, 2> ids, OutRows weights) {
     const int64_t tokens = dim(hidden, 0), width = weight.cols, top_k = dim(ids, 1);
     require(top_k >= 1 && top_k <= weight.rows, "top_k must be between 1 and the number of experts");
     require_shape(hidden, "hidden", tokens, width);
     require_shape(x, "x", tokens, width);
     require_shape(ids, "ids", tokens, top_k);
     require_shape(weights, "weights", tokens, top_k);
+    require(groups >= 1 && top_groups >= 1 && weight.rows % groups == 0, "the experts do not divide into these groups");
+    require(top_groups >= groups || weight.rows >= 2 * groups, "a group needs two experts");
+    require(!bias || dim(*bias, 0) == weight.rows, "the bias must have one value for each expert");
+    const Scoring scoring{sigmoid, normalize, scale, groups, top_groups, bias ? bias->data() : nullptr};
     const Norm checked = norm_of(norm, eps, width);
     nb::gil_scoped_release release;
     float* scores = scratch(Scratch::hidden, tokens * weight.rows);
@@ -179,7 +222,7 @@ struct Processor {
     });
     build.linear(team, {x.data(), tokens, Norm{}, weight.in_memory(), 1.f, false, scores});
     for (int64_t t = 0; t < tokens; ++t) {
-      choose(scores + t * weight.rows, weight.rows, top_k, ids.data() + t * top_k, weights.data() + t * top_k);
+      choose(scores + t * weight.rows, weight.rows, top_k, scoring, ids.data() + t * top_k, weights.data() + t * top_k);
     }
   }
 
@@ -211,13 +254,13 @@ struct Processor {
     if (groups.empty()) return 0;
     int64_t reading = 0;
     build.experts(team, {x.data(), dim(x, 0), groups.data(), std::ssize(groups), rows.data(),
-                         by_expert.order.data(), table.activation, out.data(), &reading});
+                         by_expert.order.data(), table.activation, table.limit, table.alpha, out.data(), &reading});
     return reading * 1e-9 / team.threads();
   }
 
   void attend(Rows qkv, Rows cos, Rows sin, Ids starts, Ids lengths, IdRows blocks,
               nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu> cache, int64_t head_dim, int64_t window,
-              float scale, OutRows out) {
+              float scale, Vector sinks, OutRows out) {
     const int64_t tokens = dim(qkv, 0), sequences = dim(lengths, 0), kv_heads = dim(cache, 1);
     require(head_dim >= 1 && head_dim <= kMaxHeadDim && window >= 0, "the head size or window is out of range");
     const int64_t heads = dim(out, 1) / head_dim, padded = (head_dim + 15) / 16 * 16;
@@ -226,6 +269,7 @@ struct Processor {
             "the cache must be float16 or float32");
     require(dim(cache, 2) == 2 && dim(cache, 3) == kBlockTokens * padded, "the cache was made for another head size");
     require(2 * dim(cos, 1) <= head_dim, "more dimensions are rotated than a head has");
+    require(!sinks || dim(*sinks, 0) == heads, "there must be one sink for each head");
     require_shape(qkv, "qkv", tokens, (heads + 2 * kv_heads) * head_dim);
     require_shape(out, "out", tokens, heads * head_dim);
     require_shape(cos, "cos", tokens, dim(cos, 1));
@@ -242,7 +286,7 @@ struct Processor {
                       kv_heads, head_dim, padded};
     nb::gil_scoped_release release;
     build.attend(team, {qkv.data(), heads, cos.data(), sin.data(), dim(cos, 1), sequences, start.data(), length.data(),
-                        table.data(), dim(blocks, 1), layer, window, scale, out.data()});
+                        table.data(), dim(blocks, 1), layer, window, scale, sinks ? sinks->data() : nullptr, out.data()});
   }
 
   void combine(const std::vector<Rows>& parts, IdRows slots, Rows weights, OutRows out) {
@@ -311,7 +355,9 @@ NB_MODULE(_native, m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
       .value("float16", Format::float16)
-      .value("bfloat16", Format::bfloat16);
+      .value("bfloat16", Format::bfloat16)
+      .value("float8_e4m3fn", Format::float8_e4m3fn)
+      .value("mxfp4", Format::mxfp4);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -323,10 +369,11 @@ NB_MODULE(_native, m) {
       .def(nb::init<Bound::Values, Format, Vector>(), exact("values"), "format"_a, exact("bias").none())
       .def(nb::init<int, int64_t, uint32_t, uint32_t, Format, Vector>(), "fd"_a, "offset"_a, "rows"_a, "cols"_a,
            "format"_a, exact("bias").none())
+      .def("scale_by", &Bound::scale_by, exact("scales"), "block_rows"_a, "block_cols"_a)
       .def_prop_ro("rows", [](const Bound& matrix) { return matrix.rows; })
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
   nb::class_<Table>(m, "Table")
-      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation>())
+      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float>())
       .def("put", &Table::put, "expert"_a, "gate"_a.none(), "up"_a, "down"_a)
       .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
   nb::class_<Processor>(m, "Processor")
@@ -335,11 +382,14 @@ NB_MODULE(_native, m) {
       .def("linear", &Processor::linear, exact("x"), "weight"_a, exact("norm").none(), "eps"_a, "scale"_a,
            "accumulate"_a, exact("out"))
       .def("add", &Processor::add, exact("x"), "scale"_a, exact("out"))
-      .def("gate", &Processor::gate, exact("hidden"), "weight"_a, exact("norm").none(), "eps"_a, exact("x"),
-           exact("ids"), exact("weights"))
+      .def("linear_heads", &Processor::linear_heads, exact("x"), "weight"_a, exact("out"))
+      .def("normalize", &Processor::normalize, exact("x"), exact("norm"), "eps"_a, exact("out"))
+      .def("gate", &Processor::gate, exact("hidden"), "weight"_a, exact("norm").none(), "eps"_a, "sigmoid"_a, "normalize"_a,
+           "scale"_a, "groups"_a, "top_groups"_a, exact("bias").none(), exact("x"), exact("ids"), exact("weights"))
       .def("experts", &Processor::experts, exact("x"), exact("pairs"), "table"_a, exact("out"))
       .def("attend", &Processor::attend, exact("qkv"), exact("cos"), exact("sin"), exact("starts"), exact("lengths"),
-           exact("blocks"), exact("cache"), "head_dim"_a, "window"_a, "scale"_a, exact("out"))
+           exact("blocks"), exact("cache"), "head_dim"_a, "window"_a, "scale"_a,
+           exact("sinks").none(), exact("out"))
       .def("combine", &Processor::combine, exact("parts"), exact("slots"), exact("weights"), exact("out"));
   m.def("split", &split, exact("x"), exact("ids"), exact("owners"), exact("chosen").none(), "workers"_a,
         exact("rows"), exact("pairs"), exact("slots"));

@@ -32,11 +32,6 @@ class Weights:
         return functional.normalize(x, dim=-1) * (gamma * math.sqrt(len(gamma)))
 
 
-def best(scores: Tensor, count: int) -> Tensor:
-    """The indices of each row's highest, best first. Ties go to the lowest."""
-    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
-
-
 def places_in_queue(ids: Tensor, experts: int) -> Tensor:
     """For `ids[B, N, k]`: how many requests of its sequence reach that expert before each.
 

@@ -79,7 +79,7 @@ def _through_slots(
     def finish(y: Tensor) -> Tensor:
         return restore(logits.softmax(2) @ returned(y).view(batch, slots, -1))
 
-    return Routed(rows, ids[:, None], rows.new_ones(len(rows), 1), finish)
+    return Routed(rows, ids[:, None], rows.new_ones(len(rows), 1), finish, logits.numel())
 
 
 def _sequences(w: Weights, request: Request) -> tuple[Tensor, Tensor | None, Callable[[Tensor], Tensor]]:

@@ -1,4 +1,4 @@
-"""Gates that choose k experts a token."""
+"""Gates that choose k experts a token. They use `topk`, as the libraries do, since padding makes ties."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from expertd.layers.calls import BadRequest, Request, Routed, require_small
-from expertd.layers.gates.maths import Weights, best, places_in_queue
+from expertd.layers.gates.maths import Weights, places_in_queue
 from expertd.layers.settings import Settings
 
 
@@ -35,7 +35,7 @@ def st_choices(w: Weights, x: Tensor, settings: Settings, draws: Tensor) -> tupl
     tokens, experts = scores.shape[1:]
     if "threshold_eval" in settings:
         thresholds = torch.full_like(thresholds, settings["threshold_eval"])
-    ids = best(scores, len(thresholds))
+    ids = scores.topk(len(thresholds)).indices
     weights = (_descended(scores, len(thresholds)) if settings["differentiable_topk"] else scores).gather(
         -1, ids
     )
@@ -53,11 +53,11 @@ def tutel(w: Weights, request: Request) -> Routed:
     x, settings = w.upload(request.x), request.settings
     rows = x.view(-1, x.shape[-1])
     scores = _tutel_logits(w, settings["gate_index"], rows).softmax(-1)
-    ids = best(scores, settings["top_k"])
+    ids = scores.topk(min(settings["top_k"], scores.shape[1])).indices
     weights = scores.gather(-1, ids)
     if capacity := _tutel_capacity(len(rows), scores.shape[1], ids.shape[1], settings):
         order = (
-            best(weights[:, 0], len(rows))
+            weights[:, 0].argsort(descending=True, stable=True)
             if settings["batch_prioritized_routing"]
             else torch.arange(len(rows), device=x.device)
         )

@@ -1,5 +1,6 @@
 """Finds every MoE layer in a checkpoint's files."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -8,7 +9,7 @@ from expertd.layers.kinds import Found
 from expertd.layers.reading import libraries, tutel
 from expertd.layers.reading.files import read_file
 from expertd.layers.reading.keys import Keys
-from expertd.layers.reading.ranks import Files
+from expertd.layers.reading.ranks import Files, in_order
 from expertd_kernels import Host
 
 # A key that only that library has. The first that fits counts, and a layer within another is not one.
@@ -21,30 +22,65 @@ _READERS: dict[str, Callable[[Keys], Found]] = {
     "Router/mu": libraries.vmoe,
 }
 _USUAL_ENTRIES = "", "model", "state_dict", "model_state_dict", "module"
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
+_OPTIMIZER = re.compile(r"(^|[./])(opt_state|optimizer)[./]")
+log = logging.getLogger("expertd")
 
 Entries = dict[str, dict[str, Host]]
 
 
 def find_layers(files: Files) -> Iterator[tuple[str, Found]]:
     """Each layer's name and weights, one at a time."""
-    shared = dict(read_file(files.master)) if files.master else {}
-    ranks = [_with(shared, dict(read_file(path))) for path in files.ranks]
-    names: set[str] = set()
-    for entry in sorted(ranks[0], key=lambda entry: entry not in _USUAL_ENTRIES):
+    ranks, names = _ranks(files), set[str]()
+    for entry in sorted(
+        ranks[0], key=lambda entry: (bool(_AVERAGE.search(entry)), entry not in _USUAL_ENTRIES)
+    ):
+        secondary = bool(names)
         for prefix, anchor in _anchors(ranks[0][entry]):
+            if _OPTIMIZER.search(f"{entry}.{prefix}"):
+                continue
             name = prefix[:-1] or "layer"
-            name = f"{entry}.{name}" if name in names else name  # such as a running average's copy
+            name = f"{entry}.{name}" if name in names or (secondary and _AVERAGE.search(entry)) else name
+            try:
+                found = _read(anchor, [Keys(rank.get(entry, {}), prefix) for rank in ranks])
+            except ExpertdError as error:
+                if not secondary:
+                    raise
+                log.warning(
+                    "leaving out %s in the checkpoint's entry %s: %s",
+                    prefix[:-1] or "the layer",
+                    entry,
+                    error,
+                )
+                continue
             names.add(name)
-            yield name, _read(anchor, [Keys(rank.get(entry, {}), prefix) for rank in ranks])
+            yield name, found
     if not names:
         raise ExpertdError(
-            f"{files.ranks[0]} holds no layer of soft-moe-pytorch, st-moe-pytorch, Tutel, ScatterMoE or "
+            f"{files.parts[0]} holds no layer of soft-moe-pytorch, st-moe-pytorch, Tutel, ScatterMoE or "
             "V-MoE's Soft MoE; for a language model, give its hub id or folder"
         )
 
 
-def _with(shared: Entries, own: Entries) -> Entries:
-    return {entry: shared.get(entry, {}) | tensors for entry, tensors in own.items()}
+def _ranks(files: Files) -> list[Entries]:
+    """Files that have no key in common are shards of one rank."""
+    parts = {path: dict(read_file(path)) for path in files.parts}
+    keys = [(entry, key) for part in parts.values() for entry, tensors in part.items() for key in tensors]
+    shared = dict(read_file(files.master)) if files.master else {}
+    if len(parts) > 1 and len(set(keys)) == len(keys):
+        return [_merged(shared, *parts.values())]
+    order = list(parts)
+    if any(key.endswith(tutel.ANCHORS) for _, key in keys):
+        flat = any(key.endswith(tutel.ANCHORS[1]) for _, key in keys)  # its shapes tell nothing
+        order = in_order(order, self_evident=not flat)
+    return [_merged(shared, parts[path]) for path in order]
+
+
+def _merged(*parts: Entries) -> Entries:
+    merged: Entries = {}
+    for entry, tensors in (item for part in parts for item in part.items()):
+        merged.setdefault(entry, {}).update(tensors)
+    return merged
 
 
 def _anchors(tensors: Mapping[str, Host]) -> list[tuple[str, str]]:

@@ -15,12 +15,22 @@ _SWIN_PART = re.compile(r"\.(rank\d+|master)$")
 
 
 class Files(NamedTuple):
-    ranks: list[Path]  # one, if the checkpoint is not split
+    parts: list[Path]  # ranks or shards, or one whole file
     master: Path | None  # Swin-MoE's, with all but the experts
+
+    @classmethod
+    def of(cls, paths: Sequence[Path]) -> "Files":
+        parts = [path for path in paths if path.suffix != ".master"] or list(paths)
+        masters = {
+            Path(_SWIN_PART.sub(".master", str(path))) for path in paths if _SWIN_PART.search(path.name)
+        }
+        return cls(
+            parts, next((path for path in sorted(masters) if path.is_file() and path not in parts), None)
+        )
 
     @property
     def all(self) -> list[Path]:
-        return [*self.ranks, *filter(None, [self.master])]
+        return [*self.parts, *filter(None, [self.master])]
 
 
 def matching(pattern: str) -> list[Path]:
@@ -33,11 +43,10 @@ def matching(pattern: str) -> list[Path]:
     return sorted(Path(name) for name in parts or glob.glob(str(path)) if Path(name).is_file())  # noqa: PTH207
 
 
-def in_order(paths: Sequence[Path]) -> Files:
-    """Files do not record their rank, so their names must tell."""
-    ranked = [path for path in paths if path.suffix != ".master"] or list(paths)
-    masters = {Path(_SWIN_PART.sub(".master", str(path))) for path in paths if _SWIN_PART.search(path.name)}
-    master = next((path for path in sorted(masters) if path.is_file() and path not in ranked), None)
+def in_order(ranked: Sequence[Path], *, self_evident: bool) -> list[Path]:
+    """Files do not record their rank, so their names must tell. A lone file may show that it is whole."""
+    if len(ranked) == 1 and (self_evident or not _RANK.search(ranked[0].name)):
+        return list(ranked)
     numbers = _rank_numbers(ranked)
     if doubled := [number for number, count in Counter(numbers).items() if count > 1]:
         names = " and ".join(
@@ -47,21 +56,29 @@ def in_order(paths: Sequence[Path]) -> Files:
     worlds = {int(match[1]) for path in ranked if (match := _WORLD.search(path.name))}
     if len(worlds) > 1:
         raise ExpertdError(f"the files are from runs of {' and '.join(map(str, sorted(worlds)))} ranks")
-    world = worlds.pop() if worlds else max(numbers) + 1
+    world = worlds.pop() if worlds else max(numbers) + 1 + _has_next(ranked[numbers.index(max(numbers))])
     if (first := min(set(range(len(numbers) + 1)) - set(numbers))) < world:
         raise ExpertdError(
             f"rank {first} of {world} is missing; give a quoted pattern that matches every rank's file"
         )
     if max(numbers) >= world:
         raise ExpertdError(f"there is a rank {max(numbers)}, but the names say that there are {world}")
-    return Files([path for _, path in sorted(zip(numbers, ranked, strict=True))], master)
+    return [path for _, path in sorted(zip(numbers, ranked, strict=True))]
+
+
+def _has_next(last: Path) -> bool:
+    """Whether a file of one more rank lies beside it."""
+
+    def following(match: re.Match[str]) -> str:
+        return match[1] + str(int(match[2]) + 1).zfill(len(match[2]))
+
+    name = re.sub(r"(rank[-_.]?)(\d+)", following, last.name, flags=re.IGNORECASE)
+    return name != last.name and last.with_name(name).exists()
 
 
 def _rank_numbers(paths: Sequence[Path]) -> list[int]:
     """The number after `rank` or before `-of-`, or else the only one in which the names differ."""
     labelled = [_RANK.findall(path.name) for path in paths]
-    if len(paths) == 1:  # alone, `rank8` may as well be a LoRA's
-        return [int("".join(labelled[0][-1])) if _WORLD.search(paths[0].name) else 0]
     if all(labelled):
         return [int("".join(found[-1])) for found in labelled]
     numbers = [list(map(int, re.findall(r"\d+", str(path)))) for path in paths]

@@ -67,7 +67,7 @@ class _Storage:
     data: Host | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Tensor:
     storage: _Storage
     offset: int
@@ -92,6 +92,8 @@ class _Unpickler(pickle.Unpickler):
         """Functions and classes are made afresh, since a pickle can set their attributes."""
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
+        if name == "getattr":  # how a nested class is named
+            return lambda *_: type("Opaque", (Opaque,), {})
         if module.partition(".")[0] == "torch":
             if name in _STORAGES:
                 return name

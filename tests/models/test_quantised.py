@@ -1,0 +1,33 @@
+"""FP8 and MXFP4 checkpoints."""
+
+import numpy as np
+import pytest
+import transformers
+
+from expertd.memory import Limits
+from expertd.models.experts import slot_bytes
+from expertd.models.needs import needs_of
+from tests.support import models, quantised
+from tests.support.engines import Parts
+
+TOKENS = models.random_tokens(0, 40)
+FP8_EXPERT = 3 * 60 * 29 + 4 * (2 * 4 * 4 + 8 * 2)  # a byte a value, and a float32 for each block of 8 by 16
+MXFP4_EXPERT = 3 * 64 * 96 * 17 // 32 + 4 * (2 * 96 + 64)  # 17 bytes for 32 values, and float32 biases
+
+
+@pytest.mark.parametrize(
+    ("family", "expert"), [("qwen3_moe", FP8_EXPERT), ("deepseek_v3", FP8_EXPERT), ("gpt_oss", MXFP4_EXPERT)]
+)
+def test_they_match_transformers_dequantisation_at_their_stored_size_and_offloaded(family, expert, tmp_path):
+    packed, decoded = quantised.save(family, tmp_path)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(decoded, experts_implementation="eager")
+    parts = Parts(packed)
+    logits, stats = parts.logits(TOKENS), parts.workers[0].stats()
+    np.testing.assert_allclose(
+        logits, models.oracle_logits(oracle.requires_grad_(False), TOKENS), rtol=0, atol=1e-4
+    )
+    assert (stats.resident_experts, stats.resident_bytes) == (16, 16 * expert)
+    assert needs_of(parts.spec, parts.decoder.format, 1).expert == slot_bytes(parts.layers)
+
+    offloaded = Parts(packed, workers=2, limits=Limits(expert_memory=3 * expert))
+    assert (offloaded.logits(TOKENS) == logits).all() and offloaded.workers[0].stats().misses

@@ -1,0 +1,35 @@
+"""Each native family through real processes: against transformers, and against the bits of one process."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from expertd.router.sequence import Request
+from tests.support import models
+from tests.support.engines import Parts, generate
+from tests.support.servers import Server
+
+PROMPTS = [models.random_tokens(n, 15 + 9 * n) for n in range(4)]  # the window is 21
+OPTIONS = {"max_tokens": 12, "logprobs": 20, "ignore_eos": True, "return_token_ids": True, "echo": True}
+
+
+@pytest.mark.parametrize("family", list(models.FAMILIES)[1:])  # Granite is in most other tests
+def test_prefill_and_decode_match_transformers_with_the_bits_of_one_worker_alone(family, tmp_path):
+    model = models.build(family)
+    parts = Parts(models.save(model, tmp_path))
+    with Server(tmp_path, "--max-batch-tokens=32", "--threads=1") as server, ThreadPoolExecutor() as threads:
+        sdk = server.ready().sdk
+        answers = list(
+            threads.map(lambda prompt: sdk.complete(prompt, seed=1, **OPTIONS).choices[0], PROMPTS)
+        )
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        tokens, entries = prompt + answer.token_ids, answer.logprobs[1:]
+        expected = models.oracle_logits(model, tokens).log_softmax(1)[:-1]
+        chosen, best = [entry.logprob for entry in entries], [max(entry.top.values()) for entry in entries]
+        np.testing.assert_allclose(chosen, expected[range(len(entries)), tokens[1:]], rtol=0, atol=1e-4)
+        np.testing.assert_allclose(best, expected.max(1).values, rtol=0, atol=1e-4)
+
+        request = Request(prompt, 12, temperature=1.0, seed=1, logprobs=0, score_prompt=True)
+        (alone,) = generate(parts.engine(), [request])
+        assert chosen == [score.logprob for score in (*alone[0].prompt_scores, *(one.score for one in alone))]
