@@ -194,7 +194,7 @@ def experts_up(
     up += _bias(entry + _UP, wrapped)
     if not GATED:
         y = _activate(up, ACTIVATION)
-    elif LIMIT:
+    elif LIMIT > 0:
         gate += _bias(entry + _GATE, wrapped)
         gate, up = (
             tl.where(gate > LIMIT, LIMIT, gate),
