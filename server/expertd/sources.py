@@ -8,15 +8,22 @@ from expertd.layers.conversion import cached
 from expertd.layers.folder import MANIFEST, is_converted
 from expertd.layers.reading.ranks import Files, matching
 from expertd.models import hub
-from expertd.models.families import family_of
+from expertd.models.checkpoint import read_json
+from expertd.models.choice import require_servable
 
 
-def locate(model: str, *, weights: bool = True) -> Path:
+def locate(model: str, revision: str | None = None, backend: str = "auto", *, weights: bool = True) -> Path:
     """The folder to serve."""
     path = Path(model).expanduser()
+    if revision and (path.exists() or matching(model)):
+        raise ExpertdError(f"--revision is for a model on the hub, but {model} is on this host")
+    if path.suffix.lower() == ".gguf":
+        raise hub.gguf_refusal(model)
     if path.name == MANIFEST and path.is_file():
         return path.parent.resolve()
     if path.is_dir() and not is_converted(path) and not (path / "config.json").exists():
+        if any(path.glob("*.gguf")):
+            raise hub.gguf_refusal(model)
         raise ExpertdError(
             f"{model} has no config.json; for layers, name their file, or a quoted pattern of rank files"
         )
@@ -32,12 +39,14 @@ def locate(model: str, *, weights: bool = True) -> Path:
         ".safetensors",
     ):
         raise ExpertdError(f"no file matches {model}")
-    return hub.locate(model, weights=weights)
+    return hub.locate(
+        model, revision, weights=weights, check=lambda folder: require_servable(folder, backend)
+    )
 
 
 def _is_part_of_language_model(path: Path) -> bool:
     if path.is_file() and path.suffix == ".json":
         return True
     with contextlib.suppress(ExpertdError):
-        return path.is_file() and bool(family_of(hub.locate(str(path))))
+        return path.is_file() and "model_type" in read_json(hub.locate(str(path)) / "config.json")
     return False

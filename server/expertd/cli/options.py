@@ -26,6 +26,12 @@ class KernelChoice(StrEnum):
     TRITON = "triton"
 
 
+class BackendChoice(StrEnum):
+    AUTO = "auto"
+    NATIVE = "native"
+    TRANSFORMERS = "transformers"
+
+
 class LogLevel(StrEnum):
     DEBUG = "debug"
     INFO = "info"
@@ -136,6 +142,12 @@ Set = Annotated[
 ]
 Preset = Annotated[
     str | None, _option("preset", "A project's settings for its layers: swin-moe.", metavar="NAME")
+]
+Revision = Annotated[
+    str | None, _option("revision", "A hub model's branch, tag or commit. Default: main.", metavar="NAME")
+]
+ModelBackend = Annotated[
+    BackendChoice, _option("backend", "What runs a language model; auto is native if its family is.")
 ]
 ModelPath = Annotated[
     Path | None, _option("model-path", "The model's folder on this host.", exists=True, file_okay=False)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 def serve(
     model: o.Model,
     more: o.MoreFiles = None,
+    revision: o.Revision = None,
+    backend: o.ModelBackend = o.BackendChoice.AUTO,
     set: o.Set = None,
     preset: o.Preset = None,
     host: o.Host = "127.0.0.1",
@@ -51,6 +53,7 @@ def serve(
     """Serve a model: start a front end, a router and workers on this host."""
 
     def run() -> None:
+        from expertd import sources
         from expertd.layers.settings import Given
         from expertd.memory import Wishes
         from expertd.supervisor.dry_run import print_plan
@@ -65,7 +68,8 @@ def serve(
         state = survey(devices.split(",") if devices else [], workers, kernels, imagine_ram, cards)
         wishes = Wishes(kv_memory, max_model_len, expert_memory, host_memory)
         if dry_run:
-            print_plan(model, state, link, wishes, max_batch_tokens, given)
+            folder = sources.locate(model, revision, backend, weights=False)
+            print_plan(model, folder, backend, state, link, wishes, max_batch_tokens, given)
             return
         worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
         front = {"failover_wait": failover_wait, "expert_metrics": expert_metrics or None}
@@ -81,6 +85,8 @@ def serve(
         tls = {"cluster_cert": cluster_cert, "cluster_key": cluster_key, "cluster_ca": cluster_ca}
         options = ServeOptions(
             model=model,
+            revision=revision,
+            backend=backend.value,
             http=Address(host, port),
             listen=Address.parse(listen or "127.0.0.1:0"),
             invite=listen is not None,
@@ -99,6 +105,8 @@ def serve(
 def router(
     model: o.Model,
     listen: o.Listen,
+    revision: o.Revision = None,
+    backend: o.ModelBackend = o.BackendChoice.AUTO,
     set: o.Set = None,
     preset: o.Preset = None,
     workers: o.AwaitedWorkers = None,
@@ -134,20 +142,22 @@ def router(
         from expertd.trust import Trust
         from expertd.worker.worker import Worker
 
-        backend = _backend(device, claim_gpu, kernels, threads)
+        compute = _backend(device, claim_gpu, kernels, threads)
         options = RouterOptions(
             model=model,
+            revision=revision,
+            model_backend=backend.value,
             model_path=model_path,
             given=Given.parse(set or [], preset),
             listen=Address.parse(listen),
-            workers=int(backend.device == "cpu") if workers is None else workers,
+            workers=int(compute.device == "cpu") if workers is None else workers,
             link=link.value,
             wishes=Wishes(kv_memory, max_model_len, expert_memory, host_memory),
             idle_offload=idle_offload,
             failover_wait=failover_wait,
             host=HostState.parse(host_state) if host_state else None,
             max_batch_tokens=max_batch_tokens,
-            backend=backend,
+            backend=compute,
             replicas=replicas,
             rebalance=rebalance,
             trust=Trust(cluster_token, cluster_cert, cluster_key, cluster_ca),

@@ -2,12 +2,12 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from expertd.errors import ExpertdError
 from expertd.models.checkpoint import INDEX, SINGLE_FILE, weight_files
-from expertd.models.families import family_of
 
 TOKENIZER_FILES = (
     "config.json",
@@ -22,7 +22,14 @@ TOKENIZER_FILES = (
 )
 
 
-def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+def locate(
+    model: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    check: Callable[[Path], None] = lambda folder: None,
+) -> Path:
+    """`check` sees the folder before any weights are downloaded into it, and may refuse them."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -34,14 +41,25 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True) -> 
         )
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ExpertdError(f"{model} does not exist")
-    if not weights:
-        return _download(model, revision, ["config.json"], progress=False)
-    folder = _download(model, revision, [*TOKENIZER_FILES, "generation_config.json", INDEX], progress=False)
-    family_of(folder)
-    if missing := missing_weights(folder):
+    small = [*TOKENIZER_FILES, "generation_config.json", INDEX] if weights else ["config.json"]
+    folder = _download(model, revision, small, progress=False)
+    if not (folder / "config.json").exists():
+        raise _lacking(model, folder, "config.json")
+    if weights and (missing := missing_weights(folder)):
+        check(folder)
+        if _offline():
+            raise _not_cached(model, revision)
         print(f"Downloading {model}", file=sys.stderr)
         _download(model, revision_of(folder), missing, progress=True)
+        if missing := missing_weights(folder):
+            raise _lacking(model, folder, missing[0])
     return folder
+
+
+def gguf_refusal(model: str) -> ExpertdError:
+    return ExpertdError(
+        f"{model} is GGUF, which cannot be served; give the safetensors model it was made from"
+    )
 
 
 def missing_weights(folder: Path) -> list[str]:
@@ -60,6 +78,26 @@ def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
+def _offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def _not_cached(model: str, revision: str | None) -> ExpertdError:
+    name = f"{model} at {revision}" if revision else model
+    return ExpertdError(f"{name} is not wholly in the hub's cache; unset HF_HUB_OFFLINE to download it")
+
+
+def _lacking(model: str, folder: Path, name: str) -> ExpertdError:
+    from huggingface_hub import list_repo_files
+
+    with contextlib.suppress(Exception):  # the list only makes the message better
+        if any(file.endswith(".gguf") for file in list_repo_files(model, revision=revision_of(folder))):
+            return gguf_refusal(model)
+    return ExpertdError(f"{model} has no {name}; give a model that transformers saved as safetensors")
+
+
 def _download(model: str, revision: str | None, files: list[str], *, progress: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -73,11 +111,15 @@ def _download(model: str, revision: str | None, files: list[str], *, progress: b
             return Path(download.result())
     except errors.GatedRepoError as error:
         raise ExpertdError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise ExpertdError(f"{model} has no revision {revision}; give a branch, a tag or a commit") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ExpertdError(
             f"{model} is neither a folder nor a model on the hub; a private one needs HF_TOKEN"
         ) from error
     except Exception as error:  # the hub's client lets its transports' errors through
+        if _offline():
+            raise _not_cached(model, revision) from error
         raise ExpertdError(
             f"{model} is not a folder, and cannot be downloaded: {' '.join(str(error).split())}"
         ) from error

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Protocol
 
 from expertd.errors import ExpertdError, Unavailable, WorkerLost
-from expertd.router.runner import Result, Runner
+from expertd.router.sampler import Result
 from expertd.router.scheduler import Chunk, Scheduler
 from expertd.router.sequence import Finish, Request, Score, Sequence
 
@@ -36,10 +37,15 @@ class Client:
         self.sequences: dict[int, Sequence] = {}
 
 
+class Runs(Protocol):
+    def run(self, chunks: list[Chunk]) -> list[Result]:
+        """After it has raised, it may be given the same chunks again."""
+
+
 class Engine:
     """`start`, `cancel` and `leave` are for any thread, and take effect between steps."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, wake: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runs, wake: Callable[[], None] = lambda: None) -> None:
         self.scheduler, self._runner, self._wake = scheduler, runner, wake
         self.steps = self._repeats = 0
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()

@@ -48,6 +48,8 @@ MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, Limits], Loca
 @dataclass(frozen=True)
 class RouterOptions:
     model: str
+    revision: str | None
+    model_backend: str  # auto, native or transformers
     model_path: Path | None
     given: Given
     listen: Address
@@ -67,8 +69,8 @@ class RouterOptions:
 def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     server = rpc.Server(options.listen, "expertd.v1.Router", options.trust)
     id, site = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}", options.backend.site()
-    folder = options.model_path or sources.locate(options.model)
-    source = open_source(folder, options.given, options.max_batch_tokens)
+    folder = options.model_path or sources.locate(options.model, options.revision, options.model_backend)
+    source = open_source(folder, options.given, options.max_batch_tokens, options.model_backend)
     checkpoint, layers, needs = source.checkpoint, source.experts, source.needs
     local = has_local_worker(options.backend.device, options.workers)
     (own, *others), kv = _plan_memory(options, needs, local)

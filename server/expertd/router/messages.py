@@ -6,16 +6,16 @@ import math
 from expertd import tensors, wire
 from expertd.layers import calls
 from expertd.layers.calls import Layer
-from expertd.models.spec import ModelSpec
 from expertd.router.engine import Output
 from expertd.router.member import Member
 from expertd.router.sequence import Request, Score
+from expertd.router.served import Vocabulary
 from expertd_protos import layers_pb2, router_pb2
 
 _MOST_LOGPROBS = 256
 
 
-def decode_generation(generation: router_pb2.Generation, spec: ModelSpec, max_model_len: int) -> Request:
+def decode_generation(generation: router_pb2.Generation, spec: Vocabulary, max_model_len: int) -> Request:
     """Raises ValueError for one that cannot be run."""
     prompt, generated = list(generation.prompt), tuple(generation.generated)
     room = max_model_len - len(prompt)

@@ -16,8 +16,9 @@ class Chunk(NamedTuple):
 class Scheduler:
     """First come, first served. When blocks run out, the youngest gives up its own and starts again."""
 
-    def __init__(self, blocks: Blocks, step_tokens: int, most_running: int) -> None:
-        self.blocks = blocks
+    def __init__(self, blocks: Blocks, step_tokens: int, most_running: int, share: bool = True) -> None:
+        """`share` lets a sequence start from the full blocks of another."""
+        self.blocks, self._share = blocks, share
         self.running: list[Sequence] = []
         self.waiting: dict[Sequence, None] = {}  # in order
         self.preemptions = 0
@@ -50,6 +51,8 @@ class Scheduler:
         """The chunk's keys and values are in the cache."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
+        if not self._share:
+            return
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
             self.blocks.publish(sequence.blocks[index], sequence.key(index))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +17,11 @@ from expertd.layers.settings import Given
 from expertd.memory import KVBudget
 from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
+from expertd.models.choice import is_native
 from expertd.models.decoder import Decoder
 from expertd.models.experts import ExpertLayer, slot_bytes
 from expertd.models.needs import MOST_RUNNING, Needs, needs_of
-from expertd.models.spec import ModelSpec, read_spec
+from expertd.models.spec import read_spec
 from expertd.models.tensors import find_tensors
 from expertd.router.blocks import Blocks
 from expertd.router.engine import Engine
@@ -28,10 +30,22 @@ from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
 from expertd.router.warmup import warm_up
 
+log = logging.getLogger("expertd.router")
+# Sequences take turns within a step there, so more of them would add to the memory and not to the speed.
+_MOST_BORROWED_RUNNING = 16
+
+
+class Vocabulary(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def end_tokens(self) -> frozenset[int]: ...
+
 
 @dataclass(frozen=True)
 class Language:
-    spec: ModelSpec
+    spec: Vocabulary
     engine: Engine
     tokenizer: dict[str, bytes]
     max_model_len: int
@@ -54,12 +68,14 @@ class Source(Protocol):
     def load(self, pool: Pool, kv: KVBudget | None, wake: Callable[[], None]) -> Loaded: ...
 
 
-def open_source(folder: Path, given: Given, step_tokens: int) -> Source:
+def open_source(folder: Path, given: Given, step_tokens: int, backend: str = "auto") -> Source:
     if is_converted(folder):
+        if backend == "transformers":
+            raise ExpertdError("--backend transformers is for language models, not for single layers")
         return _Layers(folder, given)
     if given.assignments or given.preset:
         raise ExpertdError("--set and --preset are for single layers; a language model has its config.json")
-    return _LanguageModel(folder, step_tokens)
+    return (_LanguageModel if is_native(folder, backend) else _BorrowedModel)(folder, step_tokens)
 
 
 class _LanguageModel:
@@ -79,6 +95,34 @@ class _LanguageModel:
         scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), self._step_tokens, MOST_RUNNING)
         engine = Engine(scheduler, Runner(decoder, pool, kv.blocks), wake)
         return Loaded(blocks_of(decoder), Language(self._spec, engine, tokenizer, kv.max_model_len))
+
+
+class _BorrowedModel:
+    """Its imports are late, because they take torch."""
+
+    def __init__(self, folder: Path, step_tokens: int) -> None:
+        from expertd.models.borrowed.layout import find_experts
+        from expertd.models.borrowed.skeleton import Skeleton
+
+        self._skeleton, self.checkpoint = Skeleton(folder), Checkpoint(folder)
+        self.experts, self._dense = find_experts(self._skeleton, self.checkpoint)
+        self._step_tokens, self.settings = step_tokens, ""
+        self.needs = replace(self._skeleton.needs(step_tokens), expert=slot_bytes(self.experts))
+
+    def load(self, pool: Pool, kv: KVBudget | None, wake: Callable[[], None]) -> Loaded:
+        from expertd.models.borrowed.model import BorrowedModel
+        from expertd.router.borrowed_runner import BorrowedRunner
+
+        assert kv
+        tokenizer = hub.read_tokenizer_files(self.checkpoint.folder)
+        model = BorrowedModel(self._skeleton, self.checkpoint, self._dense, pool.kernels, pool)
+        log.warning(
+            "%s runs through transformers, which may be slower than the native backend",
+            self._skeleton.model_type,
+        )
+        scheduler = Scheduler(Blocks(kv.blocks, 0), self._step_tokens, _MOST_BORROWED_RUNNING, share=False)
+        engine = Engine(scheduler, BorrowedRunner(model, pool, self._step_tokens), wake)
+        return Loaded([], Language(self._skeleton, engine, tokenizer, kv.max_model_len))
 
 
 class _Layers:

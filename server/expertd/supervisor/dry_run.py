@@ -1,16 +1,18 @@
 """`expertd serve --dry-run`: what each process would hold."""
 
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from expertd import sources
 from expertd.layers.conversion import settled
 from expertd.layers.folder import is_converted
 from expertd.layers.loading import needs_of_layers
 from expertd.layers.settings import Given
 from expertd.memory import Allotment, Wishes, plan, roles_of
 from expertd.models.checkpoint import Checkpoint
+from expertd.models.choice import is_native
 from expertd.models.needs import needs_of
 from expertd.models.spec import read_spec
 from expertd.sizes import format_size
@@ -18,17 +20,28 @@ from expertd.topology import HostState
 
 
 def print_plan(
-    model: str, host: HostState, link: str, wishes: Wishes, step_tokens: int, given: Given
+    model: str,
+    folder: Path,
+    backend: str,
+    host: HostState,
+    link: str,
+    wishes: Wishes,
+    step_tokens: int,
+    given: Given,
 ) -> None:
     layout, free = host
-    folder = sources.locate(model, weights=False)
     if is_converted(folder):
         entries, checkpoint = settled(folder, given), Checkpoint(folder)
         needs = needs_of_layers(entries, [entry.experts(checkpoint) for entry in entries], checkpoint)
         precision = checkpoint.precision
-    else:
+    elif is_native(folder, backend):
         spec = read_spec(folder)
         needs, precision = needs_of(spec, spec.format, step_tokens), spec.format
+    else:
+        from expertd.models.borrowed.skeleton import Skeleton
+
+        skeleton = Skeleton(folder)
+        needs, precision = skeleton.needs(step_tokens), f"{skeleton.format}, through transformers"
     experts = f"{needs.experts} experts of {format_size(needs.expert)}"
     experts += f" ({format_size(needs.experts * needs.expert)})"
     print(f"{model}, {precision}: {format_size(needs.dense)} of dense weights, and {experts}")

@@ -27,6 +27,8 @@ from expertd.topology import HostState, has_local_worker, seat_name
 @dataclass(frozen=True)
 class ServeOptions:
     model: str
+    revision: str | None
+    backend: str
     http: Address
     listen: Address
     invite: bool  # whether to say how a worker joins
@@ -60,7 +62,7 @@ def main(options: ServeOptions) -> None:
         workers: list[Child] = []
         stack.callback(stop, workers, signal.SIGINT)
         stack.callback(stop, [front])
-        folder = sources.locate(options.model)
+        folder = sources.locate(options.model, options.revision, options.backend)
         began = time.monotonic()
         settings = {
             "listen": listen,
@@ -68,6 +70,7 @@ def main(options: ServeOptions) -> None:
             "device": layout.router,
             "workers": len(layout.workers),
             "model_path": folder,
+            "backend": options.backend,
             **options.router,
         }
         router = Child("the router", [*command("router", settings), "--", options.model], token)

@@ -1,0 +1,6 @@
+"""Models whose code is borrowed from transformers: it runs all but the experts. Importing this takes torch."""
+
+import os
+
+# Before transformers reads it. Its kernels from the hub are remote code.
+os.environ["USE_HUB_KERNELS"] = "0"

@@ -1,0 +1,62 @@
+"""From logits to a step's results: sampled tokens, and log-probabilities."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from expertd.router.scheduler import Chunk
+from expertd.router.sequence import Score
+from expertd_kernels import Array, Kernels
+
+# Logits for a whole prompt would take far more memory than the rest of a step.
+_SCORED_ROWS = 96
+
+
+@dataclass
+class Result:
+    prompt_scores: list[Score] = field(default_factory=list)
+    token: int | None = None
+    score: Score | None = None
+
+    @property
+    def finite(self) -> bool:
+        return self.token != -1 and not any(math.isnan(score.logprob) for score in self.prompt_scores)
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def score_prompt(self, chunk: Chunk, logits_at: Callable[[int, int], Array]) -> list[Score]:
+        """`logits_at` takes a range of the sequence's positions."""
+        sequence, scores = chunk.sequence, []
+        stop = min(chunk.end, sequence.unscored.stop)
+        for begin in range(sequence.unscored.start, stop, _SCORED_ROWS):
+            end = min(begin + _SCORED_ROWS, stop)
+            logits = logits_at(begin, end)
+            scores += self._score(
+                logits, sequence.tokens[begin + 1 : end + 1], sequence.request.logprobs or 0
+            )
+        return scores
+
+    def sample(self, logits: Array, chunks: list[Chunk], results: list[Result]) -> None:
+        tokens = self._kernels.sample(logits, [chunk.sequence.sampling() for chunk in chunks])
+        for result, token in zip(results, tokens, strict=True):
+            result.token = token
+        counts = {row: c.sequence.request.logprobs for row, c in enumerate(chunks) if tokens[row] >= 0}
+        if wanted := {row: count for row, count in counts.items() if count is not None}:
+            scores = self._score(
+                logits[self._kernels.upload(np.array(list(wanted), np.int32))],
+                [tokens[row] for row in wanted],
+                max(wanted.values()),
+            )
+            for (row, count), score in zip(wanted.items(), scores, strict=True):
+                results[row].score = Score(
+                    score.logprob, score.top_tokens[:count], score.top_logprobs[:count]
+                )
+
+    def _score(self, logits: Array, tokens: list[int], count: int) -> list[Score]:
+        columns = self._kernels.score(logits, tokens, count)
+        return [Score(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
