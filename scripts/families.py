@@ -3,30 +3,50 @@
 With families as arguments, it only prints their rows.
 """
 
+import json
 import re
 import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from expertd.errors import ExpertdError
 from expertd.models.borrowed.skeleton import Skeleton
 from expertd.models.families import FAMILIES
 from tests.support import borrowed
 
-DOC, MARKER, TOLERANCE = ROOT / "docs/models.md", "<!-- table -->", 1e-4
+DOC = Path(__file__).parent.parent / "docs/models.md"
+MARKER, TOLERANCE = "<!-- table -->", 1e-4
 REAL_WEIGHTS = {"granitemoe"}
 _EXPERTS = re.compile(r"^@use_experts_implementation|^class \w+(Experts|MoE|Moe|SparseMLP)\(", re.MULTILINE)
 
 
 def moe_families() -> list[str]:
     import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     found = {file.parent.name for file in files if _EXPERTS.search(file.read_text())}
-    return sorted(name for name in transformers.CONFIG_MAPPING.keys() if name.replace("-", "_") in found)
+    return sorted(name for name in CONFIG_MAPPING_NAMES if name.replace("-", "_") in found)
+
+
+def untried(family: str, folder: Path, why: str) -> tuple[str, str]:
+    """For a family that does not shrink to a working tiny model. Its default config may still be refused."""
+    print(f"{family}: {' '.join(why.split())}", file=sys.stderr)
+    (folder / "config.json").write_text(json.dumps({"model_type": family}))
+    try:
+        Skeleton(folder)
+    except ExpertdError as refusal:
+        if reason := reason_of(refusal):
+            return "refused", reason
+    return "not checked", "the script cannot make a tiny model of it"
+
+
+def reason_of(refusal: ExpertdError) -> str:
+    """Empty if it tells of this config, and not of the family."""
+    reason = str(refusal).partition(" model: ")[2].partition(";")[0]
+    return "" if reason.startswith(("transformers cannot build", "it is dense")) else reason
 
 
 def verdict(family: str, folder: Path) -> tuple[str, str]:
@@ -40,15 +60,11 @@ def verdict(family: str, folder: Path) -> tuple[str, str]:
         model.save_pretrained(folder)
         error = borrowed.logit_error(model, folder)
     except ExpertdError as refusal:
-        reason = str(refusal).removeprefix(f"cannot serve this {family} model: ").partition(";")[0]
-        if not reason.startswith(("transformers cannot build", "it is dense")):
-            return "refused", reason
-        return "not checked", f"no tiny model: {reason[:160]}"
-    except Exception as failure:
         return (
-            "not checked",
-            f"its tiny model raises {type(failure).__name__}: {' '.join(str(failure).split())[:160]}",
+            ("refused", reason_of(refusal)) if reason_of(refusal) else untried(family, folder, str(refusal))
         )
+    except Exception as failure:  # each family's validators have their own types
+        return untried(family, folder, str(failure))
     return "through transformers" if error <= TOLERANCE else "differs", f"logits within {error:.0e}"
 
 

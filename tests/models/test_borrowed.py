@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from expertd.errors import ExpertdError, WorkerLost
@@ -15,7 +16,7 @@ from tests.support.engines import bits, generate
 
 FAMILIES = [
     *("qwen3_next", "qwen3_5_moe", "lfm2_moe", "granitemoehybrid", "jamba", "nemotron_h"),
-    *("aria", "muse_spark", "ernie4_5_moe", "phimoe", "minimax_m2", "deepseek_v2", "qwen3_vl_moe"),
+    *("aria", "ergo", "ernie4_5_moe", "phimoe", "minimax_m2", "deepseek_v2", "qwen3_vl_moe"),
 ]
 
 
@@ -54,6 +55,11 @@ def test_stacked_and_sharded_experts_are_found(tmp_path):
     assert borrowed.logit_error(model, tmp_path) <= 1e-4
 
 
+def test_a_model_that_also_takes_images_is_served_for_its_text(tmp_path):
+    model = borrowed.build("qwen3_5_moe", transformers.AutoModelForImageTextToText)
+    assert borrowed.logit_error(model, models.save(model, tmp_path)) <= 1e-4
+
+
 def test_the_router_holds_all_but_the_experts(hybrid):
     model, folder = hybrid
     served = borrowed.Borrowed(folder)
@@ -90,7 +96,7 @@ def test_a_request_has_the_same_bits_alone_and_among_others_if_its_prompt_is_not
     assert bits(alone) == bits(among[1])
 
 
-@pytest.mark.parametrize(("family", "reason"), [("gpt_oss", "clamped"), ("dbrx", "experts interface")])
+@pytest.mark.parametrize(("family", "reason"), [("gpt_oss", "clamped"), ("jetmoe", "experts interface")])
 def test_experts_that_workers_cannot_compute_are_refused(family, reason, tmp_path):
     borrowed.tiny_config(family).save_pretrained(tmp_path)
     with pytest.raises(ExpertdError, match=reason):

@@ -26,20 +26,20 @@ LAYERS = 4
 # Each value goes to those of its names that a family's config has.
 _SIZES = {
     models.VOCAB: "vocab_size vocab_size_per_layer_input",
-    64: "hidden_size out_hidden_size",
+    64: "hidden_size out_hidden_size text_hidden_size adapter_in_dim",
     40: "intermediate_size ffn_hidden_size dense_intermediate_size intermediate_size_mlp",
-    24: "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size shared_intermediate_size "
-    "moe_shared_expert_intermediate_size share_expert_dim",
+    24: "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size "
+    "shared_intermediate_size moe_shared_expert_intermediate_size share_expert_dim",
     16: "head_dim kv_lora_rank q_lora_rank o_lora_rank v_head_dim linear_key_head_dim linear_value_head_dim "
     "linear_head_dim mamba_d_state ssm_state_size index_head_dim swa_head_dim global_head_dim",
     11: "sliding_window",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim "
     "mamba_chunk_size chunk_size hidden_size_per_layer_input",
-    4: "num_hidden_layers num_attention_heads num_heads linear_num_value_heads linear_num_heads mamba_n_heads "
-    "mamba_num_heads index_n_heads swa_num_attention_heads",
+    4: "num_hidden_layers num_attention_heads num_heads linear_num_value_heads linear_num_heads "
+    "mamba_n_heads mamba_num_heads index_n_heads swa_num_attention_heads",
     2: "num_key_value_heads linear_num_key_heads num_experts_per_tok num_experts_per_token moe_k moe_topk "
     "top_k_experts swa_num_key_value_heads",
-    1: "n_group topk_group first_k_dense_replace num_dense_layers n_groups depth",
+    1: "n_group topk_group first_k_dense_replace num_dense_layers n_groups depth n_shared_experts",
     0: "pad_token_id bos_token_id eos_token_id",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -50,6 +50,13 @@ CHANGES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "gemma4": {"enable_moe_block": True},
+    "zaya": {"num_experts_per_tok": 1},
+    "mistral4": {"head_dim": 16},
+    "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "qk_head_dim": 8},
+    "kolibri1_1": {"index_layers": None},
+    "glm4v_moe": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "ernie4_5_vl_moe": {"moe_intermediate_size": [24, 24]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
 }
 
 
@@ -69,7 +76,7 @@ def _shrunk(config, changes):
         elif isinstance(value, list) and len(value) == layers:
             kinds = [one for n, one in enumerate(value) if one not in value[:n]]
             small[name] = [SIZES[name]] * LAYERS if name in SIZES else (kinds + kinds[-1:] * LAYERS)[:LAYERS]
-        elif name in SIZES:
+        elif name in SIZES and (name, value) != ("sliding_window", None):
             small[name] = SIZES[name]
         elif name not in ("per_layer_config", "transformers_version"):
             small[name] = value
@@ -79,9 +86,9 @@ def _shrunk(config, changes):
     return small | (changes if config is text else {})
 
 
-def build(family):
+def build(family, auto=None):
     config = tiny_config(family)
-    auto = auto_class(config)
+    auto = auto or auto_class(config)
     with torch.device("meta"):
         count = auto.from_config(copy.deepcopy(config)).num_parameters()
     if count > 50_000_000:

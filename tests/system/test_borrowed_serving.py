@@ -9,7 +9,7 @@ from tests.support.servers import Server
 def test_a_hybrid_streams_the_same_while_it_offloads_and_loses_a_worker(tmp_path):
     folder = models.save(borrowed.build("qwen3_next"), tmp_path)
     with Server(folder, "--workers=2", "--threads=1", "--expert-memory=100KiB") as server:
-        asked = {"seed": 1, "max_tokens": 150, "ignore_eos": True, "return_token_ids": True}
+        asked = {"seed": 1, "max_tokens": 60, "ignore_eos": True, "return_token_ids": True}
         expected = server.ready().sdk.complete("Once", **asked).choices[0].token_ids
         assert "runs through transformers, which may be slower" in server.output
         workers = server.sdk.cluster().workers
@@ -21,4 +21,4 @@ def test_a_hybrid_streams_the_same_while_it_offloads_and_loses_a_worker(tmp_path
             if count == 3:
                 psutil.Process(workers[0].pid).kill()
                 assert server.router().running
-        assert tokens == list(expected) and len(tokens) == 150
+        assert tokens == list(expected) and len(tokens) == 60

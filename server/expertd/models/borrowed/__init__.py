@@ -1,4 +1,4 @@
-"""Models whose code is borrowed from transformers: it runs all but the experts. Importing this takes torch."""
+"""Models whose code is borrowed from transformers: it runs all but the experts. This imports torch."""
 
 import os
 

@@ -44,11 +44,13 @@ class Skeleton:
         try:
             self.model = _build(folder, content)
             self.blocks = [_block(*named) for named in self.model.named_modules() if _is_experts(named[1])]
+            self._text = text = self.model.config.get_text_config()
             if not self.blocks:
                 raise ExpertdError(_why_no_experts(self.model))
+            if "reference_sliding_attention" in (getattr(text, "layer_types", None) or ()):
+                raise ExpertdError("its attention depends on where a prefill ends, and prompts go in chunks")
         except ExpertdError as error:
             raise ExpertdError(f"cannot serve this {self.model_type} model: {error}") from error
-        self._text = text = self.model.config.get_text_config()
         declared = str(content.get("dtype") or content.get("torch_dtype") or text.dtype)
         self.format = next((f for f in Format if declared.removeprefix("torch.") == f), Format.FLOAT32)
         head = self.model.get_output_embeddings()
@@ -124,7 +126,7 @@ def _build(folder: Path, content: dict[str, Any]) -> Any:
 
 def auto_class(config: Any) -> Any:
     """A model that also takes images is served for its text."""
-    if not config.is_encoder_decoder:
+    if not config.is_encoder_decoder and "diffusion" not in config.model_type:
         for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
             if type(config) in auto._model_mapping:
                 return auto
