@@ -51,6 +51,8 @@ CHANGES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "gemma4": {"enable_moe_block": True},
     "zaya": {"num_experts_per_tok": 1},
+    "step3p7": {"sliding_window": 11},
+    "doge": {"is_moe": True},
     "mistral4": {"head_dim": 16},
     "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "qk_head_dim": 8},
     "kolibri1_1": {"index_layers": None},

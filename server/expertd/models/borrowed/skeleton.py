@@ -1,6 +1,7 @@
 """transformers' model without any weights, from config.json alone."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,7 +140,10 @@ def _is_experts(module: Any) -> bool:
 
 
 def _why_no_experts(model: Any) -> str:
-    if any("expert" in name for name, _ in model.named_parameters()):
+    if any(
+        re.search("expert|moe$", f"{name} {type(one).__name__}".lower())
+        for name, one in model.named_modules()
+    ):
         return "its experts do not use transformers' experts interface"
     return "it is dense, with no experts to spread over workers; give a mixture-of-experts model"
 
