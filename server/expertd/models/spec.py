@@ -96,7 +96,7 @@ def read_spec(folder: Path) -> ModelSpec:
         raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")
     return ModelSpec(
         family=family,
-        format=next((f for f in PLAIN if str(config.dtype) == f"torch.{f}"), Format.FLOAT32),
+        format=next((f for f in PLAIN if str(config.dtype).removeprefix("torch.") == f), Format.FLOAT32),
         vocab_size=config.vocab_size,
         width=width,
         context=config.max_position_embeddings,

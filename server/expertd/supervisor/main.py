@@ -60,7 +60,7 @@ def main(options: ServeOptions) -> None:
         front = Child("the front end", command("api", settings), token, [listener.fileno()])
         listener.close()  # so that the port closes when the front end stops taking requests
         workers: list[Child] = []
-        stack.callback(stop, workers, signal.SIGINT)
+        stack.callback(stop, workers)
         stack.callback(stop, [front])
         folder = sources.locate(options.model, options.revision, options.backend)
         began = time.monotonic()
@@ -74,7 +74,7 @@ def main(options: ServeOptions) -> None:
             **options.router,
         }
         router = Child("the router", [*command("router", settings), "--", options.model], token)
-        stack.callback(stop, [router], signal.SIGINT)  # before the workers, whose loss it would report
+        stack.callback(stop, [router])  # before the workers, whose loss it would report
         first = has_local_worker(layout.router, len(layout.workers))
         for seat, device in enumerate(layout.workers):
             settings = {
