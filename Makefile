@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 NATIVE := CMakeLists.txt $(wildcard kernels/expertd_kernels/cpu/src/*)
 
-.PHONY: install deploy-tools serve test lint kernel-check gpu-check protos constraints
+.PHONY: install deploy-tools serve test test-slow lint kernel-check gpu-check protos constraints
 
 install: .venv/installed
 
@@ -23,7 +23,10 @@ serve: install
 	exec $(BIN)/expertd serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(or $(ARGS),-n 2 --dist loadfile)
+	$(BIN)/pytest $(or $(ARGS),-n 2 --dist loadfile -m "not slow")
+
+test-slow: install
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,13 +1,20 @@
+from types import SimpleNamespace
+
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Core
-from tokenizers import decoders, models, pre_tokenizers
 
+from expertd.api.channels import MARKS
+from expertd.api.job import Prompt, _Choice
+from expertd.api.router_client import Served
 from expertd.api.text import TextStream
 from expertd.api.tokenizer import Tokenizer
 from expertd.models.hub import read_tokenizer_files
+from expertd_protos import router_pb2
+from tests.support import models as support
 
 words = st.text("ab🦊語\u2028", max_size=12)
 
@@ -46,3 +53,22 @@ def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path)
     )
     with pytest.raises(ValueError, match="no chat template"):
         tokenizer.encode_chat([{"role": "user", "content": "a"}])
+
+
+def test_a_chat_with_channels_shows_only_its_final_one(tmp_path):
+    words = support.tokenizer()
+    words.add_tokens([AddedToken(mark.decode(), special=True) for mark in MARKS], special_tokens=True)
+    words.save_pretrained(tmp_path)
+    served = Served(None, Tokenizer(read_tokenizer_files(tmp_path), 100))
+    said = "<|channel|>analysis<|message|>final STOP<|end|>"
+    said += "<|start|>assistant<|channel|>final<|message|>Paris. STOP"
+    texts = []
+    for chat in (True, False):
+        job = SimpleNamespace(
+            served=served, body=SimpleNamespace(stop=["STOP"] * chat), starts_text=chat, echo=False
+        )
+        choice = _Choice(job, 0, Prompt([1]))
+        texts.append(
+            "".join(choice.take(router_pb2.Output(token=token)).text for token in words.encode(said))
+        )
+    assert texts == ["Paris. ", "analysisfinal STOPassistantfinalParis. STOP"]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from expertd_client import Client, ExpertdError
 from tests.support.chaos import traffic
@@ -14,6 +15,8 @@ from tests.support.deploy import compose_services
 from tests.support.networks import Network, require_namespaces
 from tests.support.servers import Command
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 class Project:

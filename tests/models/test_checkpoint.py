@@ -50,6 +50,12 @@ def test_rope_theta_means_what_rope_parameters_does(tiny, folder, tmp_path):
     assert same_logits(folder, older) and not same_logits(folder, tiny)
 
 
+def test_yarn_lengthens_the_context(folder):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
+    models.edit_json(folder / "config.json", rope_parameters=yarn)
+    assert Parts(folder).spec.context == 8192
+
+
 def test_a_tied_head_may_be_present(tiny, folder):
     edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
     assert same_logits(tiny, folder)
@@ -97,6 +103,7 @@ DAMAGE = {
     "rope_theta .* positive": config(rope_parameters={"rope_type": "default", "rope_theta": "1e4"}),
     "type llama": config(model_type="llama"),
     "quantised": config(quantization_config={"quant_method": "awq"}),
+    "quantised by an unnamed": config(quantization={"bits": 4}),
     "RoPE type spiral": config(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}),
     "activation tanh": config(hidden_act="tanh"),
 }

@@ -11,12 +11,17 @@ from tests.support import models, quantised
 from tests.support.engines import Parts
 
 TOKENS = models.random_tokens(0, 40)
-FP8_EXPERT = 3 * 60 * 29 + 4 * (2 * 4 * 4 + 8 * 2)  # a byte a value, and a float32 for each block of 8 by 16
+FP8_VALUES, FP8_SCALES = 3 * 60 * 29, 2 * 4 * 4 + 8 * 2  # in blocks of 8 by 16
 MXFP4_EXPERT = 3 * 64 * 96 * 17 // 32 + 4 * (2 * 96 + 64)  # 17 bytes for 32 values, and float32 biases
 
 
 @pytest.mark.parametrize(
-    ("family", "expert"), [("qwen3_moe", FP8_EXPERT), ("deepseek_v3", FP8_EXPERT), ("gpt_oss", MXFP4_EXPERT)]
+    ("family", "expert"),
+    [
+        ("qwen3_moe", FP8_VALUES + 2 * FP8_SCALES),
+        ("deepseek_v3", FP8_VALUES + 4 * FP8_SCALES),
+        ("gpt_oss", MXFP4_EXPERT),
+    ],
 )
 def test_they_match_transformers_dequantisation_at_their_stored_size_and_offloaded(family, expert, tmp_path):
     packed, decoded = quantised.save(family, tmp_path)

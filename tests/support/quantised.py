@@ -13,6 +13,7 @@ def float8(generator, rows, columns, block):
     grid = -(-rows // block[0]), -(-columns // block[1])
     values = (torch.randn(grid[0] * block[0], grid[1] * block[1], generator=generator) * 60).clamp(-448, 448)
     values, scales = values.to(torch.float8_e4m3fn), (torch.rand(grid, generator=generator) + 0.5) / 400
+    scales = scales.bfloat16().float()  # so that they may be stored in either
     decoded = Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)  # it takes only whole blocks
     return values[:rows, :columns].contiguous(), scales, decoded[:rows, :columns].contiguous()
 
@@ -39,6 +40,11 @@ def save(family, folder):
             )
         elif family != "gpt_oss" and "_proj" in name and name.endswith(".weight"):
             stored[name], stored[f"{name}_scale_inv"], plain[name] = float8(generator, *values.shape, (8, 16))
+    stored |= {
+        name: values.bfloat16()
+        for name, values in stored.items()
+        if "scale_inv" in name and family == "qwen3_moe"
+    }
     save_file(stored, packed / "model.safetensors")
     save_file(plain, decoded / "model.safetensors", {"format": "pt"})
     method = (

@@ -22,6 +22,8 @@ from tests.support.deploy import metrics_in_deploy
 from tests.support.servers import Command, free_port
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def certify(folder):
     """As the manual has it."""

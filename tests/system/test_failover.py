@@ -10,6 +10,8 @@ import expertd_client
 from tests.support.servers import Server, alive
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def test_with_nothing_left_a_request_waits_and_then_gets_503(tiny):
     with Server(tiny, "--workers=1", "--failover-wait=1") as server:

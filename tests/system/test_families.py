@@ -10,6 +10,8 @@ from tests.support import models
 from tests.support.engines import Parts, generate
 from tests.support.servers import Server
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [models.random_tokens(n, 15 + 9 * n) for n in range(4)]  # the window is 21
 OPTIONS = {"max_tokens": 12, "logprobs": 20, "ignore_eos": True, "return_token_ids": True, "echo": True}
 
@@ -26,9 +28,12 @@ def test_prefill_and_decode_match_transformers_with_the_bits_of_one_worker_alone
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         tokens, entries = prompt + answer.token_ids, answer.logprobs[1:]
         expected = models.oracle_logits(model, tokens).log_softmax(1)[:-1]
-        chosen, best = [entry.logprob for entry in entries], [max(entry.top.values()) for entry in entries]
+        chosen, best = (
+            [entry.logprob for entry in entries],
+            [list(entry.top.values())[:20] for entry in entries],
+        )
         np.testing.assert_allclose(chosen, expected[range(len(entries)), tokens[1:]], rtol=0, atol=1e-4)
-        np.testing.assert_allclose(best, expected.max(1).values, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(best, expected.topk(20).values, rtol=0, atol=1e-4)
 
         request = Request(prompt, 12, temperature=1.0, seed=1, logprobs=0, score_prompt=True)
         (alone,) = generate(parts.engine(), [request])

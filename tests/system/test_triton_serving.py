@@ -16,7 +16,7 @@ def libraries(pid):
     return Path(f"/proc/{pid}/maps").read_text()
 
 
-@pytest.mark.parametrize("link", ["shm", "gloo"])
+@pytest.mark.parametrize("link", ["shm", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_real_processes_on_interpreted_kernels_match_transformers(tiny, link):
     prompt = models.random_tokens(0, 18)
     with Server(tiny, "--kernels=triton", f"--link={link}", "--max-model-len=64") as server:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from expertd.api import metrics, records
+from expertd.api.channels import Channels
 from expertd.api.errors import ApiError, invalid, unavailable
 from expertd.api.router_client import RouterClient, Served
 from expertd.api.schema import GenerationBody
@@ -154,6 +155,7 @@ class _Choice:
         self._text = TextStream(
             job.body.stop, skip_leading_space=job.starts_text and self._tokenizer.adds_leading_space
         )
+        self._channels = Channels() if job.starts_text and self._tokenizer.has_channels else None
         self._echo = job.echo
         self._offset = len(prompt.text) if job.echo else 0
 
@@ -169,8 +171,13 @@ class _Choice:
         if output.HasField("token"):
             score = output.score if output.HasField("score") else None
             delta.tokens.append(Token(output.token, self._offset + self._text.length, score))
-            if output.finish != router_pb2.FINISH_STOP and output.token not in self._tokenizer.special:
-                piece = self._tokenizer.piece(output.token)
+            if output.finish != router_pb2.FINISH_STOP:
+                piece = self._shown(output.token)
         delta.text += self._text.push(piece, last=bool(output.finish))
         delta.finish_reason = "stop" if self._text.stopped else _FINISH_REASONS.get(output.finish)
         return delta
+
+    def _shown(self, token: int) -> bytes:
+        piece, special = self._tokenizer.piece(token), token in self._tokenizer.special
+        shown = self._channels.shows(piece, special=special) if self._channels else not special
+        return piece if shown else b""

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from expertd.api.channels import MARKS
 from expertd.errors import ExpertdError
 from expertd.imports import torch_hidden
 from expertd.models.hub import TOKENIZER_FILES
@@ -36,6 +37,7 @@ class Tokenizer:
         added = self._core.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._added = {token: entry.content.encode() for token, entry in added.items()}
+        self.has_channels = {self._added[token] for token in self.special} >= MARKS
 
         decoder = json.dumps(json.loads(self._core.to_str())["decoder"])
         self._byte_level = '"ByteLevel"' in decoder

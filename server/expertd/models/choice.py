@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from expertd.models.checkpoint import read_json
-from expertd.models.families import FAMILIES, family_of
+from expertd.models.families import FAMILIES
+from expertd.models.hub import read_tokenizer_files
+from expertd.models.spec import read_spec
 
 
 def is_native(folder: Path, backend: str) -> bool:
@@ -14,10 +16,11 @@ def is_native(folder: Path, backend: str) -> bool:
 
 
 def require_servable(folder: Path, backend: str) -> None:
-    """Needs only config.json."""
+    """Needs no weights."""
     if is_native(folder, backend):
-        family_of(folder)
+        read_spec(folder)
     else:
         from expertd.models.borrowed.skeleton import Skeleton
 
         Skeleton(folder)
+    read_tokenizer_files(folder)

@@ -74,7 +74,9 @@ def revision_of(folder: Path) -> str:
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
     if not files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
-        raise ExpertdError(f"{folder} has no tokenizer; save one there with `tokenizer.save_pretrained`")
+        raise ExpertdError(
+            f"{folder} has no tokenizer, or one that needs its own code; save a tokenizer.json there"
+        )
     return files
 
 

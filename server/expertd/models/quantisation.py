@@ -17,7 +17,7 @@ class Quantisation(NamedTuple):
 
 def quantisation_of(config: dict[str, Any]) -> Quantisation | None:
     """From a raw config.json. Raises for one that cannot be served."""
-    if not (given := config.get("quantization_config")):
+    if not (given := config.get("quantization_config") or config.get("quantization")):  # the second is MLX's
         return None
     method, block = (
         (given.get("quant_method"), given.get("weight_block_size"))

@@ -30,6 +30,16 @@ def may_be_scaled(content: dict[str, Any]) -> bool:
     )
 
 
+def context_of(config: Any) -> int:
+    """YaRN is often added to a config with no change to its length."""
+    rope, declared = config.rope_parameters, int(config.max_position_embeddings)
+    if rope.get("rope_type") != "yarn":
+        return declared
+    return max(
+        declared, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", declared))
+    )
+
+
 def rope_of(config: Any, head_dim: int) -> Rope:
     kind = config.rope_parameters.get("rope_type", "default")
     if kind == "default":

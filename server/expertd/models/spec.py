@@ -10,7 +10,7 @@ from expertd.imports import torch_hidden
 from expertd.models.checkpoint import read_json
 from expertd.models.families import Attention, Family, Scales, Shared, family_of
 from expertd.models.quantisation import Quantisation, quantisation_of
-from expertd.models.rope import Rope, may_be_scaled, rope_of
+from expertd.models.rope import Rope, context_of, may_be_scaled, rope_of
 from expertd_kernels import PLAIN, Activation, ExpertShape, Format, KVShape, Scoring
 
 _ACTIVATIONS = {activation.value: activation for activation in Activation} | {
@@ -91,15 +91,16 @@ def read_spec(folder: Path) -> ModelSpec:
             heads, kv, experts, config.num_experts_per_tok, shared if shared and shared.inner else None
         )
 
+    quantisation = quantisation_of(read_json(folder / "config.json"))
     layers = tuple(map(layer, range(config.num_hidden_layers)))
     if not any(one.experts for one in layers):
         raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")
     return ModelSpec(
         family=family,
-        format=next((f for f in PLAIN if str(config.dtype).removeprefix("torch.") == f), Format.FLOAT32),
+        format=_format(config, quantised=quantisation is not None),
         vocab_size=config.vocab_size,
         width=width,
-        context=config.max_position_embeddings,
+        context=context_of(config),
         layers=layers,
         norm_eps=config.rms_norm_eps,
         rope=rope_of(config, head_dim),
@@ -108,9 +109,17 @@ def read_spec(folder: Path) -> ModelSpec:
         attention=attention,
         scoring=scoring,
         activation=activation,
-        quantisation=quantisation_of(read_json(folder / "config.json")),
+        quantisation=quantisation,
         end_tokens=_end_tokens(folder, config),
     )
+
+
+def _format(config: Any, *, quantised: bool) -> Format:
+    declared, usual = (
+        str(config.dtype).removeprefix("torch."),
+        Format.BFLOAT16 if quantised else Format.FLOAT32,
+    )
+    return next((format for format in PLAIN if format == declared), usual)
 
 
 def _check_choice(experts: int, top_k: int | None, scoring: Scoring) -> None:

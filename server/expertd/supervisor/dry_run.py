@@ -37,6 +37,7 @@ def print_plan(
     elif is_native(folder, backend):
         spec = read_spec(folder)
         needs, precision = needs_of(spec, spec.format, step_tokens), spec.format
+        precision += f" with experts in {spec.quantisation.format}" if spec.quantisation else ""
     else:
         from expertd.models.borrowed.skeleton import Skeleton
 
