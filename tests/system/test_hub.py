@@ -35,7 +35,8 @@ def hub(tiny, tmp_path):
         "fp8": configured(model_type="qwen3_next", quantization_config={"quant_method": "fp8"}),
         "llamacpp": {"model-Q4.gguf": b"GGUF"},
         "llamacpp-with-config": {"model-Q4.gguf": b"GGUF", "config.json": whole["config.json"]},
-        "pickled": {name: whole[name] for name in ("config.json", "pytorch_model.bin")},
+        "pickled": {name: whole[name] for name in ("config.json", "tokenizer.json", "pytorch_model.bin")},
+        "untokenized": {name: whole[name] for name in ("config.json", "model.safetensors")},
     }
     fetched, over = [], threading.Event()
 
@@ -139,6 +140,7 @@ def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(h
         ("some/llamacpp-with-config", None): "is GGUF",
         ("some/llamacpp/model-Q4.gguf", None): "is GGUF",
         ("some/pickled", None): "has no model.safetensors",
+        ("some/untokenized", None): "has no tokenizer.json",
         ("some/gated", "v2"): "is gated",
         ("some/model", "v3"): "has no revision v3",
         (".", "v2"): "--revision is for a model on the hub",

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from expertd.models.checkpoint import read_json
 from expertd.models.families import FAMILIES
-from expertd.models.hub import read_tokenizer_files
 from expertd.models.spec import read_spec
 
 
@@ -23,4 +22,3 @@ def require_servable(folder: Path, backend: str) -> None:
         from expertd.models.borrowed.skeleton import Skeleton
 
         Skeleton(folder)
-    read_tokenizer_files(folder)

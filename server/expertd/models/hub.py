@@ -20,6 +20,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 
 
 def locate(
@@ -47,6 +48,8 @@ def locate(
         raise _lacking(model, folder, "config.json")
     if weights and (missing := missing_weights(folder)):
         check(folder)
+        if not any((folder / name).exists() for name in _VOCABULARIES):
+            raise _lacking(model, folder, "tokenizer.json")
         if _offline():
             raise _not_cached(model, revision)
         print(f"Downloading {model}", file=sys.stderr)
@@ -73,7 +76,7 @@ def revision_of(folder: Path) -> str:
 
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
-    if not files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+    if not files.keys() & _VOCABULARIES:
         raise ExpertdError(
             f"{folder} has no tokenizer, or one that needs its own code; save a tokenizer.json there"
         )
