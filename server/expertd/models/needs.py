@@ -1,6 +1,7 @@
 """The bytes that a model needs, from its configuration alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from expertd.models.experts import WAVE_BYTES, aligned
@@ -20,6 +21,11 @@ class Needs:
     router_scratch: int = 0
     kv_block: int = 0  # over all layers
     context: int = 0
+
+
+def worker_scratch(shapes: Sequence[ExpertShape], pairs: int, width: int) -> int:
+    """The bytes that a language model's largest call takes, on either backend."""
+    return 4 * pairs * (max(shape.inner for shape in shapes) + 3 * width) + WAVE_BYTES
 
 
 def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
@@ -58,7 +64,7 @@ def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
     return Needs(
         experts=sum(shape.experts for shape in spec.experts),
         expert=expert,
-        worker_scratch=4 * pairs * (max(shape.inner for shape in spec.experts) + 3 * width) + WAVE_BYTES,
+        worker_scratch=worker_scratch(spec.experts, pairs, width),
         dense=(2 - spec.tied_head) * spec.vocab_size * width * size + sum(map(dense, layers)),
         router_scratch=4 * (step_tokens * widest + 2 * pairs * width + logits),
         kv_block=BLOCK_TOKENS * sum(map(cached, layers)),

@@ -110,7 +110,7 @@ def read_spec(folder: Path) -> ModelSpec:
         scoring=scoring,
         activation=activation,
         quantisation=quantisation,
-        end_tokens=_end_tokens(folder, config),
+        end_tokens=end_tokens(folder, config.eos_token_id),
     )
 
 
@@ -145,8 +145,9 @@ def _read_config(folder: Path) -> Any:
         ) from error
 
 
-def _end_tokens(folder: Path, config: Any) -> frozenset[int]:
+def end_tokens(folder: Path, *configured: Any) -> frozenset[int]:
+    """Those of generation_config.json, and the config's own: each an id, a list of ids, or None."""
     path = folder / "generation_config.json"
-    declared = [config.eos_token_id, read_json(path).get("eos_token_id") if path.exists() else None]
+    declared = [*configured, read_json(path).get("eos_token_id") if path.exists() else None]
     lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]
     return frozenset(token for ids in lists for token in ids)

@@ -13,8 +13,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from expertd.errors import ExpertdError
 from expertd.models.borrowed.arithmetic import Arithmetic, arithmetic_of
 from expertd.models.checkpoint import read_json
-from expertd.models.experts import WAVE_BYTES, aligned
-from expertd.models.needs import Needs
+from expertd.models.experts import aligned
+from expertd.models.needs import Needs, worker_scratch
+from expertd.models.spec import end_tokens
 from expertd_kernels import BLOCK_TOKENS, ExpertShape, Format
 
 _IMPLEMENTATION = "expertd"
@@ -56,9 +57,7 @@ class Skeleton:
         self.format = next((f for f in Format if declared.removeprefix("torch.") == f), Format.FLOAT32)
         head = self.model.get_output_embeddings()
         self.vocab_size: int = min(text.vocab_size, getattr(head, "out_features", text.vocab_size))
-        self.end_tokens = _end_tokens(
-            folder, [content.get("eos_token_id"), getattr(text, "eos_token_id", None)]
-        )
+        self.end_tokens = end_tokens(folder, content.get("eos_token_id"), getattr(text, "eos_token_id", None))
 
     def needs(self, step_tokens: int) -> Needs:
         """All but the experts is float32. Every layer counts as full attention, which bounds the cache."""
@@ -76,7 +75,7 @@ class Skeleton:
         return Needs(
             experts=sum(shape.experts for shape in shapes),
             expert=max(map(slot, self.blocks)),
-            worker_scratch=4 * pairs * (max(shape.inner for shape in shapes) + 3 * width) + WAVE_BYTES,
+            worker_scratch=worker_scratch(shapes, pairs, width),
             dense=4 * sum(p.numel() for name, p in self.model.named_parameters() if name not in theirs),
             router_scratch=4 * ((24 * step_tokens + 2 * pairs) * width + 2 * step_tokens * self.vocab_size),
             kv_block=BLOCK_TOKENS
@@ -159,10 +158,3 @@ def _block(name: str, module: Any) -> Block:
     arithmetic = arithmetic_of(module, inner)
     shape = ExpertShape(down[0], width, inner, out_width, module.has_gate, arithmetic.activation)
     return Block(name, module, shape, arithmetic, tensors)
-
-
-def _end_tokens(folder: Path, declared: list[Any]) -> frozenset[int]:
-    if (path := folder / "generation_config.json").exists():
-        declared = [*declared, read_json(path).get("eos_token_id")]
-    lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]
-    return frozenset(token for ids in lists for token in ids)
