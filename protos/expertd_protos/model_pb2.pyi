@@ -195,6 +195,7 @@ class Model(_message.Message):
     WORKER_SCRATCH_FIELD_NUMBER: _builtins.int
     SEATS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    GENERATION_VERSION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """a hub id or a path, as it was given"""
     revision: _builtins.str
@@ -206,6 +207,8 @@ class Model(_message.Message):
     max_model_len: _builtins.int
     worker_scratch: _builtins.int
     """the bytes that the largest call takes"""
+    generation_version: _builtins.int
+    """1: it honours Generation's fields 12 to 19. An older router sends 0, and ignores them."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -226,10 +229,11 @@ class Model(_message.Message):
         worker_scratch: _builtins.int = ...,
         seats: _abc.Iterable[Global___Seat] | None = ...,
         layers: _abc.Iterable[_layers_pb2.Layer] | None = ...,
+        generation_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "identity", b"identity", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "revision", b"revision", "seats", b"seats", "vocab_size", b"vocab_size", "worker_scratch", b"worker_scratch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "generation_version", b"generation_version", "identity", b"identity", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "revision", b"revision", "seats", b"seats", "vocab_size", b"vocab_size", "worker_scratch", b"worker_scratch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
