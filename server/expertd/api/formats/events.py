@@ -1,0 +1,49 @@
+"""What a request asks of an answer, and the pieces that an answer is parsed into."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Tool(NamedTuple):
+    name: str
+    parameters: dict[str, Any]
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Ask:
+    tools: tuple[Tool, ...] = ()  # those that may be called
+    required: bool = False
+    parallel: bool = True
+    schema: dict[str, Any] | None = None  # of the answer's text
+
+    @property
+    def constrained(self) -> bool:
+        return self.required or self.schema is not None or any(tool.strict for tool in self.tools)
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A new call starts."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """More JSON text of the latest call. A call that was cut short is left unclosed, so that nobody runs it."""
+
+    text: str
+
+
+Event = Reasoning | Content | Call | Arguments
