@@ -41,7 +41,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Arguments:
-    """More JSON text of the latest call. A call that was cut short is left unclosed, so that nobody runs it."""
+    """More JSON text of the latest call. A call that was cut short stays unclosed, so nobody runs it."""
 
     text: str
 

@@ -28,7 +28,7 @@ class Format(abc.ABC):
         return Parser(scanner, self._read(scanner, output, ask, prompt), output.drain)
 
     def grammar(self, ask: Ask, prompt: str) -> str:
-        """Lark for llguidance, or nothing if the answer is free. Raises ValueError if it cannot be enforced."""
+        """Lark for llguidance, or nothing for a free answer. Raises ValueError if it is impossible."""
         if ask.tools and not self.has_tools:
             raise ValueError("this model's chat template has no known way to call tools")
         if ask.required and not ask.tools:

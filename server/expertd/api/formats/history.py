@@ -61,7 +61,7 @@ def list_tools(syntax: Syntax, messages: list[Message], tools: Tools) -> list[Me
 
 
 def granite_turns(messages: list[Message], tools: Tools) -> list[Message]:
-    """Granite 3's template writes only roles and content, and explains calls only in its own system message."""
+    """Granite 3's template ignores calls, and explains them only in its own system message."""
 
     def turn(message: Message) -> Message:
         if message["role"] == "tool":
