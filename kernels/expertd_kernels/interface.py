@@ -143,12 +143,13 @@ class Batch(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """How to draw one token. Temperature applies first, then top_k (0: off), then top_p."""
+    """How to draw one token. Temperature applies first, then min_p, then top_k (0: off), then top_p."""
 
     temperature: float
     top_k: int
     top_p: float
     draw: float  # uniform in [0, 1)
+    min_p: float = 0.0  # drops the tokens that are less than this fraction as likely as the best
 
 
 class Scores(NamedTuple):

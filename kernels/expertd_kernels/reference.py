@@ -235,7 +235,9 @@ def _draw(logits: Tensor, how: Sampling) -> int:
     if how.temperature == 0:
         return int(logits.argmax())
     kept = logits.argsort(descending=True, stable=True)[: how.top_k or None]
-    mass = ((logits[kept] - logits.max()) / how.temperature).softmax(0)
+    scaled = (logits - logits.max()) / how.temperature
+    kept = kept[scaled[kept].exp() >= how.min_p]
+    mass = scaled[kept].softmax(0)
     enough = int((mass.cumsum(0) < how.top_p).sum()) + 1
     running = torch.zeros_like(logits).index_copy(0, kept[:enough], mass[:enough]).cumsum(0)
     return int((running <= how.draw * running[-1]).sum())

@@ -272,6 +272,7 @@ def test_attention(kernels, rng, shape, group, format, counts, partial):
             st.sampled_from([0, 1, 5, 1000]),
             st.sampled_from([0, 0.31, 0.93, 1]),
             st.integers(0, 1008).map(lambda n: n / 1009),
+            st.sampled_from([0, 0.02, 0.4, 1]),
         ),
         min_size=1,
         max_size=5,
@@ -291,6 +292,13 @@ def test_even_draws_give_the_filtered_distribution(kernels):
     logits = kernels.upload(np.log(np.tile(np.float32([0.1, 0.4, 0.05, 0.3, 0.15]), (170, 1))))
     tokens = kernels.sample(logits, [Sampling(1.0, 4, 0.8, (n + 0.5) / 170) for n in range(170)])
     assert np.bincount(tokens).tolist() == [0, 80, 0, 60, 30]
+
+
+def test_min_p_comes_after_temperature_and_before_top_p(kernels):
+    logits = kernels.upload(2 * np.log(np.tile(np.float32([0.1, 0.4, 0.05, 0.3, 0.15]), (170, 1))))
+    for top_p, expected in [(1.0, [0, 80, 0, 60, 30]), (0.8, [0, 97, 0, 73])]:
+        tokens = kernels.sample(logits, [Sampling(2.0, 0, top_p, (n + 0.5) / 170, 0.3) for n in range(170)])
+        assert np.bincount(tokens).tolist() == expected
 
 
 def test_logits_that_are_not_finite_give_no_token(kernels):

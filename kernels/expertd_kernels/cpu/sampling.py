@@ -19,6 +19,8 @@ def draw(logits: Host, how: Sampling) -> int:
     def running_mass(values: Host) -> Host:
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
             mass: Host = np.exp((values - logits[best]).astype(np.float64) / how.temperature)
+        if how.min_p:
+            mass[mass < how.min_p] = 0
         return mass.cumsum()
 
     keep = min(how.top_k or len(logits), len(logits))

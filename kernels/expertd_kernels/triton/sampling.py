@@ -25,8 +25,10 @@ def sample(logits: Tensor, rows: Sequence[Sampling]) -> list[int]:
 def _draw(logits: Tensor, peaks: Tensor, best: Tensor, rows: Sequence[Sampling]) -> Tensor:
     """Inverts the cumulative distribution of the kept tokens, taken in the order of their ids."""
     settings = gpu.to_device(np.array(rows, np.float64), logits.device)
-    temperature, top_k, top_p, draw = settings.split(1, dim=1)
+    temperature, top_k, top_p, draw, min_p = settings.split(1, dim=1)
     mass = ((logits - peaks[:, None]).double() / temperature).exp()
+    if any(how.min_p for how in rows):
+        mass = mass.masked_fill(mass < min_p, 0)
     if any(how.top_k or how.top_p < 1 for how in rows):
         order = logits.argsort(dim=1, descending=True, stable=True)
         rank = torch.arange(logits.shape[1], device=logits.device)
