@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 from expertd.models.borrowed.model import BorrowedModel, Past
 from expertd.models.experts import Experts
+from expertd.router.routes import Routes
 from expertd.router.sampler import Result, Sampler
 from expertd.router.scheduler import Chunk
 from expertd.router.sequence import Sequence
@@ -25,9 +26,11 @@ class BorrowedRunner:
     def _run(self, chunk: Chunk) -> Result:
         sequence, start, end = chunk
         first = min(sequence.unscored.start, end - 1) if sequence.unscored else end - 1
+        routes = Routes(self._model.kernels) if sequence.wants_routes else None
+        note = routes.note if routes else None
         try:
             past = self._take_past(sequence, start)
-            logits = self._model.forward(sequence.tokens[start:end], past, end - first)
+            logits = self._model.forward(sequence.tokens[start:end], past, end - first, note)
         finally:
             self._experts.confirm()
         self._pasts[sequence] = past
@@ -35,6 +38,8 @@ class BorrowedRunner:
         result = Result(self._sampler.score_prompt(chunk, lambda a, b: logits[a - first : b - first]))
         if end == len(sequence.tokens) and not sequence.ending:
             self._sampler.sample(logits[-1:], [chunk], [result])
+        if routes:
+            routes.fill(result, chunk, 0)
         return result
 
     def _take_past(self, sequence: Sequence, length: int) -> Past:

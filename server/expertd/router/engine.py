@@ -2,6 +2,7 @@
 
 import logging
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Protocol
 from expertd.errors import ExpertdError, Unavailable, WorkerLost
 from expertd.router.sampler import Result
 from expertd.router.scheduler import Chunk, Scheduler
-from expertd.router.sequence import Finish, Request, Score, Sequence
+from expertd.router.sequence import Finish, Request, Route, Score, Sequence
 
 log = logging.getLogger("expertd.router")
 _MOST_REPEATS = 8  # a step that costs a worker each time must not go round for ever
@@ -27,6 +28,8 @@ class Output:
     error: str = ""
     cached_tokens: int = 0
     queued_seconds: float = 0.0
+    route: Route | None = None
+    prompt_routes: tuple[Route, ...] = ()
 
 
 class Client:
@@ -50,11 +53,14 @@ class Engine:
         self.steps = self._repeats = 0
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, tuple[Client, int]] = {}
+        self._compiling: set[Sequence] = (
+            set()
+        )  # open, but kept from the scheduler until their grammar is ready
         self._outputs: defaultdict[Client, list[Output]] = defaultdict(list)
 
     @property
     def idle(self) -> bool:
-        return not self._owners and self._commands.empty()
+        return len(self._owners) == len(self._compiling) and self._commands.empty()
 
     @property
     def open(self) -> int:
@@ -125,7 +131,11 @@ class Engine:
             self.scheduler.blocks.withdraw(sequence.blocks)  # on a GPU, NaN spreads back within a tile
             self._fail([sequence], Finish.FAILED, "the model's logits for this request are not finite")
             return
+        if result.error:
+            self._fail([sequence], Finish.FAILED, result.error)
+            return
         self.scheduler.record(chunk)
+        sequence.prompt_routes += result.prompt_routes
         sequence.prompt_scores += result.prompt_scores
         if sequence.pending == 0:
             self._emit(sequence, result)
@@ -135,11 +145,18 @@ class Engine:
         first = len(sequence.tokens) == len(request.prompt) + len(request.generated)
         if result.token is not None:
             sequence.tokens.append(result.token)
-        scores = tuple(sequence.prompt_scores) if first else ()
-        cached, queued = sequence.cached_tokens or 0, (sequence.queued_seconds or 0.0) * first
-        self._outputs[client].append(
-            Output(id, result.token, result.score, scores, sequence.ending, "", cached, queued)
+        output = Output(
+            id,
+            result.token,
+            result.score,
+            prompt_scores=tuple(sequence.prompt_scores) if first else (),
+            finish=sequence.ending,
+            cached_tokens=sequence.cached_tokens or 0,
+            queued_seconds=(sequence.queued_seconds or 0.0) * first,
+            route=result.route,
+            prompt_routes=tuple(sequence.prompt_routes) if first else (),
         )
+        self._outputs[client].append(output)
         if sequence.ending:
             self._cancel(client, id)
 
@@ -160,14 +177,36 @@ class Engine:
             return
         sequence = client.sequences[id] = Sequence(request)
         sequence.arrived, self._owners[sequence] = arrived, (client, id)
+        if request.grammar:
+            self._compiling.add(sequence)
+            waiting = weakref.ref(sequence)  # a grammar outlives its generations, and keeps its callbacks
+            request.grammar.add_done_callback(
+                lambda grammar: self._later(lambda: self._compiled(waiting(), grammar.exception()))
+            )
+        else:
+            self._queue(sequence)
+
+    def _compiled(self, sequence: Sequence | None, error: BaseException | None) -> None:
+        if sequence is None or sequence not in self._compiling:  # it was cancelled meanwhile
+            return
+        if error:
+            self._fail([sequence], Finish.INVALID, str(error))
+        else:
+            self._compiling.remove(sequence)
+            self._queue(sequence)
+
+    def _queue(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
-        if sequence.ending and not sequence.unscored:
+        if sequence.ending and not sequence.unscored and not sequence.unrouted:
             self._emit(sequence, Result())
 
     def _cancel(self, client: Client, id: int) -> None:
         if sequence := client.sequences.pop(id, None):
             del self._owners[sequence]
-            self.scheduler.remove(sequence)
+            if sequence in self._compiling:
+                self._compiling.remove(sequence)
+            else:
+                self.scheduler.remove(sequence)
 
     def _leave(self, client: Client) -> None:
         for id in list(client.sequences):

@@ -29,7 +29,7 @@ from expertd.router.batcher import Batcher
 from expertd.router.loop import Loop
 from expertd.router.member import LocalWorker, Member
 from expertd.router.members import Members
-from expertd.router.messages import encode_layer
+from expertd.router.messages import GENERATION_VERSION, encode_layer
 from expertd.router.placer import Placer, PlacerSettings
 from expertd.router.pool import Pool
 from expertd.router.served import open_source
@@ -100,6 +100,7 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         layers=map(encode_layer, loaded.layers),
         worker_scratch=needs.worker_scratch,
         seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.pinned) for one in others[:-1]],
+        generation_version=GENERATION_VERSION,
     )
     service = RouterService(
         model=model,

@@ -7,16 +7,22 @@ from expertd import tensors, wire
 from expertd.layers import calls
 from expertd.layers.calls import Layer
 from expertd.router.engine import Output
+from expertd.router.grammars import MOST_GRAMMAR_BYTES
 from expertd.router.member import Member
-from expertd.router.sequence import Request, Score
-from expertd.router.served import Vocabulary
+from expertd.router.penalties import Penalties
+from expertd.router.sequence import Request, Route, Score
+from expertd.router.served import Language
 from expertd_protos import layers_pb2, router_pb2
 
+GENERATION_VERSION = 1
 _MOST_LOGPROBS = 256
+_MOST_PENALTY = 2
+_MOST_BIAS = 100
 
 
-def decode_generation(generation: router_pb2.Generation, spec: Vocabulary, max_model_len: int) -> Request:
-    """Raises ValueError for one that cannot be run."""
+def decode_generation(generation: router_pb2.Generation, language: Language) -> Request:
+    """Raises ValueError for one that cannot be run. Its grammar is compiled in the background."""
+    spec, max_model_len = language.spec, language.max_model_len
     prompt, generated = list(generation.prompt), tuple(generation.generated)
     room = max_model_len - len(prompt)
     top_p = generation.top_p if generation.HasField("top_p") else 1.0
@@ -30,11 +36,16 @@ def decode_generation(generation: router_pb2.Generation, spec: Vocabulary, max_m
         raise ValueError("temperature must be at least 0, and top_p from 0 to 1")
     if generation.logprobs > _MOST_LOGPROBS:
         raise ValueError(f"logprobs must be at most {_MOST_LOGPROBS}")
+    if not 0 <= generation.min_p <= 1:
+        raise ValueError("min_p must be from 0 to 1")
+    if len(generation.grammar.encode()) > MOST_GRAMMAR_BYTES:
+        raise ValueError(f"the grammar must be at most {MOST_GRAMMAR_BYTES} bytes")
+    endless = generation.ignore_eos and not generation.grammar  # nothing can follow a grammar's end
     return Request(
         prompt=prompt,
         max_tokens=min(generation.max_tokens, room) if generation.HasField("max_tokens") else room,
         generated=generated,
-        end_tokens=frozenset() if generation.ignore_eos else spec.end_tokens,
+        end_tokens=frozenset() if endless else spec.end_tokens,
         temperature=generation.temperature,
         top_k=generation.top_k,
         top_p=top_p,
@@ -42,7 +53,31 @@ def decode_generation(generation: router_pb2.Generation, spec: Vocabulary, max_m
         logprobs=generation.logprobs if generation.HasField("logprobs") else None,
         score_prompt=generation.score_prompt,
         request_id=generation.request_id,
+        min_p=generation.min_p,
+        penalties=_decode_penalties(generation, spec.vocab_size),
+        grammar=language.grammars.compile(generation.grammar) if generation.grammar else None,
+        return_experts=generation.return_experts,
+        return_prompt_experts=generation.return_prompt_experts,
     )
+
+
+def _decode_penalties(generation: router_pb2.Generation, vocab_size: int) -> Penalties | None:
+    penalties = Penalties(
+        bias=dict(generation.logit_bias),
+        repetition=generation.repetition_penalty if generation.HasField("repetition_penalty") else 1.0,
+        frequency=generation.frequency_penalty,
+        presence=generation.presence_penalty,
+    )
+    if max(penalties.bias, default=0) >= vocab_size:
+        raise ValueError(f"the token ids in logit_bias must be below {vocab_size}")
+    if not all(abs(bias) <= _MOST_BIAS for bias in penalties.bias.values()):
+        raise ValueError(f"the values in logit_bias must be from -{_MOST_BIAS} to {_MOST_BIAS}")
+    if not 0 < penalties.repetition < math.inf:
+        raise ValueError("repetition_penalty must be finite and above 0")
+    for name, value in [("frequency_penalty", penalties.frequency), ("presence_penalty", penalties.presence)]:
+        if not abs(value) <= _MOST_PENALTY:
+            raise ValueError(f"{name} must be from -{_MOST_PENALTY} to {_MOST_PENALTY}")
+    return None if penalties == Penalties() else penalties
 
 
 def encode_output(output: Output) -> router_pb2.Output:
@@ -55,7 +90,13 @@ def encode_output(output: Output) -> router_pb2.Output:
         error=output.error,
         cached_tokens=output.cached_tokens,
         queued_seconds=output.queued_seconds,
+        route=output.route and _encode_route(output.route),
+        prompt_routes=map(_encode_route, output.prompt_routes),
     )
+
+
+def _encode_route(route: Route) -> router_pb2.Route:
+    return router_pb2.Route(experts=route.experts, counts=route.counts)
 
 
 def _encode_score(score: Score) -> router_pb2.Score:

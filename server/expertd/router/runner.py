@@ -4,6 +4,7 @@ import numpy as np
 
 from expertd.models.decoder import Decoder
 from expertd.models.experts import Experts
+from expertd.router.routes import NotedExperts, Routes
 from expertd.router.sampler import Result, Sampler
 from expertd.router.scheduler import Chunk
 from expertd.router.sequence import Score
@@ -18,10 +19,12 @@ class Runner:
     def run(self, chunks: list[Chunk]) -> list[Result]:
         starts = np.cumsum([0, *(chunk.end - chunk.start for chunk in chunks)]).tolist()
         tokens = self._ints([token for s, start, end in chunks for token in s.tokens[start:end]])
+        routes = Routes(self._kernels) if any(chunk.sequence.wants_routes for chunk in chunks) else None
+        experts = NotedExperts(self._experts, routes) if routes else self._experts
         try:
-            hidden = self._decoder.forward(tokens, self._batch(chunks, starts), self._caches, self._experts)
+            hidden = self._decoder.forward(tokens, self._batch(chunks, starts), self._caches, experts)
         finally:
-            self._experts.confirm()
+            experts.confirm()
 
         results = [
             Result(self._score_prompt(chunk, hidden, row)) for chunk, row in zip(chunks, starts, strict=False)
@@ -30,6 +33,9 @@ class Runner:
         if sampled:
             logits = self._decoder.logits(hidden[self._ints([starts[n + 1] - 1 for n in sampled])])
             self._sampler.sample(logits, [chunks[n] for n in sampled], [results[n] for n in sampled])
+        if routes:
+            for result, chunk, row in zip(results, chunks, starts, strict=False):
+                routes.fill(result, chunk, row)
         return results
 
     def _batch(self, chunks: list[Chunk], starts: list[int]) -> Batch:

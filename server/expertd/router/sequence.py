@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from expertd.router.constraint import Constraint, Grammar
+from expertd.router.penalties import Penalties
 from expertd_kernels import BLOCK_TOKENS, Sampling
 
 
@@ -24,6 +26,13 @@ class Score(NamedTuple):
     top_logprobs: list[float]
 
 
+class Route(NamedTuple):
+    """The experts that one position chose."""
+
+    experts: list[int]  # every MoE layer's in turn, best first
+    counts: list[int]  # how many of them belong to each layer
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -37,6 +46,11 @@ class Request:
     logprobs: int | None = None
     score_prompt: bool = False
     request_id: str = ""
+    min_p: float = 0.0
+    penalties: Penalties | None = None
+    grammar: "Grammar | None" = None
+    return_experts: bool = False
+    return_prompt_experts: bool = False
 
 
 class Sequence:
@@ -46,6 +60,8 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.prompt_scores: list[Score] = []
+        self.prompt_routes: list[Route] = []
+        self.constraint = Constraint(request.grammar, len(request.prompt)) if request.grammar else None
         self.cached_tokens: int | None = None  # None until it is first admitted
         self.arrived = 0.0
         self.queued_seconds: float | None = None  # None until its first step
@@ -63,6 +79,17 @@ class Sequence:
         )
 
     @property
+    def unrouted(self) -> range:
+        """The prompt's positions whose experts are still to be noted."""
+        return range(
+            len(self.prompt_routes), len(self.request.prompt) if self.request.return_prompt_experts else 0
+        )
+
+    @property
+    def wants_routes(self) -> bool:
+        return self.request.return_experts or bool(self.unrouted)
+
+    @property
     def ending(self) -> Finish | None:
         """Why it takes no more tokens."""
         generated = len(self.tokens) - len(self.request.prompt)
@@ -71,8 +98,9 @@ class Sequence:
         return Finish.LENGTH if generated >= self.request.max_tokens else None
 
     def reusable_keys(self) -> list[bytes]:
-        """The keys of the blocks that need not be computed, since none of their logits is wanted."""
-        skippable = self.unscored.start if self.unscored else len(self.tokens) - 1
+        """The keys of the blocks that need not be computed, since no logits or routes are wanted there."""
+        wanted = [positions.start for positions in (self.unscored, self.unrouted) if positions]
+        skippable = min(wanted, default=len(self.tokens) - 1)
         return [self.key(block) for block in range(skippable // BLOCK_TOKENS)]
 
     def key(self, block: int) -> bytes:
@@ -88,4 +116,4 @@ class Sequence:
         request = self.request
         bits = hashlib.blake2b(struct.pack("<QQ", request.seed, len(self.tokens)), digest_size=8).digest()
         draw = (int.from_bytes(bits, "little") >> 11) / 2**53
-        return Sampling(request.temperature, request.top_k, request.top_p, draw)
+        return Sampling(request.temperature, request.top_k, request.top_p, draw, request.min_p)

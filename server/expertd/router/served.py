@@ -25,6 +25,7 @@ from expertd.models.spec import read_spec
 from expertd.models.tensors import find_tensors
 from expertd.router.blocks import Blocks
 from expertd.router.engine import Engine
+from expertd.router.grammars import Grammars
 from expertd.router.pool import Pool
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
@@ -49,6 +50,7 @@ class Language:
     engine: Engine
     tokenizer: dict[str, bytes]
     max_model_len: int
+    grammars: Grammars
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,8 @@ class _LanguageModel:
         warm_up(decoder, kv.max_model_len)
         scheduler = Scheduler(Blocks(kv.blocks, kv.idle_limit), self._step_tokens, MOST_RUNNING)
         engine = Engine(scheduler, Runner(decoder, pool, kv.blocks), wake)
-        return Loaded(blocks_of(decoder), Language(self._spec, engine, tokenizer, kv.max_model_len))
+        grammars = Grammars(tokenizer, self._spec.end_tokens)
+        return Loaded(blocks_of(decoder), Language(self._spec, engine, tokenizer, kv.max_model_len, grammars))
 
 
 class _BorrowedModel:
@@ -122,7 +125,8 @@ class _BorrowedModel:
         )
         scheduler = Scheduler(Blocks(kv.blocks, 0), self._step_tokens, _MOST_BORROWED_RUNNING, share=False)
         engine = Engine(scheduler, BorrowedRunner(model, pool, self._step_tokens), wake)
-        return Loaded([], Language(self._skeleton, engine, tokenizer, kv.max_model_len))
+        grammars = Grammars(tokenizer, self._skeleton.end_tokens)
+        return Loaded([], Language(self._skeleton, engine, tokenizer, kv.max_model_len, grammars))
 
 
 class _Layers:

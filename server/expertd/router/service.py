@@ -132,8 +132,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
                     if command.HasField("cancel"):
                         language.engine.cancel(client, command.id)
                     else:
-                        request = decode_generation(command.start, language.spec, language.max_model_len)
-                        language.engine.start(client, command.id, request)
+                        language.engine.start(client, command.id, decode_generation(command.start, language))
                 except ValueError as error:
                     client.outputs.put([Output(command.id, finish=Finish.INVALID, error=str(error))])
         if language:

@@ -3,9 +3,9 @@
 import contextlib
 import inspect
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from safetensors import safe_open
@@ -19,6 +19,9 @@ from expertd.models.borrowed.skeleton import Skeleton
 from expertd.models.checkpoint import Checkpoint
 from expertd.models.experts import Experts
 from expertd_kernels import Array, Kernels
+
+# Is told a layer, and the experts `ids[T, k]` that its next rows chose, heaviest first.
+Note: TypeAlias = Callable[[int, Array], None]
 
 
 class Past:
@@ -40,6 +43,7 @@ class BorrowedModel:
     ) -> None:
         """It takes the skeleton's modules over. `dense` names the tensors to load."""
         self.module, self.kernels, self._pool = skeleton.model, kernels, pool
+        self._note: Note | None = None  # that of the pass under way
         for layer, block in enumerate(skeleton.blocks):
             block.module.in_pool = partial(self._experts, layer, block.module)
             for name in block.tensors:  # no longer a parameter, so nothing loads or allocates it
@@ -54,12 +58,12 @@ class BorrowedModel:
         self._resumes_singly = any(hasattr(module, "dt_proj") for module in self.module.modules())
 
     @torch.no_grad()
-    def forward(self, tokens: Sequence[int], past: Past, rows: int) -> Array:
+    def forward(self, tokens: Sequence[int], past: Past, rows: int, note: Note | None = None) -> Array:
         """Adds the tokens to `past`, and gives the logits of the last `rows` of them, at least one.
 
         If it raises, `past` is half updated and of no more use.
         """
-        rows = max(rows, 1)
+        rows, self._note = max(rows, 1), note
         if past.length and self._resumes_singly:
             each = (self._logits([token], past, 1) for token in tokens)
             return self._array(torch.cat(list(deque(each, maxlen=rows))))
@@ -87,6 +91,9 @@ class BorrowedModel:
         """The parameters are named as in transformers' experts interface."""
         x, ids, weights = hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index, top_k_weights
         ids, weights = ids.reshape(len(x), -1), weights.reshape(len(x), -1)
+        if self._note:  # some gates leave their choices unsorted
+            order = weights.argsort(dim=1, descending=True, stable=True)
+            self._note(layer, self._array(ids.gather(1, order)))
         if not module.has_post_expert_norm:
             return self._call(layer, x, ids, weights)
         # The norm comes before the sum, so each pair goes as a row of its own.
