@@ -27,7 +27,9 @@ class CallReader:
         scanner, syntax = self._scanner, self._syntax
         scanner.record()
         scanner.advance(len(opener))
-        yield from self._literal(syntax.first)
+        yield from scanner.skip_space()
+        if not (yield from scanner.sees(syntax.open)):  # which may begin as a list does
+            yield from self._literal(syntax.first)
         while (yield from self._object_call() if syntax.in_object else self._named_call()):
             yield from self._closing(syntax.after.removeprefix("}"))
             if not syntax.last:

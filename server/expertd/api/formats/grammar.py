@@ -1,6 +1,7 @@
 """Builds a grammar in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 
 from expertd.api.formats import schemas
@@ -8,9 +9,11 @@ from expertd.api.formats.events import Tool
 from expertd.api.formats.json_text import dumps
 from expertd.api.formats.schemas import Schema
 from expertd.api.formats.syntax import MARK, Tags
+from expertd.api.formats.validation import MOST_CHARACTERS, check_grammar
 
 ANYTHING = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,2}/?"
+_IN_REGEX = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}
 _KEY = r"/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 
 
@@ -24,6 +27,7 @@ class Grammar:
     def __init__(self, added: Mapping[str, int]) -> None:
         self._added = added
         self._names: dict[tuple[str, str], str] = {}  # by prefix and definition
+        self._size = 0
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(name + body for (_, body), name in self._names.items())])
@@ -49,7 +53,7 @@ class Grammar:
         space, mark = mark.removesuffix(mark.lstrip()), mark.lstrip()
         text = self.text({mark, *without}, shape) + (f" {dumps(space)}" if space else "")
         if self._is_token(mark):
-            return f"{self._define('T', f': {text}')}? {self.literal(mark)}"
+            return f"{self._define('T', f': {text}')} {self.literal(mark)}"
         return self._define("r", f"[lazy]: {text} {dumps(mark)}")
 
     def arguments(self, tool: Tool, tags: Tags | None = None) -> str:
@@ -59,7 +63,7 @@ class Grammar:
             schemas.check_schema(schema)
             if tags:
                 trial = Grammar({})
-                schemas.check_grammar(trial.finish(trial._tagged(schema, tags)))
+                check_grammar(trial.finish(trial._tagged(schema, tags)))
         except ValueError as error:
             if tool.strict:
                 raise ValueError(f"the schema of the tool {tool.name} cannot be enforced: {error}") from error
@@ -91,6 +95,8 @@ class Grammar:
                 strings.append(_string_shape(branch))
             else:
                 options.append(f"{self.json(_standing_alone(branch, root))} {self.literal(close)}")
+        if not options and not strings:
+            raise ValueError("an argument has too many alternatives, or none")
         if strings:
             options.append(self.through(close, either(strings)))
         return f"{either(options)} {self.literal(tags.close.removeprefix(close))}"
@@ -99,18 +105,22 @@ class Grammar:
         return text in self._added and bool(MARK.fullmatch(text))
 
     def _define(self, prefix: str, body: str) -> str:
+        self._size += 0 if (prefix, body) in self._names else len(body)
+        if self._size > MOST_CHARACTERS:
+            raise ValueError("the schemas make too large a grammar")
         return self._names.setdefault((prefix, body), f"{prefix}{len(self._names)}")
 
 
 def _string_shape(schema: Schema) -> str:
     """A string without quotes or escapes."""
-    if "const" in schema:
-        return dumps(schema["const"])
+    if "enum" in schema:
+        return either(map(dumps, schema["enum"]))
     shape = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
     if pattern := schema.get("pattern"):
-        start, end = "" if pattern[0] == "^" else "(?s:.*)", "" if pattern[-1] == "$" else "(?s:.*)"
-        body = pattern.removeprefix("^").removesuffix("$").replace("\\/", "/").replace("/", "\\/")
-        shape += f" & /{start}(?:{body}){end}/".replace("\n", "\\n")
+        atoms = re.findall(r"\\.|.", pattern, re.DOTALL)
+        start = "" if atoms[0] == "^" and atoms.pop(0) else "(?s:.*)"
+        end = "" if atoms[-1:] == ["$"] and atoms.pop() else "(?s:.*)"
+        shape += f" & /{start}(?:{''.join(_IN_REGEX.get(atom, atom) for atom in atoms)}){end}/"
     return f"({shape})"
 
 

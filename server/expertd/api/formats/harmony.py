@@ -45,14 +45,15 @@ class Harmony(Format):
             elif ask.schema is not None and channel and channel[1] == "final":
                 yield from scanner.until((), output.verbatim)  # its strings may spell out marks
             else:
-                output.content("\n\n" if said else "")
+                if said:
+                    output.paragraph()
                 yield from _read_body(scanner, output.content)
                 said = True
         output.flush()
 
     def _start(self, grammar: Grammar, ask: Ask, prompt: str) -> str:
         """A call ends the answer, so there is never more than one."""
-        literal, text = grammar.literal, f"{grammar.text(_MARKS)}?"
+        literal, text = grammar.literal, grammar.text(_MARKS)
 
         def aside(channel: str) -> str:
             return (

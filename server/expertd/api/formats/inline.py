@@ -65,7 +65,10 @@ class Inline(Format):
         return mark
 
     def _sees_opener(self, scanner: Scanner) -> Reader[bool]:
-        return bool(self._openers) and (yield from scanner.sees(self._openers[0]))
+        for opener in self._openers:
+            if (yield from scanner.sees(opener)):
+                return True
+        return False
 
     def _without_marks(self, text: str) -> str:
         return re.sub("|".join(map(re.escape, self._hidden)), "", text)
@@ -76,10 +79,10 @@ class Inline(Format):
         if self._syntax and ask.tools:
             calls = _calls(grammar, self._syntax, ask)
             if ask.required or ask.schema is not None:
-                answers.append(f"{grammar.literal(self._syntax.open)} {calls}")
+                answers.append(f"{either(map(grammar.literal, self._openers))} {calls}")
             else:
                 opened = either(grammar.through(mark, without=self._openers) for mark in self._openers)
-                answers, space = [f"{grammar.text(self._openers)}?", f"{opened} {calls}"], ""
+                answers, space = [grammar.text(self._openers), f"{opened} {calls}"], ""
         answer = grammar.rule(f"{space} {either(answers)}")
         if not self._thinking or prompt.rstrip().endswith(self._thinking.close):
             return answer

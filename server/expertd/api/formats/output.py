@@ -42,6 +42,9 @@ class Output:
         """Drops the whitespace on both sides of this place."""
         self._space, self._trimming = [], True
 
+    def paragraph(self) -> None:
+        self._space, self._trimming = ["\n\n"], True
+
     def call(self, name: str) -> None:
         self.boundary()
         self._calls += 1

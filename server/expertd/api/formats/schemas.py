@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher
-
 from expertd.api.formats.events import Tool
+from expertd.api.formats.validation import check_grammar
 
 Schema = dict[str, Any]
 
@@ -15,7 +14,6 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separ
 _COMPOSED = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_BRANCHES = 1024
-_MOST_MESSAGE = 200
 
 
 def json_rule(schema: Schema) -> str:
@@ -26,15 +24,6 @@ def json_rule(schema: Schema) -> str:
 def check_schema(schema: Schema) -> None:
     """Raises ValueError if llguidance cannot compile it."""
     check_grammar(f"start: {json_rule(schema)}")
-
-
-def check_grammar(grammar: str) -> None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
-    if failed:
-        problem = messages[0].strip().splitlines()[0]
-        raise ValueError(
-            (problem.partition("): ")[2] if problem.startswith("at ") else problem)[:_MOST_MESSAGE]
-        )
 
 
 def arguments_schema(tool: Tool) -> Schema:
@@ -53,22 +42,27 @@ def arguments_schema(tool: Tool) -> Schema:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that a schema offers, each of one type or none. It takes invalid schemas too."""
+    """The alternatives that a schema offers, each of one type or none, and nothing if they are too many.
+
+    It takes invalid schemas too.
+    """
     found: list[Schema] = []
     pending = [schema]
     for _ in range(_MOST_BRANCHES):
         if not pending:
             return found
+        if len(pending) > _MOST_BRANCHES:
+            break
         node = pending.pop()
         if not isinstance(node, dict):
             found.append({})
         elif (options := _expand(node, root)) is not None:
             pending += reversed(options)
-        elif "const" in node:
-            found.append(node | {"type": type_of(node["const"])})
+        elif "const" in node or isinstance(node.get("enum"), list):
+            found += _constants(node)
         else:
             found.append(node)
-    return [{}]
+    return []
 
 
 def properties(root: Schema) -> Schema:
@@ -87,6 +81,17 @@ def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 
+def _constants(node: Schema) -> list[Schema]:
+    by_type: dict[str, list[Any]] = {}
+    for value in [node["const"]] if "const" in node else node["enum"]:
+        by_type.setdefault(type_of(value), []).append(value)
+    return [
+        {"type": name, "enum": values}
+        for name, values in by_type.items()
+        if node.get("type", name) in (name, "number" if name == "integer" else name)
+    ]
+
+
 def _expand(node: Schema, root: Schema) -> list[Schema] | None:
     for key, value in node.items():
         if key == "$ref":
@@ -97,12 +102,10 @@ def _expand(node: Schema, root: Schema) -> list[Schema] | None:
             options = value
         elif key == "type":
             options = [{"type": str(name)} for name in value]
-        elif key == "enum":
-            options = [{"const": constant} for constant in value]
         else:
             continue
         rest = {other: node[other] for other in node if other != key}
-        return [rest | option if isinstance(option, dict) else rest for option in options[:_MOST_BRANCHES]]
+        return [rest | option if isinstance(option, dict) else rest for option in options]
     return None
 
 
