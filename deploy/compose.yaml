@@ -28,7 +28,9 @@ services:
   api:
     <<: *process
     command: [api, "--router=router:7000", --host=0.0.0.0, --port=8000]
-    environment: *environment
+    environment:
+      <<: *environment
+      EXPERTD_API_KEY: ${EXPERTD_API_KEY:-}
     volumes: []
     ports:
       - ${HTTP_ADDRESS:-127.0.0.1:8000}:8000

@@ -43,3 +43,12 @@ def scripted(tmp_path_factory):
     folder = models.save_scripted(tmp_path_factory.mktemp("scripted"))
     with Server(folder, "--max-batch-tokens=64", "--threads=1") as server:
         yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A server that reasons and calls tools, behind a key. Tests leave it as they found it."""
+    from tests.support import agents
+
+    with agents.server(tmp_path_factory.mktemp("agent")) as server:
+        yield server.ready()

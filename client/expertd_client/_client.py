@@ -20,18 +20,25 @@ _CONNECT_SECONDS = 10.0
 class Client:
     """A connection to a server, by default at EXPERTD_URL or http://127.0.0.1:8000. Threads may share it.
 
-    `timeout` is the longest silence to wait through, in seconds.
+    `api_key` is EXPERTD_API_KEY by default. `timeout` is the longest silence to wait through, in seconds.
     """
 
     def __init__(
-        self, url: str | None = None, *, timeout: float = 600.0, transport: httpx.BaseTransport | None = None
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float = 600.0,
+        transport: httpx.BaseTransport | None = None,
     ) -> None:
         url = url or os.environ.get("EXPERTD_URL") or "http://127.0.0.1:8000"
         try:
             base = httpx.URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
         except httpx.InvalidURL as error:
             raise ValueError(f"{url!r} is not a URL: {error}") from None
+        key = api_key or os.environ.get("EXPERTD_API_KEY")
         self._http = httpx.Client(
+            headers={"Authorization": f"Bearer {key.strip()}"} if key else {},
             base_url=base,
             timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
             transport=transport,

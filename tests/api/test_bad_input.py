@@ -18,10 +18,16 @@ COMMON = [
     ("stop", 5),
     ("stream", "yes"),
     ("stream_options", 1),
-    ("frequency_penalty", 0.5),
-    ("logit_bias", {"5": 1}),
-    ("response_format", {"type": "json_object"}),
-    ("tools", [{"type": "function"}]),
+    ("frequency_penalty", 2.5),
+    ("repetition_penalty", 0),
+    ("min_p", 2),
+    ("logit_bias", {"301": 1}),
+    ("response_format", {"type": "json_schema"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"enum": list(range(20_000))}}}),
+    ("tools", [{"type": "function", "function": {"name": "f"}}]),
+    ("tool_choice", "required"),
+    ("best_of", 2),
     ("max_tokenz", 1),
 ]
 BAD = [
@@ -36,6 +42,18 @@ BAD = [
     ("completions", {"prompt": "hi", "logprobs": 21}, "logprobs"),
     ("completions", {"prompt": "hi", "stop": ["a", 5]}, "stop[1]"),
     ("completions", {"prompt": ["hi"] * 100, "n": 100}, "n"),
+    ("completions", {"prompt": "hi", "logit_bias": {"5": 101}}, "logit_bias.5"),
+    (
+        "chat/completions",
+        {"messages": [USER], "chat_template_kwargs": {"chat_template": "x"}},
+        "chat_template_kwargs",
+    ),
+    ("responses", {"input": "hi", "previous_response_id": "resp_1"}, "previous_response_id"),
+    ("responses", {"input": "hi", "tools": [{"type": "web_search"}]}, "tools[0]"),
+    ("responses", {"input": [{"type": "function_call"}]}, "input[0]"),
+    ("responses", {"input": [USER | {"content": [{"type": "input_image"}]}]}, "input[0].content"),
+    ("messages", {"messages": [USER | {"content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
+    ("messages", {"messages": [USER], "tool_choice": {"type": "tool"}}, "tool_choice"),
     ("chat/completions", {"messages": []}, "messages"),
     ("chat/completions", {"messages": ["hi"]}, "messages[0]"),
     ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0]"),
@@ -68,6 +86,23 @@ def test_a_body_that_is_no_request_gets_a_400(scripted, content):
     assert response.status_code == 400 and response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        ("[" * 63 + "]" * 63, None),
+        (json.dumps('\\"[' * 500 + "\\"), None),
+        ("[" * 64 + "]" * 64, "nested more than 64 deep"),
+        (json.dumps([[]] * 300_000), "more than 262,144 arrays"),
+    ],
+    ids=["deep", "string", "too deep", "too many"],
+)
+def test_the_structure_of_a_body_has_limits(scripted, value, problem):
+    content = f'{{"prompt": "hi", "max_tokens": 1, "metadata": {value}}}'
+    response = scripted.http.post("/v1/completions", content=content, headers=JSON)
+    assert response.status_code == (400 if problem else 200)
+    assert not problem or problem in response.json()["error"]["message"]
+
+
 def test_a_missing_content_type_is_named(scripted):
     response = scripted.http.post("/v1/completions", data={"prompt": "hi"})
     assert response.status_code == 400 and "Content-Type" in response.json()["error"]["message"]
@@ -85,7 +120,7 @@ def test_an_unknown_model_or_route_is_a_404(scripted):
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenised_whole(scripted):
-    front = next(process for process in scripted.process.children() if "api" in process.cmdline())
+    front = scripted.front
     before, text = front.memory_info().rss, "word " * 2_000_000
     for route, body in [
         ("completions", {"prompt": text}),

@@ -24,8 +24,7 @@ def test_500_clients_leave_while_queued_in_prefill_and_in_decode(scripted):
             connection.close()
         wait_for(lambda: load() == (0, 0, 0))
         assert scripted.router().steps - steps < 2000  # none ran to its end
-        front = next(p for p in processes if "api" in p.cmdline())
-        usage.append((front.memory_info().rss, sum(map(psutil.Process.num_fds, processes))))
+        usage.append((scripted.front.memory_info().rss, sum(map(psutil.Process.num_fds, processes))))
     assert usage[-1][0] - usage[1][0] < 8 << 20
     assert usage[-1][1] - usage[1][1] < 10
     assert "Traceback" not in scripted.output

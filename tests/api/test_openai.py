@@ -182,3 +182,23 @@ def test_a_request_that_meets_nan_fails_alone(scripted):
             with pytest.raises(openai.InternalServerError, match="not finite"):
                 complete(scripted, [5, models.POISON, 6], max_tokens=3)
     assert beside.result() == healthy()
+
+
+def test_penalties_and_biases_reach_the_sampler(scripted):
+    def tokens(**options):
+        body = {"prompt": "hello", "temperature": 0, "max_tokens": 40, "seed": 1} | EXACTLY | options
+        return scripted.http.post("/v1/completions", json=body).json()["choices"][0]["token_ids"]
+
+    assert tokens(logit_bias={"7": 100}) == [7] * 40
+    assert tokens(temperature=1, min_p=1) == tokens() != tokens(temperature=1)
+    for penalty in ({"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 50}):
+        assert len(set(tokens(**penalty))) > len(set(tokens()))
+
+
+def test_each_token_comes_with_its_experts(scripted):
+    options = {"max_tokens": 4, "extra_body": EXACTLY | {"return_experts": True}}
+    choice = complete(scripted, "hello", echo=True, **options).choices[0]
+    assert [[len(set(ids)) for ids in token] for token in choice.experts] == [[3, 3]] * 4
+    assert (len(choice.prompt_experts), choice.prompt_experts[-1]) == (5, choice.experts[0])
+    chunks = complete(scripted, "hello", stream=True, **options)
+    assert [token for chunk in chunks for token in chunk.choices[0].experts] == choice.experts

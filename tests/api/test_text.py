@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import transformers
 from hypothesis import given
@@ -7,10 +5,10 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Core
 
-from expertd.api.channels import MARKS
-from expertd.api.job import Prompt, _Choice
-from expertd.api.router_client import Served
-from expertd.api.text import TextStream
+from expertd.api.choice import Choice
+from expertd.api.formats import Ask
+from expertd.api.request import Prompt, Request
+from expertd.api.text import Stops, TextStream
 from expertd.api.tokenizer import Tokenizer
 from expertd.models.hub import read_tokenizer_files
 from expertd_protos import router_pb2
@@ -21,19 +19,19 @@ words = st.text("ab🦊語\u2028", max_size=12)
 
 @given(words, st.lists(words.filter(bool), max_size=1), st.integers(1, 6))
 def test_any_split_gives_the_text_before_the_stop_string(text, stops, size):
-    stream, data, joined = TextStream(stops), text.encode(), ""
+    stream, filter, data, joined = TextStream(), Stops(stops), text.encode(), ""
     for at in range(0, len(data) + 1, size):
-        joined += stream.push(data[at : at + size], last=at + size > len(data))
-        if stream.stopped:
+        joined += filter.push(stream.push(data[at : at + size], last=at + size > len(data)))
+        if filter.found:
             break
-    assert joined == (text.partition(stops[0])[0] if stops else text)
-    assert stream.stopped == any(stop in text for stop in stops)
+    assert joined + filter.flush() == (text.partition(stops[0])[0] if stops else text)
+    assert filter.found == next((stop for stop in stops if stop in text), None)
 
 
 def test_only_what_may_become_a_stop_string_is_held_back():
-    stream = TextStream(["END", "\n\n"])
-    assert [stream.push(piece) for piece in (b"ok E", b"N", b"d\n", b"E")] == ["ok ", "", "ENd", "\n"]
-    assert stream.push(b"\xf0", last=True) == "E\ufffd"
+    stops = Stops(["END", "\n\n"])
+    assert [stops.push(piece) for piece in ("ok E", "N", "d\n", "E")] == ["ok ", "", "ENd", "\n"]
+    assert stops.flush() + TextStream().push(b"\xf0", last=True) == "E\ufffd"
 
 
 def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path):
@@ -52,23 +50,21 @@ def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path)
         == "ab a🦊\n é"
     )
     with pytest.raises(ValueError, match="no chat template"):
-        tokenizer.encode_chat([{"role": "user", "content": "a"}])
+        tokenizer.render([{"role": "user", "content": "a"}])
 
 
 def test_a_chat_with_channels_shows_only_its_final_one(tmp_path):
     words = support.tokenizer()
-    words.add_tokens([AddedToken(mark.decode(), special=True) for mark in MARKS], special_tokens=True)
+    marks = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>"]
+    words.add_tokens([AddedToken(mark, special=True) for mark in marks], special_tokens=True)
     words.save_pretrained(tmp_path)
-    served = Served(None, Tokenizer(read_tokenizer_files(tmp_path), 100))
+    tokenizer = Tokenizer(read_tokenizer_files(tmp_path), 100)
     said = "<|channel|>analysis<|message|>final STOP<|end|>"
     said += "<|start|>assistant<|channel|>final<|message|>Paris. STOP"
-    texts = []
-    for chat in (True, False):
-        job = SimpleNamespace(
-            served=served, body=SimpleNamespace(stop=["STOP"] * chat), starts_text=chat, echo=False
-        )
-        choice = _Choice(job, 0, Prompt([1]))
-        texts.append(
-            "".join(choice.take(router_pb2.Output(token=token)).text for token in words.encode(said))
-        )
-    assert texts == ["Paris. ", "analysisfinal STOPassistantfinalParis. STOP"]
+    chat = Prompt([1], parser=lambda: tokenizer.format.parser(Ask(), "<|start|>assistant"))
+    answers = []
+    for prompt, stops in [(chat, ["STOP"]), (Prompt([1]), [])]:
+        choice = Choice(tokenizer, Request([prompt], "prompt", None, stop=stops), 0)
+        deltas = [choice.take(router_pb2.Output(token=token)) for token in words.encode(said)]
+        answers.append(("".join(one.reasoning for one in deltas), "".join(one.text for one in deltas)))
+    assert answers == [("final STOP", "Paris. "), ("", "analysisfinal STOPassistantfinalParis. STOP")]

@@ -78,14 +78,14 @@ def build(family, seed=0, **changes):
     return model
 
 
-def tokenizer():
+def tokenizer(scripts=SCRIPTS):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({token: id for id, token in enumerate(SPECIAL + alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
     core.add_tokens(
-        [word for words, _ in SCRIPTS for word in words if isinstance(word, str) and len(word) > 1]
+        [word for words, _ in scripts for word in words if isinstance(word, str) and len(word) > 1]
     )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=SPECIAL[END], chat_template=TEMPLATE
@@ -99,12 +99,12 @@ def save(model, folder, **options):
     return folder
 
 
-def save_scripted(folder):
-    """Says the SCRIPTS, gives NaN for a prompt with POISON in it, and is otherwise random."""
-    model, words = build("granitemoe", tie_word_embeddings=False), tokenizer()
+def save_scripted(folder, scripts=SCRIPTS):
+    """Says the scripts, gives NaN for a prompt with POISON in it, and is otherwise random."""
+    model, words = build("granitemoe", tie_word_embeddings=False), tokenizer(scripts)
     ids = {bytes([byte]): id for byte, id in zip("🦊語".encode(), words.encode("🦊語"), strict=True)}
     steps = []
-    for script, end in SCRIPTS:
+    for script, end in scripts:
         steps += itertools.pairwise([*(ids.get(word) or words.encode(word)[0] for word in script), end])
     embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
     embedding[:, -1], head[:, -1], head[POISON] = 3, 0, 0
@@ -114,6 +114,7 @@ def save_scripted(folder):
         head[following, direction] = 2
     embedding[POISON] = torch.nan
     save(model, folder)
+    words.save_pretrained(folder)
     edit_json(folder / "generation_config.json", eos_token_id=[END, SECOND_END])
     return folder
 

@@ -79,9 +79,10 @@ class Command:
 
 
 class Server(Command):
-    def __init__(self, model, *arguments, port=0, **options):
-        super().__init__("serve", model, f"--port={port}", *arguments, **options)
-        self.model = str(model)
+    def __init__(self, model, *arguments, port=0, key=None, **options):
+        keyed = [f"--api-key={key}"] if key else []
+        super().__init__("serve", model, f"--port={port}", *keyed, *arguments, **options)
+        self.model, self.key = str(model), key
 
     def ready(self):
         def announced():
@@ -90,9 +91,25 @@ class Server(Command):
 
         self.url = wait_for(announced, 200)[1]
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.sdk = expertd_client.Client(self.url, timeout=120)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
+        if self.key:
+            self.http.headers["Authorization"] = f"Bearer {self.key}"
+        self.sdk = expertd_client.Client(self.url, api_key=self.key, timeout=120)
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key or "unused", max_retries=0, timeout=120
+        )
         return self
+
+    @property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=self.key or "unused", max_retries=0, timeout=120
+        )
+
+    @property
+    def front(self):
+        return next(process for process in self.process.children() if "api" in process.cmdline())
 
     def router(self):
         return self.sdk.cluster().routers[0]

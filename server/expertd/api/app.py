@@ -1,39 +1,58 @@
-"""The routes."""
+"""The routes, and what stands in front of them."""
 
-import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from expertd.api import chat, completions
-from expertd.api.envelope import reply
-from expertd.api.errors import handle_errors
+from expertd.api.errors import ApiError, unexpected
+from expertd.api.guards import Guards, Queue
+from expertd.api.language import language_routes
 from expertd.api.layers import layer_routes
 from expertd.api.records import Recorder
 from expertd.api.router_client import RouterClient
-from expertd.api.schema import ChatBody, CompletionBody
-from expertd.api.status import served_model, status_routes
-from expertd.api.transport import BodyLimit
+from expertd.api.status import status_routes
+from expertd.api.transport import CLIENT_LEFT
 
 
-def create_app(router: RouterClient, *, expert_metrics: bool) -> ASGIApp:
-    app = FastAPI(title="expertd", version=version("expertd"), redoc_url=None)
-    handle_errors(app)
-    app.add_middleware(BodyLimit)
-    app.include_router(status_routes(router, expert_metrics=expert_metrics))
-    app.include_router(layer_routes(router))
+@dataclass(frozen=True)
+class HttpOptions:
+    expert_metrics: bool
+    api_key: str | None
+    cors_origins: Sequence[str]
+    max_queue: int
 
-    # Prompts are tokenised on a thread, so that a long one stalls no stream.
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        job, dialect = await asyncio.to_thread(chat.prepare, body, served_model(router, body.model))
-        return reply(job, router, dialect)
 
-    @app.post("/v1/completions")
-    async def text_completions(body: CompletionBody) -> Response:
-        job, dialect = await asyncio.to_thread(completions.prepare, body, served_model(router, body.model))
-        return reply(job, router, dialect)
+def create_app(router: RouterClient, options: HttpOptions) -> ASGIApp:
+    routes, queue = (
+        FastAPI(title="expertd", version=version("expertd"), redoc_url=None),
+        Queue(options.max_queue),
+    )
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        routes.add_exception_handler(kind, _respond)
+    routes.include_router(language_routes(router, queue))
+    routes.include_router(status_routes(router, expert_metrics=options.expert_metrics))
+    routes.include_router(layer_routes(router))
 
+    app: ASGIApp = Guards(routes, options.api_key, queue)
+    if options.cors_origins:  # in front of the key, since a browser's preflight has none
+        exposed = ["Retry-After", "X-Request-Id"]
+        app = CORSMiddleware(app, options.cors_origins, ["GET", "POST"], ["*"], expose_headers=exposed)
     return Recorder(app)  # outermost, so that it also sees the answer to an unexpected failure
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        response = ApiError(error.status_code, error.detail).response(path)
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
+    return (error if isinstance(error, ApiError) else unexpected()).response(path)

@@ -1,14 +1,17 @@
-"""Every failure as a body of OpenAI's shape, or under /v2 of the Open Inference Protocol's."""
+"""A failure, and its body in the shape of the protocol that was spoken."""
 
-from typing import Any
-
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
-from starlette.exceptions import HTTPException
 
-from expertd.api.schema import GenerationBody
-from expertd.api.transport import encode, is_inference
+from expertd.api.transport import Json, encode, is_inference
+
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
@@ -17,9 +20,24 @@ class ApiError(Exception):
         self.status, self.message, self.param, self.code = status, message, param, code
 
     @property
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
+        """As OpenAI has it."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> Json:
+        kind = _ANTHROPIC_KINDS.get(
+            self.status, "invalid_request_error" if self.status < 500 else "api_error"
+        )
+        # Its clients know an overlong prompt by these words.
+        message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.message
+        return {"type": "error", "error": self.body["error"] | {"type": kind, "message": message}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        content = encode({"error": self.message} if is_inference(path) else body)
+        return Response(content, self.status, _HEADERS.get(self.status), "application/json")
 
 
 def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
@@ -30,35 +48,5 @@ def unavailable(reason: str) -> ApiError:
     return ApiError(503, f"The server cannot take requests now: {reason}.", code="unavailable")
 
 
-def handle_errors(app: FastAPI) -> None:
-    async def respond(request: Request, exception: Exception) -> Response:
-        error = _translate(exception)
-        headers = {"Retry-After": "1"} if error.status == 503 else getattr(exception, "headers", None)
-        body = {"error": error.message} if is_inference(request.scope) else error.body
-        return Response(encode(body), error.status, headers, "application/json")
-
-    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, respond)
-
-
-def _translate(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail)
-    if not isinstance(error, RequestValidationError):
-        return ApiError(500, "The server failed; its log says why.")
-    first = error.errors()[0]
-    path = first["loc"][1:]
-    if first["type"] == "json_invalid":
-        return ApiError(400, f"The body is not valid JSON: {first['ctx']['error']} at character {path[0]}.")
-    if not path:
-        return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
-    if first["type"] == "extra_forbidden":
-        neutral = " or ".join(encode(value).decode() for value in GenerationBody.neutral.get(param, ()))
-        problem = (
-            f"this server supports only the value {neutral}" if neutral else "this server does not support it"
-        )
-        return invalid(param, problem, "unsupported_parameter")
-    return invalid(param, first["msg"].removeprefix("Value error, "))
+def unexpected() -> ApiError:
+    return ApiError(500, "The server failed; its log says why.")

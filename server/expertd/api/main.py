@@ -12,8 +12,8 @@ import uvicorn
 import uvloop
 
 from expertd.addresses import Address
-from expertd.api.app import create_app
-from expertd.api.router_client import RouterClient
+from expertd.api.app import HttpOptions, create_app
+from expertd.api.router_client import Overrides, RouterClient
 from expertd.api.tokenizer import import_transformers
 from expertd.process import DRAIN_SECONDS
 from expertd.trust import Trust
@@ -26,7 +26,8 @@ class ApiOptions:
     routers: Sequence[Address]
     trust: Trust
     failover_wait: float
-    expert_metrics: bool
+    overrides: Overrides
+    http: HttpOptions
 
 
 class _Server(uvicorn.Server):
@@ -53,12 +54,13 @@ def main(listener: socket.socket, options: ApiOptions) -> None:
 
 
 async def _serve(listener: socket.socket, options: ApiOptions) -> None:
-    router = RouterClient(options.routers, options.trust, options.failover_wait)
+    router = RouterClient(options.routers, options.trust, options.failover_wait, options.overrides)
     config = uvicorn.Config(
-        create_app(router, expert_metrics=options.expert_metrics),
+        create_app(router, options.http),
         log_config=None,
         access_log=False,
         lifespan="off",
+        ws="none",
         timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
     )
 

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ from expertd.addresses import Address
 from expertd.api import metrics
 from expertd.api.connection import Connection
 from expertd.api.errors import ApiError, unavailable
+from expertd.api.sampling import defaults_of
 from expertd.api.tokenizer import Tokenizer
 from expertd.errors import Unavailable
 from expertd.trust import Trust
@@ -35,6 +36,19 @@ _STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.NOT_FOUND: 4
 class Served(NamedTuple):
     model: model_pb2.Model
     tokenizer: Tokenizer
+    names: Sequence[str]  # that a request may ask for
+    defaults: Mapping[str, float]  # of sampling
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+class Overrides(NamedTuple):
+    """What takes the place of the model's own."""
+
+    names: Sequence[str] = ()
+    chat_template: str | None = None
 
 
 @dataclass(eq=False)
@@ -75,12 +89,14 @@ class Call:
 
 
 class RouterClient:
-    def __init__(self, addresses: Sequence[Address], trust: Trust, patience: float) -> None:
+    def __init__(
+        self, addresses: Sequence[Address], trust: Trust, patience: float, overrides: Overrides
+    ) -> None:
         """Without a router, a generation waits `patience` seconds for one."""
         self.connections = [Connection[_Open](address, trust, self) for address in addresses]
-        self._patience = patience
+        self._patience, self._overrides = patience, overrides
         self._model: model_pb2.Model | None = None
-        self._tokenizer: Tokenizer | None = None
+        self._served: Served | None = None
         self._waiting: dict[_Open, None] = {}  # in order
         self._inferring = asyncio.Semaphore(_MOST_INFERENCES)
         self._welcoming = asyncio.Lock()
@@ -94,16 +110,20 @@ class RouterClient:
             raise self._no_router()
         return self._model
 
-    def served(self) -> Served:
-        model = self.model()
-        if self._tokenizer is None:
+    def served(self, name: str | None) -> Served:
+        """A request may leave the model's name out. Any thread may call this."""
+        self.model()
+        if (served := self._served) is None:
             raise ApiError(
                 404,
                 "This server has single layers and no language model; see /v2/models.",
                 "model",
                 "model_not_found",
             )
-        return Served(model, self._tokenizer)
+        if name and name not in served.names:
+            message = f"The model {name[:200]!r} does not exist; this server has {served.name!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return served
 
     async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
         async with self._inferring:
@@ -176,18 +196,32 @@ class RouterClient:
             if served and any(connection.welcome for connection in self.connections):
                 if served.identity != model.identity:
                     raise Unavailable(f"it serves {model.name}, which is not what the other routers serve")
-                if served.max_model_len <= model.max_model_len:  # any router must be able to take over
+                # Any router must be able to take over.
+                model.max_model_len = min(model.max_model_len, served.max_model_len)
+                model.generation_version = min(model.generation_version, served.generation_version)
+                if (model.max_model_len, model.generation_version) == (
+                    served.max_model_len,
+                    served.generation_version,
+                ):
                     return
             if served != model:
                 files = (await tokenizer()).files
-                fresh = await asyncio.to_thread(Tokenizer, files, model.max_model_len) if files else None
+                fresh = await asyncio.to_thread(self._load, model, files) if files else None
                 if served and served.identity != model.identity:
                     self.fail_all("the router came back with another model")
-                self._model, self._tokenizer = model, fresh
+                self._served, self._model = fresh, model
+
+    def _load(self, model: model_pb2.Model, files: Mapping[str, bytes]) -> Served:
+        names, template = self._overrides
+        tokenizer = Tokenizer(files, model.max_model_len, template)
+        return Served(
+            model, tokenizer, names or [model.name], defaults_of(files.get("generation_config.json"))
+        )
 
     def on_output(self, entry: _Open, output: router_pb2.Output) -> None:
         entry.generation.generated.append(output.token)
-        entry.generation.score_prompt = False  # its scores come with the first output
+        # What is asked of the prompt comes with the first output.
+        entry.generation.score_prompt = entry.generation.return_prompt_experts = False
         entry.outputs.put_nowait((entry.index, output))
 
     def on_state(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from fastapi import APIRouter
 from fastapi.responses import Response
@@ -14,20 +13,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from expertd.addresses import Address
 from expertd.api.errors import ApiError
 from expertd.api.metrics import render
-from expertd.api.router_client import RouterClient, Served
-from expertd.api.transport import encode
+from expertd.api.router_client import RouterClient
+from expertd.api.transport import Json, encode
 from expertd_protos import router_pb2
-
-Json = dict[str, Any]
-
-
-def served_model(router: RouterClient, name: str | None) -> Served:
-    """A request may leave the model out."""
-    served = router.served()
-    if name and name != served.model.name:
-        message = f"The model {name!r} does not exist; this server has {served.model.name!r}."
-        raise ApiError(404, message, "model", "model_not_found")
-    return served
 
 
 def status_routes(router: RouterClient, *, expert_metrics: bool) -> APIRouter:
@@ -46,13 +34,14 @@ def status_routes(router: RouterClient, *, expert_metrics: bool) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model("")] if router.model().vocab_size else []}
+        names = router.served(None).names if router.model().vocab_size else []
+        return {"object": "list", "data": [await model(name) for name in names]}
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        found = served_model(router, name).model
-        card = {"id": found.name, "object": "model", "created": started, "owned_by": "expertd"}
-        return card | {"max_model_len": found.max_model_len}
+        served = router.served(name)
+        card = {"id": name or served.name, "object": "model", "created": started, "owned_by": "expertd"}
+        return card | {"max_model_len": served.model.max_model_len}
 
     @routes.get("/v1/cluster")
     async def cluster() -> Json:

@@ -1,5 +1,6 @@
 """Text to tokens, and each token to its bytes."""
 
+import inspect
 import itertools
 import json
 import re
@@ -8,9 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from expertd.api.channels import MARKS
+from expertd.api.formats import detect
 from expertd.errors import ExpertdError
 from expertd.imports import torch_hidden
 from expertd.models.hub import TOKENIZER_FILES
@@ -21,6 +20,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _SLICE_CHARACTERS = 1 << 16
+MOST_COUNTED = 1 << 20  # tokens in a text that is only counted, and need not fit the context
 
 
 class TooLong(Exception):
@@ -28,16 +28,27 @@ class TooLong(Exception):
 
 
 class Tokenizer:
-    def __init__(self, files: Mapping[str, bytes], context: int) -> None:
+    def __init__(self, files: Mapping[str, bytes], context: int, template: str | None = None) -> None:
+        """`template` takes the place of the model's chat template."""
         self._context = context
         self._templates = _load(files)
+        if template:
+            self._templates.chat_template = template
         self._core = self._templates.backend_tokenizer
         self._core.no_truncation()
         self._core.no_padding()
         added = self._core.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._added = {token: entry.content.encode() for token, entry in added.items()}
-        self.has_channels = {self._added[token] for token in self.special} >= MARKS
+        named = self._templates.chat_template or ""
+        self._template = "\n".join(named.values()) if isinstance(named, dict) else named
+        self.format = detect(self._template, {entry.content: token for token, entry in added.items()})
+        self.hidden_in_chat = frozenset(
+            one for one in self.special if added[one].content not in self.format.marks
+        )
+        # These would reach transformers and not the template, and one of them is another template.
+        parameters = inspect.signature(self._templates.apply_chat_template).parameters
+        self.reserved_variables = (parameters.keys() | {"messages", "conversations", "self"}) - {"documents"}
 
         decoder = json.dumps(json.loads(self._core.to_str())["decoder"])
         self._byte_level = '"ByteLevel"' in decoder
@@ -45,28 +56,37 @@ class Tokenizer:
         word = self.encode("a", special_tokens=False)[0]
         self.adds_leading_space = not self._byte_level and b"".join(map(self.piece, word)).startswith(b" ")
 
-    def encode(self, text: str, *, special_tokens: bool = True) -> tuple[list[int], list[int]]:
+    def encode(
+        self, text: str, *, special_tokens: bool = True, counting: bool = False
+    ) -> tuple[list[int], list[int]]:
         """The tokens, and where each starts in the text. It releases the GIL."""
         if len(text) > _SLICE_CHARACTERS:  # a token takes hundreds of bytes meanwhile, so count them first
             slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
             counts = itertools.accumulate(len(self._core.encode_batch_fast([part])[0]) for part in slices)
-            if any(count > 2 * self._context for count in counts):
+            most = max(2 * self._context, MOST_COUNTED * counting)
+            if any(count > most for count in counts):
                 raise TooLong
         (encoding,) = self._core.encode_batch([text], add_special_tokens=special_tokens)
         return encoding.ids, [start for start, _ in encoding.offsets]
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         """Raises ValueError if the model's template refuses the messages."""
-        template = self._templates.chat_template
-        if not template:
-            raise ValueError("this model has no chat template; use /v1/completions")
-        if "developer" not in str(template):
+        if not self._template:
+            raise ValueError("this model has no chat template; use /v1/completions, or see --chat-template")
+        if "developer" not in self._template:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
-            text = self._templates.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the model's chat template refused them: {error}") from error
-        return self.encode(text, special_tokens=False)[0]
+            text: str = self._templates.apply_chat_template(
+                self.format.adapt(messages, variables.get("tools") or []), tokenize=False, **variables
+            )
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("the prompt holds half of a surrogate pair, which is not text") from None
+        except (
+            Exception
+        ) as error:  # a template is a program, and fails as any does on input that it did not expect
+            raise ValueError(f"the model's chat template refused them: {str(error)[:500]}") from error
+        return text
 
     def piece(self, token: int) -> bytes:
         """May be part of a character. Empty for the ids that only pad a model's vocabulary."""

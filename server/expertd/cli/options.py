@@ -93,6 +93,12 @@ def _name(text: str) -> str:
     return text
 
 
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+/?", text):
+        raise ValueError(f"{text!r} is not an origin such as https://example.com, or *")
+    return text.removesuffix("/")
+
+
 def _advertised(text: str) -> str:
     bare = text.endswith("]") or text.count(":") > 1 > text.count("[") or ":" not in text
     address = Address.parse(f"{text}:0" if bare else text)
@@ -218,6 +224,33 @@ Probed = Annotated[
     str, typer.Argument(parser=_parser(lambda text: str(Address.parse(text))), metavar="HOST:PORT")
 ]
 Live = Annotated[bool, _option("live", "Ask only whether it answers.")]
+ApiKey = Annotated[
+    str | None,
+    _option("api-key", "The key that HTTP clients must send. Default: none.", _token, metavar="KEY"),
+]
+CorsOrigin = Annotated[
+    list[str] | None,
+    _option(
+        "cors-origin",
+        "A web origin whose pages may call the server, or *. Repeat it.",
+        _origin,
+        metavar="ORIGIN",
+    ),
+]
+MaxQueue = Annotated[
+    int, _option("max-queue", "The most open requests at a front end; a further one gets 429.", min=1)
+]
+ServedModelName = Annotated[
+    list[str] | None,
+    _option(
+        "served-model-name",
+        "The model's name over HTTP. Repeat it for aliases. Default: MODEL.",
+        metavar="NAME",
+    ),
+]
+ChatTemplate = Annotated[
+    Path | None, _file("chat-template", "A Jinja file to use in place of the model's own.")
+]
 ExpertMetrics = Annotated[bool, _option("expert-metrics", "Give each expert its own series in /metrics.")]
 Workers = Annotated[
     int | None,

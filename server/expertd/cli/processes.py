@@ -24,6 +24,11 @@ def serve(
     preset: o.Preset = None,
     host: o.Host = "127.0.0.1",
     port: o.Port = 8000,
+    api_key: o.ApiKey = None,
+    cors_origin: o.CorsOrigin = None,
+    max_queue: o.MaxQueue = 1024,
+    served_model_name: o.ServedModelName = None,
+    chat_template: o.ChatTemplate = None,
     workers: o.Workers = None,
     devices: o.Devices = None,
     kernels: o.Kernels = o.KernelChoice.AUTO,
@@ -72,7 +77,15 @@ def serve(
             print_plan(model, folder, backend, state, link, wishes, max_batch_tokens, given)
             return
         worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
-        front = {"failover_wait": failover_wait, "expert_metrics": expert_metrics or None}
+        _read_template(chat_template)  # so that a bad one shows before any download
+        front = {
+            "failover_wait": failover_wait,
+            "expert_metrics": expert_metrics or None,
+            "cors_origin": cors_origin,
+            "max_queue": max_queue,
+            "served_model_name": served_model_name,
+            "chat_template": chat_template,
+        }
         router = {"failover_wait": failover_wait, "link": link, "max_batch_tokens": max_batch_tokens}
         router |= {
             "set": set,
@@ -91,6 +104,7 @@ def serve(
             listen=Address.parse(listen or "127.0.0.1:0"),
             invite=listen is not None,
             token=cluster_token,
+            api_key=api_key,
             host=state,
             common={"log_level": log_level, "log_format": log_format, **tls},
             front=front,
@@ -216,6 +230,11 @@ def api(
     router: o.Router,
     host: o.Host = "127.0.0.1",
     port: o.Port = 8000,
+    api_key: o.ApiKey = None,
+    cors_origin: o.CorsOrigin = None,
+    max_queue: o.MaxQueue = 1024,
+    served_model_name: o.ServedModelName = None,
+    chat_template: o.ChatTemplate = None,
     failover_wait: o.FailoverWait = 60,
     expert_metrics: o.ExpertMetrics = False,
     cluster_token: o.ClusterToken = None,
@@ -232,11 +251,15 @@ def api(
         listener = (
             addresses.bind(Address(host, port), listen=True) if fd is None else socket.socket(fileno=fd)
         )
+        from expertd.api.app import HttpOptions
         from expertd.api.main import ApiOptions, main
+        from expertd.api.router_client import Overrides
         from expertd.trust import Trust
 
         trust = Trust(cluster_token, cluster_cert, cluster_key, cluster_ca)
-        main(listener, ApiOptions(o.addresses(router), trust, failover_wait, expert_metrics))
+        overrides = Overrides(list(dict.fromkeys(served_model_name or [])), _read_template(chat_template))
+        http = HttpOptions(expert_metrics, api_key, cors_origin or [], max_queue)
+        main(listener, ApiOptions(o.addresses(router), trust, failover_wait, overrides, http))
 
     process.run(run, log_level, log_format)
 
@@ -258,6 +281,14 @@ def probe(
         )
 
     process.run(run, o.LogLevel.WARNING)
+
+
+def _read_template(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    from expertd.templates import read_template
+
+    return read_template(path)
 
 
 def _backend(

@@ -19,6 +19,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "generation_config.json",
 )
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 
@@ -42,7 +43,7 @@ def locate(
         )
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ExpertdError(f"{model} does not exist")
-    small = [*TOKENIZER_FILES, "generation_config.json", INDEX] if weights else ["config.json"]
+    small = [*TOKENIZER_FILES, INDEX] if weights else ["config.json"]
     folder = _download(model, revision, small, progress=False)
     if not (folder / "config.json").exists():
         raise _lacking(model, folder, "config.json")

@@ -33,9 +33,9 @@ class Child:
     """One `expertd` command. Start it from the main thread: the kernel kills it when that thread ends."""
 
     def __init__(
-        self, name: str, arguments: Sequence[str], token: str | None, fds: Sequence[int] = ()
+        self, name: str, arguments: Sequence[str], secrets: Mapping[str, str | None], fds: Sequence[int] = ()
     ) -> None:
-        self.name, self._arguments, self._token, self._fds = name, arguments, token, fds
+        self.name, self._arguments, self._secrets, self._fds = name, arguments, secrets, fds
         self._backoff, self._restart_at = 0.0, math.inf
         self.start()
 
@@ -43,8 +43,8 @@ class Child:
         # The supervisor has read EXPERTD_* itself, and passes each child what is meant for it.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("EXPERTD_")}
         environment[SUPERVISOR_VARIABLE] = str(os.getpid())
-        if self._token:
-            environment["EXPERTD_CLUSTER_TOKEN"] = self._token  # any user can read a command line
+        # Any user can read a command line.
+        environment |= {f"EXPERTD_{name}": secret for name, secret in self._secrets.items() if secret}
         self._started = time.monotonic()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "expertd", *self._arguments],

@@ -33,6 +33,7 @@ class ServeOptions:
     listen: Address
     invite: bool  # whether to say how a worker joins
     token: str | None
+    api_key: str | None
     host: HostState
     common: Mapping[str, object]  # options for every child
     front: Mapping[str, object]
@@ -51,13 +52,14 @@ def main(options: ServeOptions) -> None:
         http = Address(options.http.host, listener.getsockname()[1])
         listen = Address(options.listen.host, reserved.getsockname()[1])
         token = options.token or (None if listen.is_loopback() else secrets.token_hex(16))
-        layout = options.host.layout
+        layout, cluster_secret = options.host.layout, {"CLUSTER_TOKEN": token}
 
         def command(name: str, own: Mapping[str, object]) -> list[str]:
             return [name, *flags({**options.common, **own})]
 
         settings = {"fd": listener.fileno(), "router": listen.dialable(), **options.front}
-        front = Child("the front end", command("api", settings), token, [listener.fileno()])
+        both_secrets = {**cluster_secret, "API_KEY": options.api_key}
+        front = Child("the front end", command("api", settings), both_secrets, [listener.fileno()])
         listener.close()  # so that the port closes when the front end stops taking requests
         workers: list[Child] = []
         stack.callback(stop, workers)
@@ -73,7 +75,7 @@ def main(options: ServeOptions) -> None:
             "backend": options.backend,
             **options.router,
         }
-        router = Child("the router", [*command("router", settings), "--", options.model], token)
+        router = Child("the router", [*command("router", settings), "--", options.model], cluster_secret)
         stack.callback(stop, [router])  # before the workers, whose loss it would report
         first = has_local_worker(layout.router, len(layout.workers))
         for seat, device in enumerate(layout.workers):
@@ -83,11 +85,15 @@ def main(options: ServeOptions) -> None:
                 "seat": seat,
                 "name": seat_name(first + seat),
             }
-            workers.append(Child("a worker", command("worker", {**settings, **options.worker}), token))
+            workers.append(
+                Child("a worker", command("worker", {**settings, **options.worker}), cluster_secret)
+            )
 
         url = f"http://{http.dialable()}"
         direct = httpx.HTTPTransport()  # a proxy named in the environment is not for this address
-        client = stack.enter_context(expertd_client.Client(url, timeout=4.0, transport=direct))
+        client = stack.enter_context(
+            expertd_client.Client(url, api_key=options.api_key, timeout=4.0, transport=direct)
+        )
         cluster = _wait_until_ready(client, [front, router, *workers])
         print(
             f"expertd is ready at {url} ({options.model}, {_pool(cluster)}, {time.monotonic() - began:.0f} s)"

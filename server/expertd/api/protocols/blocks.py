@@ -1,0 +1,94 @@
+"""An answer as blocks, each opened, filled and closed in turn. Responses and messages have that shape."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from expertd.api.choice import Delta
+from expertd.api.formats import Arguments, Call, Content, Event, Reasoning
+from expertd.api.job import Job
+from expertd.api.transport import Json, named_event
+
+_KINDS = {Reasoning: "reasoning", Content: "text", Call: "call", Arguments: "call"}
+
+
+@dataclass
+class Block:
+    index: int
+    kind: str  # reasoning, text or call
+    name: str = ""
+    call_id: str = ""
+    parts: list[str] = field(default_factory=list)
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class BlockWriter(ABC):
+    """For a job of one choice."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._blocks = job, list[Block]()
+        self._latest: Delta | None = None
+
+    @abstractmethod
+    def summary(self) -> Json:
+        """The whole answer, as far as it has come."""
+
+    @abstractmethod
+    def begun(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def ended(self) -> Iterator[Json]: ...
+
+    def encode(self, content: Json) -> bytes:
+        return named_event(content)
+
+    def whole(self, choices: list[Delta]) -> Json:
+        self.events(choices[0])
+        return self.summary()
+
+    def events(self, delta: Delta) -> bytes:
+        return b"".join(map(self.encode, self._advance(delta)))
+
+    def ending(self) -> bytes:
+        return b"".join(map(self.encode, self.ended()))
+
+    @property
+    def _finish_reason(self) -> str | None:
+        return self._latest.finish_reason if self._latest else None
+
+    def _advance(self, delta: Delta) -> Iterator[Json]:
+        if not self._latest:
+            yield from self.begun()
+        for event in delta.events:
+            yield from self._add(event)
+        self._latest = delta
+        if delta.finish_reason and self._blocks:
+            yield from self.closed(self._blocks[-1])
+
+    def _add(self, event: Event) -> Iterator[Json]:
+        blocks, kind = self._blocks, _KINDS[type(event)]
+        if isinstance(event, Call) or not blocks or blocks[-1].kind != kind:
+            if blocks:
+                yield from self.closed(blocks[-1])
+            block = Block(len(blocks), kind)
+            if isinstance(event, Call):
+                block.name, block.call_id = event.name, self._job.served.tokenizer.format.call_id()
+            blocks.append(block)
+            yield from self.opened(block)
+        if not isinstance(event, Call):
+            blocks[-1].parts.append(event.text)
+            yield from self.grown(blocks[-1], event.text)

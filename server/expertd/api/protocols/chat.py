@@ -1,0 +1,67 @@
+"""The answer of /v1/chat/completions."""
+
+from collections import Counter
+
+from expertd.api.choice import Delta
+from expertd.api.conversation import tool_call
+from expertd.api.formats import Arguments, Call
+from expertd.api.job import Job
+from expertd.api.protocols.envelope import Envelope, finite
+from expertd.api.protocols.generation_body import GenerationBody
+from expertd.api.transport import Json
+
+
+class ChatWriter(Envelope):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    opening = {"delta": {"role": "assistant", "content": ""}}  # noqa: RUF012
+
+    def __init__(self, body: GenerationBody, job: Job) -> None:
+        super().__init__(body, job)
+        self._calls_so_far: Counter[int] = Counter()  # of each choice
+
+    def whole_fields(self, choice: Delta) -> Json:
+        message = {"role": "assistant", **self._said(choice), "refusal": None}
+        if calls := self._calls(choice):
+            message |= {"content": choice.text or None, "tool_calls": list(calls.values())}
+        return {"message": message, "logprobs": self._logprobs(choice)}
+
+    def chunk_fields(self, delta: Delta) -> Json:
+        said = self._said(delta)
+        if calls := self._calls(delta):
+            said["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
+        return {"delta": said, "logprobs": self._logprobs(delta)}
+
+    def _said(self, delta: Delta) -> Json:
+        """Clients know the reasoning by either name."""
+        reasoning = delta.reasoning
+        return {"content": delta.text} | dict.fromkeys(
+            ("reasoning", "reasoning_content") * bool(reasoning), reasoning
+        )
+
+    def _calls(self, delta: Delta) -> dict[int, Json]:
+        calls: dict[int, Json] = {}
+        for event in delta.events:
+            count = self._calls_so_far[delta.index]
+            if isinstance(event, Call):
+                calls[count] = tool_call(self._tokenizer.format.call_id(), event.name, "")
+                self._calls_so_far[delta.index] += 1
+            elif isinstance(event, Arguments):
+                calls.setdefault(count - 1, {"function": {"arguments": ""}})["function"]["arguments"] += (
+                    event.text
+                )
+        return calls
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if self._job.request.logprobs is None:
+            return None
+        content = [
+            self._entry(id, score.logprob)
+            | {"top_logprobs": list(map(self._entry, score.top_tokens, score.top_logprobs))}
+            for id, _, score, _ in delta.tokens
+            if score
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        label, piece = self._tokenizer.label(token), self._tokenizer.piece(token)
+        return {"token": label, "logprob": finite(logprob), "bytes": list(piece)}

@@ -1,0 +1,111 @@
+"""The body of /v1/chat/completions."""
+
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from expertd.api.conversation import Conversation, tool_call
+from expertd.api.errors import invalid
+from expertd.api.protocols import fields as f
+from expertd.api.protocols.generation_body import GenerationBody
+from expertd.api.request import Request
+from expertd.api.router_client import Served
+from expertd.api.transport import Json
+
+
+class CalledFunction(f.Body):
+    bookkeeping = frozenset({"parsed_arguments"})
+
+    name: f.Text
+    arguments: f.Text = "{}"
+
+
+class ToolCall(f.Body):
+    bookkeeping = frozenset({"index"})
+
+    id: f.Text = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(f.Body):
+    bookkeeping = frozenset({"annotations", "refusal", "parsed", "cache_control", "provider_specific_fields"})
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: f.Parts | None = None
+    name: f.Text | None = None
+    reasoning: f.Text | None = None
+    reasoning_content: f.Text | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: f.Text | None = None
+
+    @model_validator(mode="after")
+    def _needs_content(self) -> "Message":
+        if self.role != "assistant":
+            self.need("content")
+        return self
+
+    def plain(self) -> Json:
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": [
+                tool_call(one.id, one.function.name, one.function.arguments) for one in self.tool_calls
+            ],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {"role": self.role, "content": self.content or ""} | {k: v for k, v in optional.items() if v}
+
+
+class Tool(f.Body):
+    bookkeeping = frozenset({"cache_control"})
+
+    type: Literal["function"]
+    function: f.FunctionBody
+
+
+class Templated(f.Body):
+    """All that the chat template is given, but the messages."""
+
+    tools: Annotated[list[Tool], Field(max_length=f.MOST_TOOLS)] = []
+    tool_choice: f.OpenAIToolChoice
+    parallel_tool_calls: bool = True
+    reasoning_effort: f.Effort | None = None
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def conversation(self, messages: list[Message]) -> Conversation:
+        return Conversation(
+            messages=[message.plain() for message in messages],
+            functions=[tool.function.function() for tool in self.tools],
+            choice=self.tool_choice,
+            parallel=self.parallel_tool_calls,
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs,
+            opens_turn=self.add_generation_prompt,
+            continues_turn=self.continue_final_message,
+        )
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=f.MOST_MESSAGES)]
+
+
+class ChatBody(GenerationBody, Templated):
+    neutral: ClassVar[f.Neutral] = GenerationBody.neutral | {"echo": (False,)}
+
+    messages: Messages
+    max_completion_tokens: f.Count | None = None
+    logprobs: bool = False
+    top_logprobs: f.TopCount = 0
+
+    def request(self, served: Served) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs to be true")
+        prompt = replace(self.conversation(self.messages), schema=self.answer_schema).prompt(served)
+        return replace(
+            self._request([prompt], "messages"),
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )

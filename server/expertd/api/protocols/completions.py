@@ -1,0 +1,100 @@
+"""/v1/completions"""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from expertd.api.choice import Delta, Token
+from expertd.api.formats import Ask, detect
+from expertd.api.protocols.envelope import Envelope, finite
+from expertd.api.protocols.fields import Neutral, TopCount, as_text
+from expertd.api.protocols.generation_body import GenerationBody
+from expertd.api.request import Prompt, Request, check_prompt, too_long
+from expertd.api.router_client import Served
+from expertd.api.text import TextStream
+from expertd.api.tokenizer import Tokenizer, TooLong
+from expertd.api.transport import Json
+
+_MOST_PROMPTS = 2048
+_Given = str | list[int] | list[str] | list[list[int]]
+
+
+def _prompts(value: Any) -> list[str | list[int]]:
+    def is_ids(item: Any) -> bool:
+        return isinstance(item, list) and all(type(token) is int for token in item)
+
+    prompts = [value] if isinstance(value, str) or is_ids(value) else value
+    if not isinstance(prompts, list) or not all(isinstance(item, str) or is_ids(item) for item in prompts):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return [as_text(item) if isinstance(item, str) else item for item in prompts]
+
+
+class CompletionBody(GenerationBody):
+    bookkeeping = GenerationBody.bookkeeping | {"parallel_tool_calls"}
+    neutral: ClassVar[Neutral] = GenerationBody.neutral | {"tools": ([],), "tool_choice": ("none", "auto")}
+
+    prompt: Annotated[
+        list[str | list[int]],
+        Field(max_length=_MOST_PROMPTS),
+        BeforeValidator(_prompts, json_schema_input_type=_Given),
+    ]
+    logprobs: TopCount | None = None
+    echo: bool = False
+
+    def request(self, served: Served) -> Request:
+        schema = self.answer_schema
+        grammar = detect("", {}).grammar(Ask(schema=schema.checked()), "") if schema else ""
+        prompts = [_prompt(given, served, self.echo)._replace(grammar=grammar) for given in self.prompt]
+        return replace(self._request(prompts, "prompt"), logprobs=self.logprobs, echo=self.echo)
+
+
+class CompletionWriter(Envelope):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def whole_fields(self, choice: Delta) -> Json:
+        wanted = self._job.request.logprobs is not None
+        logprobs = _logprobs(self._tokenizer, choice.echoed + choice.tokens) if wanted else None
+        return {"text": choice.text, "logprobs": logprobs}
+
+    def chunk_fields(self, delta: Delta) -> Json:
+        return self.whole_fields(delta)
+
+
+def _prompt(given: str | list[int], served: Served, echo: bool) -> Prompt:
+    if isinstance(given, str):
+        try:
+            tokens, starts = served.tokenizer.encode(given)
+        except TooLong:
+            raise too_long("prompt", served) from None
+        return Prompt(tokens, given, tuple(starts)) if echo else Prompt(tokens)
+    if not echo:
+        return Prompt(given)
+    check_prompt(given, served, "prompt")
+    stream, parts, offsets = TextStream(skip_leading_space=served.tokenizer.adds_leading_space), [], []
+    for token in given:
+        offsets.append(stream.length)
+        parts.append(stream.push(served.tokenizer.piece(token)))
+    return Prompt(given, "".join(parts) + stream.push(b"", last=True), tuple(offsets))
+
+
+def _logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> Json:
+    def top(token: Token) -> dict[str, float] | None:
+        """The best, best first, and the token itself."""
+        if token.score is None:
+            return None
+        ranked = [
+            *zip(token.score.top_tokens, token.score.top_logprobs, strict=True),
+            (token.id, token.score.logprob),
+        ]
+        entries: dict[str, float] = {}
+        for id, logprob in ranked:
+            entries.setdefault(tokenizer.label(id), finite(logprob))
+        return entries
+
+    return {
+        "tokens": [tokenizer.label(token.id) for token in tokens],
+        "token_logprobs": [finite(token.score.logprob) if token.score else None for token in tokens],
+        "top_logprobs": [top(token) for token in tokens],
+        "text_offset": [token.offset for token in tokens],
+    }

@@ -1,0 +1,89 @@
+"""The answer of Anthropic's /v1/messages."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+
+from expertd.api.errors import ApiError
+from expertd.api.job import Job
+from expertd.api.protocols.blocks import Block, BlockWriter
+from expertd.api.protocols.messages_body import MessagesBody
+from expertd.api.transport import Json
+
+_STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageWriter(BlockWriter):
+    def __init__(self, body: MessagesBody, job: Job) -> None:
+        super().__init__(job)
+        self._head = {
+            "id": job.new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": job.served.name,
+        }
+
+    def summary(self) -> Json:
+        return {
+            **self._head,
+            "content": list(map(_content, self._blocks)),
+            **self._stop(),
+            "usage": self._usage(),
+        }
+
+    def begun(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.summary()}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+
+    def grown(self, block: Block, text: str) -> Iterator[Json]:
+        kind, key = _DELTAS[block.kind]
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def ended(self) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: ApiError) -> bytes:
+        return self.encode(error.anthropic_body)
+
+    def _stop(self) -> Json:
+        stop = self._latest.stop if self._latest and self._finish_reason == "stop" else None
+        return {
+            "stop_reason": "stop_sequence" if stop else _STOP_REASONS[self._finish_reason],
+            "stop_sequence": stop,
+        }
+
+    def _usage(self) -> Json:
+        job = self._job
+        return {
+            "input_tokens": job.prompt_tokens - job.cached_tokens,
+            "cache_read_input_tokens": job.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": job.completion_tokens,
+        }
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
+
+
+def _input(arguments: str) -> Json:
+    """The protocol has no way to give arguments that were cut short."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments), dict):
+            return parsed
+    return {}

@@ -1,0 +1,128 @@
+"""The answer of /v1/responses."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from expertd.api.errors import ApiError
+from expertd.api.job import Job
+from expertd.api.protocols.blocks import Block, BlockWriter
+from expertd.api.protocols.responses_body import ResponsesBody
+from expertd.api.transport import Json, named_event
+
+_ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
+_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_STATUSES = {None: "in_progress", "length": "incomplete"}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, body: ResponsesBody, job: Job) -> None:
+        super().__init__(job)
+        self._numbers = itertools.count()
+        mode, name = body.tool_choice
+        sampling = {**job.served.defaults, **body.given()}
+        self._head = {
+            "id": job.new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": job.served.name,
+            "error": None,
+            "store": False,
+            "temperature": sampling["temperature"],
+            "top_p": sampling["top_p"],
+            "tool_choice": {"type": "function", "name": name} if name else mode,
+            **body.model_dump(
+                include={"instructions", "max_output_tokens", "tools", "parallel_tool_calls", "metadata"}
+            ),
+        }
+
+    def encode(self, content: Json) -> bytes:
+        return named_event(content | {"sequence_number": next(self._numbers)})
+
+    def summary(self) -> Json:
+        status = _STATUSES.get(self._finish_reason, "completed")
+        return self._head | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [_item(block, self._status_of(block)) for block in self._blocks],
+            "usage": self._usage() if self._finish_reason else None,
+        }
+
+    def begun(self) -> Iterator[Json]:
+        for kind in ("response.created", "response.in_progress"):
+            yield {"type": kind, "response": self.summary()}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        item: Json = _item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if block.kind != "call":
+            yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
+
+    def grown(self, block: Block, text: str) -> Iterator[Json]:
+        yield _stream_event(block, "delta") | {"delta": text}
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        if block.kind == "call":
+            yield _stream_event(block, "done") | {"name": block.name, "arguments": block.text}
+        else:
+            yield _stream_event(block, "done") | {"text": block.text}
+            yield {"type": "response.content_part.done", **_place(block), "part": _part(block)}
+        item = _item(block, self._status_of(block))
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def ended(self) -> Iterator[Json]:
+        response = self.summary()
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def failure(self, error: ApiError) -> bytes:
+        cause = {
+            "code": "server_error" if error.status >= 500 else "invalid_prompt",
+            "message": error.message,
+        }
+        failed = {
+            "type": "response.failed",
+            "response": self.summary() | {"status": "failed", "error": cause},
+        }
+        return b"".join(map(self.encode, [*(() if self._latest else self.begun()), failed]))
+
+    def _status_of(self, block: Block) -> str:
+        return "incomplete" if self._finish_reason == "length" and block is self._blocks[-1] else "completed"
+
+    def _usage(self) -> Json:
+        job = self._job
+        return {
+            "input_tokens": job.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": job.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": job.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": job.reasoning_tokens},
+            "total_tokens": job.prompt_tokens + job.completion_tokens,
+        }
+
+
+def _item(block: Block, status: str) -> Json:
+    item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
+    if block.kind == "call":
+        return item | {
+            "type": "function_call",
+            "call_id": block.call_id,
+            "name": block.name,
+            "arguments": block.text,
+        }
+    if block.kind == "reasoning":
+        return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
+    return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
+
+
+def _part(block: Block) -> Json:
+    extras: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
+    return {"type": _STREAMS[block.kind], "text": block.text, **extras}
+
+
+def _place(block: Block) -> Json:
+    place = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
+    return place if block.kind == "call" else place | {"content_index": 0}
+
+
+def _stream_event(block: Block, step: str) -> Json:
+    extras: Json = {"logprobs": []} if block.kind == "text" else {}
+    return {"type": f"response.{_STREAMS[block.kind]}.{step}", **_place(block), **extras}

@@ -1,0 +1,147 @@
+"""The body of /v1/responses. Nothing is stored, so each request brings its whole conversation."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from expertd.api.conversation import Conversation, tool_call
+from expertd.api.errors import invalid
+from expertd.api.protocols import fields as f
+from expertd.api.request import Request
+from expertd.api.router_client import Served
+from expertd.api.sampling import Sampling
+from expertd.api.transport import Json
+
+_NEEDED = {
+    "message": ("role", "content"),
+    "reasoning": (),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+}
+
+
+class Item(f.Body):
+    bookkeeping = frozenset({"id", "status", "phase", "encrypted_content", "parsed_arguments"})
+
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: f.Parts | None = None
+    summary: f.Parts | None = None
+    call_id: f.Text | None = None
+    name: f.Text | None = None
+    arguments: f.Text | None = None
+    output: f.Parts | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> "Item":
+        self.need(*_NEEDED[self.type])
+        return self
+
+
+class Tool(f.FunctionBody):
+    neutral: ClassVar[f.Neutral] = {"defer_loading": (False,)}
+
+    type: Literal["function"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_function(cls, tool: Any) -> Any:
+        if isinstance(tool, dict) and tool.get("type", "function") != "function":
+            raise ValueError("this server has no tools of its own, and takes only those of type function")
+        return tool
+
+
+class TextOptions(f.Body):
+    bookkeeping = frozenset({"verbosity"})
+
+    format: f.TextFormat = f.TextFormat.model_validate({"type": "text"})
+
+
+class ReasoningOptions(f.Body):
+    bookkeeping = frozenset({"summary", "generate_summary"})
+
+    effort: f.Effort | None = None
+
+
+def _items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class ResponsesBody(f.Body, Sampling):
+    bookkeeping = f.OPENAI_BOOKKEEPING - {"metadata"} | {
+        "stream_options",
+        "client_metadata",
+        "max_tool_calls",
+    }
+    neutral: ClassVar[f.Neutral] = {"background": (False,), "truncation": ("disabled",), "top_logprobs": (0,)}
+
+    model: str | None = None
+    instructions: f.Text | None = None
+    input: Annotated[
+        list[Item],
+        Field(min_length=1, max_length=f.MOST_MESSAGES),
+        BeforeValidator(_items, json_schema_input_type=str | list[Item]),
+    ]
+    max_output_tokens: f.Count | None = None
+    tools: Annotated[list[Tool], Field(max_length=f.MOST_TOOLS)] = []
+    tool_choice: f.OpenAIToolChoice
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: Json = {}
+    include: list[str] = Field([], fail_fast=True)
+    metadata: Json = {}
+    seed: int | None = None
+    stream: bool = False
+
+    def request(self, served: Served) -> Request:
+        if "message.output_text.logprobs" in self.include:
+            raise invalid(
+                "include", "log-probabilities come from /v1/chat/completions", "unsupported_parameter"
+            )
+        conversation = Conversation(
+            messages=self._messages(),
+            param="input",
+            functions=[tool.function() for tool in self.tools],
+            choice=self.tool_choice,
+            parallel=self.parallel_tool_calls,
+            schema=self.text.format.wanted("text.format"),
+            effort=self.reasoning.effort,
+            variables=self.chat_template_kwargs,
+        )
+        return Request(
+            [conversation.prompt(served)], "input", self.max_output_tokens, self.given(), seed=self.seed
+        )
+
+    def _messages(self) -> list[Json]:
+        """The opening instructions become one message, and so do the items of one of the model's turns."""
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            if item.type == "function_call_output":
+                messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            elif item.type != "message" or item.role == "assistant":
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": ""})
+                _add_to_turn(messages[-1], item)
+            elif (
+                item.role != "user" and len(messages) == 1 and messages[0]["role"] in ("system", "developer")
+            ):
+                _append(messages[0], "content", item.content)
+            else:
+                messages.append({"role": item.role, "content": item.content})
+        return messages
+
+
+def _add_to_turn(turn: Json, item: Item) -> None:
+    if item.type == "function_call":
+        call = tool_call(item.call_id or "", item.name or "", item.arguments or "{}")
+        turn.setdefault("tool_calls", []).append(call)
+    elif item.type == "reasoning":
+        _append(turn, "reasoning_content", item.content or item.summary)
+    else:
+        _append(turn, "content", item.content)
+
+
+def _append(message: Json, key: str, text: str | None) -> None:
+    if text:
+        message[key] = f"{message[key]}\n\n{text}" if message.get(key) else text

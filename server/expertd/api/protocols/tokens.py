@@ -1,0 +1,59 @@
+"""/tokenize and /detokenize, in the spellings of both vLLM and llama-server."""
+
+from typing import Annotated
+
+from pydantic import AliasChoices, Field
+
+from expertd.api.errors import invalid
+from expertd.api.protocols.chat_body import Messages, Templated
+from expertd.api.protocols.fields import Body, Text
+from expertd.api.request import check_ids, too_long
+from expertd.api.router_client import Served
+from expertd.api.text import TextStream
+from expertd.api.tokenizer import MOST_COUNTED, TooLong
+from expertd.api.transport import Json
+
+
+class TokenizeBody(Templated):
+    model: str | None = None
+    prompt: Text | None = None
+    content: Text | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = Field(
+        None, validation_alias=AliasChoices("add_special_tokens", "add_special")
+    )
+    return_token_strs: bool = False
+    with_pieces: bool = False
+
+    def answer(self, served: Served) -> Json:
+        tokens, label = self._tokens(served), served.tokenizer.label
+        return {
+            "count": len(tokens),
+            "max_model_len": served.model.max_model_len,
+            "tokens": [{"id": id, "piece": label(id)} for id in tokens] if self.with_pieces else tokens,
+            "token_strs": list(map(label, tokens)) if self.return_token_strs else None,
+        }
+
+    def _tokens(self, served: Served) -> list[int]:
+        if [self.prompt, self.content, self.messages].count(None) != 2:
+            raise invalid("prompt", "give one of prompt, content and messages")
+        if self.messages:
+            return self.conversation(self.messages).tokens(served)
+        special = self.content is None if self.add_special_tokens is None else self.add_special_tokens
+        try:
+            return served.tokenizer.encode(
+                self.prompt or self.content or "", special_tokens=special, counting=True
+            )[0]
+        except TooLong:
+            raise too_long("prompt", served) from None
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Annotated[list[int], Field(max_length=MOST_COUNTED, fail_fast=True)]
+
+    def answer(self, served: Served) -> Json:
+        check_ids(self.tokens, served, "tokens")
+        stream = TextStream(skip_leading_space=served.tokenizer.adds_leading_space)
+        text = stream.push(b"".join(map(served.tokenizer.piece, self.tokens)), last=True)
+        return {"prompt": text, "content": text}
