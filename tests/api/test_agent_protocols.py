@@ -27,7 +27,7 @@ def test_a_response_has_the_same_items_streamed_and_not(agent, round_trip_tokens
     options = {
         "model": NAME,
         "instructions": "Hi",
-        "tools": [FUNCTION],
+        "tools": [FUNCTION, {"type": "web_search"}],
         "store": True,
         "metadata": {"a": "b"},
     }

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -97,6 +98,13 @@ def test_a_bad_chat_template_is_refused_at_the_start(tmp_path, content, problem)
     (path := tmp_path / "template.jinja").write_text(content)
     with Command("serve", tmp_path, f"--chat-template={path}", "--port=0") as command:
         assert problem in command.failure()
+
+
+@pytest.mark.slow
+def test_a_body_that_stops_arriving_gives_up_its_place(scripted):
+    with socket.create_connection(("127.0.0.1", httpx.URL(scripted.url).port), 90) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+        assert connection.recv(99).startswith(b"HTTP/1.1 408")
 
 
 @pytest.mark.slow

@@ -84,6 +84,13 @@ def test_a_long_chain_of_references_harms_no_process(agent):
     assert agent.process.children() == before and agent.sdk.complete("<turn>").text == "over"
 
 
+def test_a_schema_that_would_take_minutes_is_refused(agent):
+    schema = {"patternProperties": {f"^k{n}_[a-z]+$": {"type": "string"} for n in range(900)}}
+    with pytest.raises(openai.BadRequestError, match="too complex"):
+        chat(agent, response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}})
+    assert chat(agent, response_format={"type": "json_object"}, max_tokens=1).choices
+
+
 def test_a_choice_must_name_a_tool(agent):
     with pytest.raises(openai.BadRequestError, match="no tool 'rain'"):
         chat(agent, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "rain"}})

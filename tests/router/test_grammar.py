@@ -127,7 +127,7 @@ def test_a_long_chain_of_rules_does_not_overflow_the_stack(parts, folder):
 def test_a_matcher_that_fails_takes_only_its_own_request(parts, requests, alone):
     astray = replace(requests[0], generated=tuple(WORDS.encode("[")))
     (failed,), healthy = generate(parts.engine(), [astray, requests[1]])
-    assert failed.finish is Finish.FAILED and "doesn't satisfy the grammar" in failed.error
+    assert failed.finish is Finish.INVALID and "doesn't satisfy the grammar" in failed.error
     assert bits(healthy) == alone[1]
 
 

@@ -1,9 +1,11 @@
 """Reads JSON bodies, on a thread, so that a large one stalls no stream."""
 
 import asyncio
+import contextvars
 import json
 import re
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -18,6 +20,7 @@ from expertd.api.transport import encode
 
 _DEEPEST, _MOST_CONTAINERS = 64, 1 << 18
 _NO_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
+_THREADS = ThreadPoolExecutor(32, "bodies")  # their own, since one may wait for a schema's check
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -34,7 +37,10 @@ class BodyRoute(APIRoute):
                 r"(?i)application/([\w.-]+\+)?json\s*(;|$)", request.headers.get("content-type", "")
             ):
                 raise ApiError(400, _NO_OBJECT)  # a web page can send the other types without leave
-            return await asyncio.to_thread(lambda: endpoint(_parse(kind, content)))
+            loop, in_context = asyncio.get_running_loop(), contextvars.copy_context().run
+            return await loop.run_in_executor(
+                _THREADS, lambda: in_context(lambda: endpoint(_parse(kind, content)))
+            )
 
         return handle
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from expertd.api.errors import invalid
-from expertd.api.formats import Ask, Tool, check_schema
+from expertd.api.formats import Ask, TooComplex, Tool, check_schema
 from expertd.api.request import Prompt, too_long
 from expertd.api.router_client import Served
 from expertd.api.tokenizer import TooLong
@@ -43,7 +43,7 @@ class Schema(NamedTuple):
         _check_size(self.content, self.param)
         try:
             check_schema(self.content)
-        except ValueError as error:
+        except (ValueError, TooComplex) as error:
             raise invalid(self.param, str(error)) from error
         return self.content
 
@@ -70,7 +70,7 @@ class Conversation:
         tokens = self._encode(text, served, counting=False)
         try:
             grammar = format.grammar(ask, text)
-        except ValueError as error:
+        except (ValueError, TooComplex) as error:
             raise invalid(
                 self.schema.param if self.schema and not ask.tools else "tools", str(error)
             ) from error

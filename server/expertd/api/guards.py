@@ -1,5 +1,6 @@
 """What a request must pass before any work is done for it: the key, the queue, and the size of its body."""
 
+import asyncio
 import contextlib
 import hashlib
 import hmac
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from expertd.api.errors import ApiError
 from expertd.api.transport import LARGEST_BODY, LARGEST_TENSOR_BODY, is_inference
 
+_SILENT_SECONDS = 30  # in mid-body, after which a request gives up its place
 _PUBLIC = frozenset({"/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/metrics"})
 
 
@@ -72,12 +74,18 @@ def _digest(key: str) -> bytes:
 
 def _limited(scope: Scope, receive: Receive) -> Receive:
     received, limit = 0, LARGEST_TENSOR_BODY if is_inference(scope["path"]) else LARGEST_BODY
+    unfinished = True
     declared = int(dict(scope["headers"]).get(b"content-length", 0))
 
     async def counted() -> Message:
-        nonlocal received
+        nonlocal received, unfinished
         if declared <= limit:
-            message = await receive()
+            try:
+                async with asyncio.timeout(_SILENT_SECONDS if unfinished else None):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"The body stopped arriving for {_SILENT_SECONDS} s.") from None
+            unfinished = message.get("more_body", False)
             received += len(message.get("body", b""))
             if received <= limit:
                 return message

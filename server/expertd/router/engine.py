@@ -132,7 +132,7 @@ class Engine:
             self._fail([sequence], Finish.FAILED, "the model's logits for this request are not finite")
             return
         if result.error:
-            self._fail([sequence], Finish.FAILED, result.error)
+            self._fail([sequence], Finish.INVALID, result.error)
             return
         self.scheduler.record(chunk)
         sequence.prompt_routes += result.prompt_routes

@@ -5,6 +5,7 @@ from expertd.api.formats.events import Arguments, Ask, Call, Content, Event, Rea
 from expertd.api.formats.format import Format
 from expertd.api.formats.scanner import Parser
 from expertd.api.formats.schemas import check_schema
+from expertd.api.formats.validation import TooComplex
 
 __all__ = [
     "Arguments",
@@ -15,6 +16,7 @@ __all__ = [
     "Format",
     "Parser",
     "Reasoning",
+    "TooComplex",
     "Tool",
     "check_schema",
     "detect",

@@ -1,33 +1,52 @@
-"""Asks llguidance whether a grammar compiles."""
+"""Asks llguidance whether a grammar compiles, in another process, since a small one can take minutes."""
 
+import contextlib
+import functools
+import json
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
-from llguidance import LLMatcher
+MOST_CHARACTERS = 1 << 19
+_MOST_SECONDS = 3  # of a processor's time
+_turns = threading.Semaphore(2)
+_idle: list[subprocess.Popen[str]] = []
 
-MOST_CHARACTERS = 1 << 20
-# llguidance recurses along a chain of `$ref`s, and a few thousand overflow a usual stack, which ends the
-# process. Only the pages that it touches cost memory.
-_STACK_BYTES = 1 << 30
-_MOST_MESSAGE = 200
-_starting = threading.Lock()
+
+class TooComplex(Exception):
+    """No ValueError, so that it ends a request instead of costing as much again for each of its tools."""
 
 
 def check_grammar(lark: str) -> None:
-    """Raises ValueError if it does not. It releases the GIL, and a large grammar can take seconds."""
+    """Raises ValueError if it does not compile."""
     if len(lark) > MOST_CHARACTERS:
         raise ValueError("it is too large")
-    with ThreadPoolExecutor(1) as deep:
-        with _starting:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                verdict = deep.submit(
-                    LLMatcher.validate_grammar_with_warnings, LLMatcher.grammar_from_lark(lark)
-                )
-            finally:
-                threading.stack_size(usual)
-        failed, messages = verdict.result()
-    if failed:
-        line = messages[0].strip().partition("\n")[0]
-        problem = line.partition("): ")[2] if line.startswith("at ") else line
-        raise ValueError(problem.removeprefix("failed to compile JSON schema: ").rstrip(":")[:_MOST_MESSAGE])
+    if (problem := _problem(lark)) is None:
+        raise TooComplex(f"a schema is too complex to compile in {_MOST_SECONDS} s")
+    if problem:
+        raise ValueError(problem)
+
+
+@functools.lru_cache(256)
+def _problem(lark: str) -> str | None:
+    """Empty if there is none, and None if the checker did not survive it."""
+    with _turns:
+        checker = _checker()
+        assert checker.stdin and checker.stdout
+        print(json.dumps(lark), file=checker.stdin, flush=True)
+        if answer := checker.stdout.readline():
+            _idle.append(checker)
+            return str(json.loads(answer))
+        checker.communicate()
+        return None
+
+
+def _checker() -> subprocess.Popen[str]:
+    with contextlib.suppress(IndexError):
+        while (checker := _idle.pop()).poll() is not None:
+            checker.communicate()
+        return checker
+    command = [sys.executable, "-P", "-m", "expertd.api.checker", str(_MOST_SECONDS)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )

@@ -22,7 +22,7 @@ class CalledFunction(f.Body):
 
 
 class ToolCall(f.Body):
-    bookkeeping = frozenset({"index"})
+    bookkeeping = frozenset({"index", "provider_specific_fields"})
 
     id: f.Text = ""
     type: Literal["function"] = "function"
@@ -31,6 +31,8 @@ class ToolCall(f.Body):
 
 class Message(f.Body):
     bookkeeping = frozenset({"annotations", "refusal", "parsed", "cache_control", "provider_specific_fields"})
+
+    neutral: ClassVar[f.Neutral] = {"images": ([],), "thinking_blocks": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: f.Parts | None = None

@@ -23,7 +23,17 @@ _NEEDED = {
 
 
 class Block(f.Body):
-    bookkeeping = frozenset({"cache_control", "citations", "signature", "data", "caller", "parsed_output"})
+    bookkeeping = frozenset(
+        {
+            "cache_control",
+            "citations",
+            "signature",
+            "data",
+            "caller",
+            "parsed_output",
+            "provider_specific_fields",
+        }
+    )
 
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: f.Text | None = None
@@ -76,7 +86,9 @@ class Message(f.Body):
 
 
 class Tool(f.Body):
-    bookkeeping = frozenset({"cache_control", "eager_input_streaming", "defer_loading", "input_examples"})
+    bookkeeping = frozenset(
+        {"cache_control", "eager_input_streaming", "defer_loading", "input_examples", "allowed_callers"}
+    )
 
     type: Literal["custom"] = "custom"
     name: f.Name

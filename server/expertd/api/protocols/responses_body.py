@@ -21,7 +21,9 @@ _NEEDED = {
 
 
 class Item(f.Body):
-    bookkeeping = frozenset({"id", "status", "phase", "encrypted_content", "parsed_arguments"})
+    bookkeeping = frozenset(
+        {"id", "status", "phase", "encrypted_content", "parsed_arguments", "provider_data"}
+    )
 
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -43,12 +45,14 @@ class Tool(f.FunctionBody):
 
     type: Literal["function"]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _is_a_function(cls, tool: Any) -> Any:
-        if isinstance(tool, dict) and tool.get("type", "function") != "function":
-            raise ValueError("this server has no tools of its own, and takes only those of type function")
-        return tool
+
+def _functions(tools: Any) -> Any:
+    """Agents list tools such as web search whatever the server. The model is not offered those."""
+    if not isinstance(tools, list):
+        return tools
+    return [
+        tool for tool in tools if not isinstance(tool, dict) or tool.get("type", "function") == "function"
+    ]
 
 
 class TextOptions(f.Body):
@@ -73,7 +77,11 @@ class ResponsesBody(f.Body, Sampling):
         "client_metadata",
         "max_tool_calls",
     }
-    neutral: ClassVar[f.Neutral] = {"background": (False,), "truncation": ("disabled",), "top_logprobs": (0,)}
+    neutral: ClassVar[f.Neutral] = {
+        "background": (False,),
+        "truncation": ("disabled", "auto"),
+        "top_logprobs": (0,),
+    }
 
     model: str | None = None
     instructions: f.Text | None = None
@@ -83,14 +91,14 @@ class ResponsesBody(f.Body, Sampling):
         BeforeValidator(_items, json_schema_input_type=str | list[Item]),
     ]
     max_output_tokens: f.Count | None = None
-    tools: Annotated[list[Tool], Field(max_length=f.MOST_TOOLS)] = []
+    tools: Annotated[list[Tool], Field(max_length=f.MOST_TOOLS), BeforeValidator(_functions)] = []
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: Json = {}
     include: list[str] = Field([], fail_fast=True)
-    metadata: Json = {}
+    metadata: dict[str, str | float | bool | None] = {}
     seed: int | None = None
     stream: bool = False
 

@@ -1,12 +1,12 @@
 """/tokenize and /detokenize, in the spellings of both vLLM and llama-server."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
 from expertd.api.errors import invalid
 from expertd.api.protocols.chat_body import Messages, Templated
-from expertd.api.protocols.fields import Body, Text
+from expertd.api.protocols.fields import Body, Neutral, Text
 from expertd.api.request import check_ids, too_long
 from expertd.api.router_client import Served
 from expertd.api.text import TextStream
@@ -15,6 +15,8 @@ from expertd.api.transport import Json
 
 
 class TokenizeBody(Templated):
+    neutral: ClassVar[Neutral] = {"parse_special": (True,)}
+
     model: str | None = None
     prompt: Text | None = None
     content: Text | None = None
@@ -38,6 +40,8 @@ class TokenizeBody(Templated):
         if [self.prompt, self.content, self.messages].count(None) != 2:
             raise invalid("prompt", "give one of prompt, content and messages")
         if self.messages:
+            if self.add_special_tokens:
+                raise invalid("add_special_tokens", "a chat template adds its own")
             return self.conversation(self.messages).tokens(served)
         special = self.content is None if self.add_special_tokens is None else self.add_special_tokens
         try:
