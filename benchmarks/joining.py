@@ -51,7 +51,7 @@ def main() -> None:
     speeds: dict[str, list[float]] = {"none": [], "equal": [], "slow": []}
     shares: dict[str, list[list[int]]] = {kind: [] for kind in speeds}
     command = expertd(arguments.model, "--workers=2", f"--listen={LISTEN}")
-    with running(command) as server, Client(server.url) as client:
+    with running(command) as server, Client(server.url, retries=0) as client:
         for kind in list(speeds) * arguments.rounds:
             with contextlib.nullcontext() if kind == "none" else guest(client, slow=kind == "slow"):
                 speeds[kind].append(asyncio.run(load.decode(server.url, 1, 64)))

@@ -58,7 +58,7 @@ def main() -> None:
             f"XDG_CACHE_HOME={folder}",
             *expertd(f"{folder}/layer.pt", f"--workers={arguments.workers}"),
         ]
-        with running(command) as server, Client(server.url) as client, torch.inference_mode():
+        with running(command) as server, Client(server.url, retries=0) as client, torch.inference_mode():
             layer = client.layer()
             error = (layer(batch[:1]) - module(batch[:1])).abs().max()
             print(f"{processor()}; the outputs differ by {error:.1e}\n")

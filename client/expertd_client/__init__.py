@@ -1,16 +1,21 @@
 """The Python client for expertd."""
 
+from expertd_client._async_client import AsyncClient
 from expertd_client._client import Client
 from expertd_client._errors import (
+    AuthenticationError,
+    BatchError,
     ExpertdError,
+    RateLimited,
     RequestError,
     ServerError,
     StatusError,
+    Timeout,
     TransportError,
     Unavailable,
 )
-from expertd_client._layer import Layer
-from expertd_client._stream import Stream
+from expertd_client._layer import AsyncLayer, Layer
+from expertd_client._stream import AsyncStream, Stream
 from expertd_client._types import (
     Choice,
     Cluster,
@@ -22,11 +27,17 @@ from expertd_client._types import (
     Options,
     Port,
     Router,
+    ToolCall,
     Usage,
     Worker,
 )
 
 __all__ = [
+    "AsyncClient",
+    "AsyncLayer",
+    "AsyncStream",
+    "AuthenticationError",
+    "BatchError",
     "Choice",
     "Client",
     "Cluster",
@@ -39,11 +50,14 @@ __all__ = [
     "Model",
     "Options",
     "Port",
+    "RateLimited",
     "RequestError",
     "Router",
     "ServerError",
     "StatusError",
     "Stream",
+    "Timeout",
+    "ToolCall",
     "TransportError",
     "Unavailable",
     "Usage",

@@ -1,26 +1,55 @@
-import json
-from collections.abc import Generator, Iterator
+"""An answer's chunks, read from an open response."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
 import httpx
 
-from expertd_client import _errors, _wire
+from expertd_client import _errors
+from expertd_client._events import Decoder
 from expertd_client._types import Completion
 
+_closing: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
-class Stream(Iterator[Completion]):
-    """An answer's chunks. Closing it, or dropping it, frees the connection and stops the generation."""
 
+class _Reader:
     def __init__(self, response: httpx.Response) -> None:
-        self._response, self._chunks, self._closed = response, _chunks(response), False
+        self._response, self._decoder, self._closed = response, Decoder(response.url), False
 
-    def __next__(self) -> Completion:
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A read that fails because the stream was closed under it is no error."""
         try:
-            if not self._closed:
-                return next(self._chunks)
+            with _errors.translated(self._response.url):
+                yield
         except _errors.TransportError:
             if not self._closed:
                 raise
+
+
+class Stream(_Reader, Iterator[Completion]):
+    """An answer's chunks. Closing it, or dropping it, frees the connection and stops the generation."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        super().__init__(response)
+        self._bytes = response.iter_bytes()
+
+    def __next__(self) -> Completion:
+        try:
+            with self._reading():
+                while not self._closed:
+                    if (chunk := self._decoder.take()) is not None:
+                        return chunk
+                    if (data := next(self._bytes, None)) is None:
+                        self._decoder.end()
+                        break
+                    self._decoder.feed(data)
+        except BaseException:
+            self.close()
+            raise
+        self.close()
         raise StopIteration
 
     def close(self) -> None:
@@ -38,20 +67,46 @@ class Stream(Iterator[Completion]):
         self.close()
 
 
-def _chunks(response: httpx.Response) -> Generator[Completion]:
-    done, rest = False, b""
-    try:
-        with _errors.translated(response.url):
-            for data in response.iter_bytes():  # `iter_lines` would also split at U+2028
-                *lines, rest = (rest + data).split(b"\n")
-                for payload in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                    if payload == b"[DONE]":
-                        done = True
-                    elif "error" in (body := json.loads(payload)):
-                        raise _errors.from_body(body["error"])
-                    else:
-                        yield _wire.completion(body)
-    finally:
-        response.close()
-    if not done:
-        raise _errors.TransportError(f"the stream from {response.url} ended before the answer did")
+class AsyncStream(_Reader, AsyncIterator[Completion]):
+    """An answer's chunks. Closing it, dropping it or cancelling its reader stops the generation."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        super().__init__(response)
+        self._bytes, self._loop = response.aiter_bytes(), asyncio.get_running_loop()
+
+    async def __anext__(self) -> Completion:
+        try:
+            with self._reading():
+                while not self._closed:
+                    if (chunk := self._decoder.take()) is not None:
+                        return chunk
+                    if (data := await anext(self._bytes, None)) is None:
+                        self._decoder.end()
+                        break
+                    self._decoder.feed(data)
+        except BaseException:
+            await self.aclose()
+            raise
+        await self.aclose()
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        """Any task may call it. A reader then sees the stream end."""
+        self._closed = True
+        await self._response.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        if not self._response.is_closed and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(_close_soon, self._response)
+
+
+def _close_soon(response: httpx.Response) -> None:
+    task = asyncio.create_task(response.aclose())
+    _closing.add(task)
+    task.add_done_callback(_closing.discard)

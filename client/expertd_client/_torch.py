@@ -15,10 +15,10 @@ _UNPREFIXED, _PARTS = "layer", {"experts", "moe_prenorm"}
 
 class _InferenceOnly(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: Callable[[], Tensor], name: str, *inputs: Any) -> Tensor:
+    def forward(context: Any, output: Callable[[], Tensor], name: str, *inputs: Any) -> Tensor:
         context.layer = name
         return (
-            call().clone() if context.needs_input_grad[2] else call()
+            output().clone() if context.needs_input_grad[2] else output()
         )  # a view could not be changed in place
 
     @staticmethod
@@ -28,10 +28,10 @@ class _InferenceOnly(torch.autograd.Function):
         )
 
 
-def without_gradient(call: Callable[[], Tensor], name: str, *inputs: Any) -> Any:
+def without_gradient(output: Tensor, name: str, *inputs: Any) -> Any:
     """A backward pass raises, where it would otherwise skip the layer in silence."""
     anchor = torch.empty(0, requires_grad=any(getattr(one, "requires_grad", False) for one in inputs))
-    return _InferenceOnly.apply(call, name, anchor, *inputs)  # type: ignore[no-untyped-call]
+    return _InferenceOnly.apply(lambda: output, name, anchor, *inputs)  # type: ignore[no-untyped-call]
 
 
 class Twin(nn.Module):

@@ -1,7 +1,11 @@
-from collections.abc import Sequence
-from typing import Any, TypedDict
+"""What the calls take and give."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict, TypeVar
 
 from pydantic import BaseModel
+
+T = TypeVar("T")
 
 
 class Options(TypedDict, total=False):
@@ -12,6 +16,11 @@ class Options(TypedDict, total=False):
     temperature: float | None
     top_p: float | None
     top_k: int | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
     seed: int | None
     n: int | None
     stop: str | Sequence[str] | None
@@ -19,6 +28,15 @@ class Options(TypedDict, total=False):
     # Give each token's log-probability, and this many of the best.
     logprobs: int | None
     return_token_ids: bool | None
+    return_experts: bool | None
+    response_format: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    # Merged into the request's body, over all of the above.
+    extra_body: Mapping[str, Any] | None
 
 
 class Logprob(BaseModel):
@@ -27,12 +45,35 @@ class Logprob(BaseModel):
     top: dict[str, float]
 
 
+class ToolCall(BaseModel):
+    """In a stream it comes in pieces with one `index`, of which only the first has the id and the name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON, unless the answer was cut short
+
+
 class Choice(BaseModel):
     index: int
     text: str
     finish_reason: str | None
     logprobs: list[Logprob] | None
     token_ids: list[int] | None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    experts: list[list[list[int]]] | None = None  # [token][layer], best first
+    prompt_experts: list[list[list[int]]] | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in optional.items() if v}
 
 
 class Usage(BaseModel):
@@ -42,7 +83,7 @@ class Usage(BaseModel):
 
 
 class Completion(BaseModel):
-    """An answer, or a chunk of a streamed one. A stream's last chunk has the usage and no choice."""
+    """An answer, or a chunk of a streamed one. A stream's last chunk has the usage."""
 
     id: str
     model: str
@@ -53,6 +94,54 @@ class Completion(BaseModel):
     def text(self) -> str:
         """That of the choice with index 0."""
         return "".join(choice.text for choice in self.choices if choice.index == 0)
+
+    @property
+    def reasoning(self) -> str:
+        """That of the choice with index 0."""
+        return "".join(choice.reasoning for choice in self.choices if choice.index == 0)
+
+    @classmethod
+    def join(cls, chunks: Iterable["Completion"]) -> Self:
+        """The answer that a stream's chunks add up to."""
+        listed = list(chunks)
+        if not listed:
+            raise ValueError("there are no chunks to join")
+        choices = _by_index(choice for chunk in listed for choice in chunk.choices)
+        last = listed[-1]
+        return cls(id=last.id, model=last.model, choices=list(map(_whole_choice, choices)), usage=last.usage)
+
+
+_Piece = TypeVar("_Piece", Choice, ToolCall)
+
+
+def _by_index(pieces: Iterable[_Piece]) -> list[list[_Piece]]:
+    groups: dict[int, list[_Piece]] = {}
+    for piece in pieces:
+        groups.setdefault(piece.index, []).append(piece)
+    return [groups[index] for index in sorted(groups)]
+
+
+def _whole_choice(pieces: list[Choice]) -> Choice:
+    calls = _by_index(call for piece in pieces for call in piece.tool_calls)
+    return Choice(
+        index=pieces[0].index,
+        text="".join(piece.text for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=[
+            call[0].model_copy(update={"arguments": "".join(part.arguments for part in call)})
+            for call in calls
+        ],
+        finish_reason=pieces[-1].finish_reason,
+        logprobs=_chained(piece.logprobs for piece in pieces),
+        token_ids=_chained(piece.token_ids for piece in pieces),
+        experts=_chained(piece.experts for piece in pieces),
+        prompt_experts=_chained(piece.prompt_experts for piece in pieces),
+    )
+
+
+def _chained(lists: Iterable[list[T] | None]) -> list[T] | None:
+    given = [one for one in lists if one is not None]
+    return [item for one in given for item in one] if given else None
 
 
 class Model(BaseModel):

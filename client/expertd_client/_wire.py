@@ -1,16 +1,13 @@
-"""Builds requests and reads answers, with no I/O."""
+"""The JSON of completions: builds their bodies and reads their answers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from expertd_client._types import Choice, Completion, Logprob, Options, Usage
+from expertd_client._types import Choice, Completion, Logprob, Options, ToolCall, Usage
 
 Json: TypeAlias = dict[str, Any]
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
-
-CHAT, COMPLETIONS = "v1/chat/completions", "v1/completions"
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def chat_body(messages: Messages, options: Options) -> Json:
@@ -18,11 +15,16 @@ def chat_body(messages: Messages, options: Options) -> Json:
         [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
     )
     top = _best_count(options)
-    return {**options, "messages": listed, "logprobs": top is not None, "top_logprobs": top}
+    return _body(options, messages=listed, logprobs=top is not None, top_logprobs=top)
 
 
 def completion_body(prompt: Prompt, echo: bool, options: Options) -> Json:
-    return {**options, "prompt": prompt, "echo": echo, "logprobs": _best_count(options)}
+    return _body(options, prompt=prompt, echo=echo, logprobs=_best_count(options))
+
+
+def _body(options: Options, **fields: Any) -> Json:
+    given = {name: value for name, value in options.items() if name != "extra_body"}
+    return {**given, **fields, **(options.get("extra_body") or {})}
 
 
 def _best_count(options: Options) -> int | None:
@@ -36,9 +38,18 @@ def _best_count(options: Options) -> int | None:
 
 
 def completion(body: Json) -> Completion:
-    usage = body.get("usage") and Usage(**body["usage"], **body["usage"]["prompt_tokens_details"])
+    """Also reads llama-server's, which leaves some fields out."""
+    usage = _usage(body["usage"]) if body.get("usage") else None
     return Completion(
         id=body["id"], model=body["model"], choices=list(map(_choice, body["choices"])), usage=usage
+    )
+
+
+def _usage(usage: Json) -> Usage:
+    return Usage(
+        prompt_tokens=usage["prompt_tokens"],
+        completion_tokens=usage["completion_tokens"],
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
     )
 
 
@@ -47,9 +58,23 @@ def _choice(choice: Json) -> Choice:
     return Choice(
         index=choice["index"],
         text=choice.get("text") or message.get("content") or "",
-        finish_reason=choice["finish_reason"],
-        logprobs=choice["logprobs"] and _logprobs(choice["logprobs"]),
+        reasoning=message.get("reasoning") or message.get("reasoning_content") or "",
+        tool_calls=[_tool_call(*one) for one in enumerate(message.get("tool_calls") or ())],
+        finish_reason=choice.get("finish_reason"),
+        logprobs=_logprobs(choice["logprobs"]) if choice.get("logprobs") else None,
         token_ids=choice.get("token_ids"),
+        experts=choice.get("experts"),
+        prompt_experts=choice.get("prompt_experts"),
+    )
+
+
+def _tool_call(position: int, call: Json) -> ToolCall:
+    function = call.get("function") or {}
+    return ToolCall(
+        index=call.get("index", position),
+        id=call.get("id") or "",
+        name=function.get("name") or "",
+        arguments=function.get("arguments") or "",
     )
 
 

@@ -75,5 +75,7 @@ def test_it_chats_scales_up_and_survives_a_cut_link(tiny, tmp_path):
         project = Project(network, tiny)
         for name in ["worker-1", "api", "router"]:
             project.up(name)
-        with Client(f"http://{project.hosts['api'].address}:8000", transport=httpx.HTTPTransport()) as sdk:
+        with Client(
+            f"http://{project.hosts['api'].address}:8000", retries=0, transport=httpx.HTTPTransport()
+        ) as sdk:
             network.inside(scenario)

@@ -93,7 +93,7 @@ class Server(Command):
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         if self.key:
             self.http.headers["Authorization"] = f"Bearer {self.key}"
-        self.sdk = expertd_client.Client(self.url, api_key=self.key, timeout=120)
+        self.sdk = expertd_client.Client(self.url, api_key=self.key, timeout=120, retries=0)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key or "unused", max_retries=0, timeout=120
         )

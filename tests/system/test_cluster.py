@@ -58,7 +58,7 @@ class Cluster:
         self.http = stack.enter_context(
             httpx.Client(base_url=f"http://127.0.0.1:{self.port}", trust_env=False)
         )
-        self.sdk = stack.enter_context(Client(str(self.http.base_url)))
+        self.sdk = stack.enter_context(Client(str(self.http.base_url), retries=0))
         wait_for(lambda: self.ready_routers() == 2)
         wait_for(lambda: [w.experts for w in self.sdk.cluster().workers] == [8, 8])
 

@@ -30,7 +30,7 @@ class Cluster:
         assert wait_for(self.health) == 503
         stack.enter_context(Command("router", model, f"--listen={self.address}"))
         wait_for(lambda: self.health() == 200)
-        self.sdk = stack.enter_context(Client(self.url))
+        self.sdk = stack.enter_context(Client(self.url, retries=0))
         self.stub = router_pb2_grpc.RouterStub(stack.enter_context(rpc.channel(self.address, Trust())))
 
     def health(self):

@@ -92,7 +92,7 @@ def main(options: ServeOptions) -> None:
         url = f"http://{http.dialable()}"
         direct = httpx.HTTPTransport()  # a proxy named in the environment is not for this address
         client = stack.enter_context(
-            expertd_client.Client(url, api_key=options.api_key, timeout=4.0, transport=direct)
+            expertd_client.Client(url, api_key=options.api_key, timeout=4.0, retries=0, transport=direct)
         )
         cluster = _wait_until_ready(client, [front, router, *workers])
         print(
