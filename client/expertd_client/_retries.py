@@ -7,8 +7,6 @@ from expertd_client._errors import RateLimited, StatusError, Unavailable
 
 _FIRST_SECONDS, _DOUBLINGS, _LONGEST_RETRY_AFTER = 0.5, 4, 60.0
 _jitter = random.SystemRandom()  # independent of any seed that the program sets
-    random.SystemRandom()
-)  # a seeded program must neither be disturbed, nor retry in step with its copies
 
 
 @dataclass(frozen=True)
