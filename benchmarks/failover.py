@@ -9,9 +9,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import load
 from servers import MODEL, expertd, processor, running
 
+from expertd.terminal.load import TOPICS
 from expertd_client import Choice, Client, ExpertdError
 
 STREAMS, TOKENS, STRIKE_AT = 4, 40, 10
@@ -49,7 +49,7 @@ def trial(client: Client, fault: Fault | None) -> tuple[list[list[Choice]], floa
     def stream(number: int) -> list[Choice]:
         choices = []
         for chunk in client.complete_stream(
-            load.TOPICS[number], seed=1, max_tokens=TOKENS, logprobs=1, ignore_eos=True
+            TOPICS[number], seed=1, max_tokens=TOKENS, logprobs=1, ignore_eos=True
         ):
             arrivals[number].append(time.perf_counter())
             choices += chunk.choices
@@ -75,7 +75,10 @@ def trial(client: Client, fault: Fault | None) -> tuple[list[list[Choice]], floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    with running(expertd(parser.parse_args().model, "--workers=2")) as server, Client(server.url) as client:
+    with (
+        running(expertd(parser.parse_args().model, "--workers=2")) as server,
+        Client(server.url, retries=0) as client,
+    ):
         print(
             f"{processor()}\n\n| Fault | Longest pause | Whole again after | Same bits |\n" + "|---" * 4 + "|"
         )

@@ -20,6 +20,7 @@ from servers import MODEL, expertd, processor, running
 from expertd.models import hub
 from expertd.models.checkpoint import weight_files
 from expertd.sizes import parse_size
+from expertd.terminal.load import TOPICS
 from expertd_client import Client, Completion
 
 
@@ -54,7 +55,7 @@ def decode(url: str, turn: int, tokens: int) -> tuple[float, int, int]:
         workers = client.cluster().workers
         return sum(worker.hits for worker in workers), sum(worker.misses for worker in workers)
 
-    with Client(url) as client:
+    with Client(url, retries=0) as client:
         before = counts()
         speed = asyncio.run(load.decode(url, streams=1, tokens=tokens, first_topic=turn))
         after = counts()
@@ -69,8 +70,8 @@ def stress(url: str) -> tuple[list[object], int]:
             prompt, seed=1, max_tokens=16, logprobs=1, ignore_eos=True, return_token_ids=True
         )
 
-    with Client(url) as client, ThreadPoolExecutor(17) as threads:
-        answers = list(threads.map(ask, [*load.TOPICS, (load.TEXT_IDS * 3)[:2000]]))
+    with Client(url, retries=0) as client, ThreadPoolExecutor(17) as threads:
+        answers = list(threads.map(ask, [*TOPICS, (load.TEXT_IDS * 3)[:2000]]))
         statuses = [Path(f"/proc/{worker.pid}/status").read_text() for worker in client.cluster().workers]
     return [answer.choices for answer in answers], max(
         int(s.partition("VmHWM:")[2].split()[0]) for s in statuses

@@ -2,10 +2,11 @@
 
 import gc
 import os
+import sys
 
 import typer
 
-from expertd.cli import processes
+from expertd.cli import clients, processes
 from expertd.cli.convert import convert
 
 app = typer.Typer(
@@ -14,8 +15,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (processes.serve, processes.router, processes.worker, processes.api, processes.probe, convert):
+for command in (processes.serve, clients.chat, clients.status, clients.bench, convert):
     app.command()(command)
+for part in (processes.router, processes.worker, processes.api, processes.probe):
+    app.command(rich_help_panel="One process at a time")(part)
 
 
 def main() -> None:
@@ -25,4 +28,11 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     gc.set_threshold(50_000)  # imports make a million objects, and few of a request's are in a cycle
-    app(prog_name="expertd")
+    try:
+        sys.exit(app(prog_name="expertd", standalone_mode=False))
+    except typer.Abort:
+        sys.exit(1)
+    except typer.TyperException as error:
+        if message := " ".join(error.format_message().split()):  # none, if it has printed the help
+            print(f"error: {message}", file=sys.stderr)
+        sys.exit(error.exit_code)

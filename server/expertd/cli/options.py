@@ -348,6 +348,22 @@ Threads = Annotated[
 Logging = Annotated[LogLevel, _option("log-level", "The least severe message to log.")]
 LogStyle = Annotated[LogFormat, _option("log-format", "json writes one object a line.")]
 
+Url = Annotated[str | None, _option("url", "The server. Default: http://127.0.0.1:8000.", metavar="URL")]
+ClientKey = Annotated[
+    str | None, _option("api-key", "The server's key, if it has one.", _token, metavar="KEY")
+]
+System = Annotated[str | None, _option("system", "A system message.", metavar="TEXT")]
+Temperature = Annotated[float | None, _option("temperature", "Default: the model's own.", min=0, max=2)]
+MaxTokens = Annotated[int | None, _option("max-tokens", "The most tokens in an answer.", min=1)]
+Watch = Annotated[bool, _option("watch", "Look again every second.")]
+Json = Annotated[bool, _option("json", "Write one JSON object a line.")]
+Concurrency = Annotated[int, _option("concurrency", "Requests that are open at once.", min=1, max=4096)]
+Requests = Annotated[
+    int | None,
+    _option("requests", "Requests in all. Default: --concurrency, and at least 4.", min=1, max=10**6),
+]
+PromptWords = Annotated[int, _option("prompt-words", "Pad each prompt to this many words.", min=0, max=10**6)]
+
 # What the supervisor tells its children.
 Fd = Annotated[int | None, typer.Option("--fd", hidden=True)]
 Seat = Annotated[int | None, typer.Option("--seat", hidden=True)]

@@ -1,0 +1,1 @@
+"""The commands that talk to a running server, through the SDK."""
