@@ -36,6 +36,18 @@ def test_every_route_but_the_public_ones_needs_the_key(agent):
     assert not any(KEY in " ".join(child.cmdline()) for child in agent.process.children())
 
 
+def test_the_page_and_its_files_need_no_key_and_open_nothing_else(agent):
+    with httpx.Client(base_url=agent.url, trust_env=False) as stranger:
+        page = stranger.get("/")
+        assert page.headers["Content-Security-Policy"].startswith("default-src 'none'; script-src 'self';")
+        linked = [stranger.get(path) for path in re.findall(r'(?:src|href)="(.+?)"', page.text)]
+        kinds = {one.raise_for_status().headers["Content-Type"].partition(";")[0] for one in linked}
+        assert kinds == {"image/svg+xml", "text/css", "text/javascript"}
+        for path in ("nothing.js", "..%2Fpage.py", "%2E%2E/v1/cluster"):
+            assert stranger.get(f"/static/{path}").status_code == 404, path
+        assert stranger.get("/staticky").status_code == 401
+
+
 def test_cors_is_only_for_the_origins_named(agent, scripted):
     def allowed(server, origin):
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}

@@ -15,6 +15,7 @@ from expertd.api.errors import ApiError, unexpected
 from expertd.api.guards import Guards, Queue
 from expertd.api.language import language_routes
 from expertd.api.layers import layer_routes
+from expertd.api.page import page_routes
 from expertd.api.records import Recorder
 from expertd.api.router_client import RouterClient
 from expertd.api.status import status_routes
@@ -39,6 +40,7 @@ def create_app(router: RouterClient, options: HttpOptions) -> ASGIApp:
     routes.include_router(language_routes(router, queue))
     routes.include_router(status_routes(router, expert_metrics=options.expert_metrics))
     routes.include_router(layer_routes(router))
+    routes.include_router(page_routes())
 
     app: ASGIApp = Guards(routes, options.api_key, queue)
     if options.cors_origins:  # in front of the key, since a browser's preflight has none

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from expertd.api.errors import ApiError
+from expertd.api.page import is_page
 from expertd.api.transport import LARGEST_BODY, LARGEST_TENSOR_BODY, is_inference
 
 _SILENT_SECONDS = 30  # in mid-body, after which a request gives up its place
@@ -57,7 +58,7 @@ class Guards:
                 await self._app(scope, _limited(scope, receive), send)
 
     def _authorise(self, scope: Scope) -> None:
-        if self._key is None or scope["path"] in _PUBLIC:
+        if self._key is None or scope["path"] in _PUBLIC or is_page(scope["path"]):
             return
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

@@ -1,0 +1,242 @@
+"""The page at /, in headless Chromium, against real servers."""
+
+import contextlib
+import re
+import shutil
+
+import httpx
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import agents, models
+from tests.support.layers import gather
+from tests.support.servers import Command, Server, free_port
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
+
+ON_LOOPBACK = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+# [layer][expert] -> the RGBA at that cell's centre
+CELLS = """(canvas, [layers, experts]) => {
+    const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    const centres = (cells, side) => Array.from({ length: cells }, (_, i) => (i + 0.5) * side / cells | 0);
+    const pixel = (x, y) => [...data.subarray(4 * (y * width + x), 4 * (y * width + x + 1))];
+    return centres(layers, height).map((y) => centres(experts, width).map((x) => pixel(x, y)));
+}"""
+SHAPE = [2, 8]  # of the tiny Granite
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=ON_LOOPBACK)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    scripts = [*agents.SCRIPTS, (["<markup>", MARKUP], models.END)]
+    folder = models.save_scripted(tmp_path_factory.mktemp("page"), scripts)
+    models.edit_json(folder / "generation_config.json", top_k=1)
+    (template := folder / "other.jinja").write_text(agents.TEMPLATE)
+    options = f"--chat-template={template}", f"--served-model-name={MARKUP}", "--threads=1"
+    with Server(folder, "--workers=2", *options) as server:
+        yield server.ready()
+
+
+@contextlib.contextmanager
+def visit(browser, url, expected_failures=None):
+    """Fails on a request to another origin, and on any error but loads that fail as expected."""
+    errors, urls = [], []
+    with browser.new_context(viewport={"width": 1300, "height": 800}, device_scale_factor=2) as context:
+        context.on("request", lambda request: urls.append(request.url))
+        page = context.new_page()
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.goto(url)
+        yield page
+    if expected_failures:
+        errors = [one for one in errors if not re.match(f"Failed to load .*({expected_failures})", one)]
+    assert not errors
+    assert urls and all(one.startswith(url + "/") for one in urls)
+
+
+def say(page, text):
+    """The body that the page sent, once its answer has ended."""
+    with page.expect_request("**/v1/chat/completions") as sent:
+        page.get_by_label("Message").fill(text)
+        page.keyboard.press("Enter")
+    expect(page.locator(".assistant").last).to_have_attribute("aria-busy", "false")
+    return sent.value.post_data_json
+
+
+def lit(page):
+    cells = page.locator("#lights").evaluate(CELLS, SHAPE)
+    return [{expert for expert, (*_, alpha) in enumerate(layer) if alpha} for layer in cells]
+
+
+def test_a_chat_lights_up_the_experts_of_each_token(browser, server):
+    with visit(browser, server.url) as page:
+        expect(page.locator("#shape")).to_have_text("2 layers \N{MULTIPLICATION SIGN} 8 experts")
+        sent = say(page, "<stop>")
+        expect(page.locator(".token")).to_have_text(["ok E", "N", "D!", " more"])
+        answer = server.http.post("/v1/chat/completions", json=sent | {"stream": False}).json()
+        routes = [list(map(set, route)) for route in answer["choices"][0]["experts"]]
+        assert routes[0] != routes[1]
+        for token, route in zip(page.locator(".token").all(), routes, strict=False):
+            token.hover()
+            wait_for(lambda route=route: lit(page) == route, 20)
+        page.mouse.move(0, 0)
+        wait_for(lambda: not any(lit(page)), 20)
+
+        assert say(page, "<ask>")["messages"] == [
+            {"role": "user", "content": "<stop>"},
+            {"role": "assistant", "content": "ok END! more"},
+            {"role": "user", "content": "<ask>"},
+        ]
+        expect(page.locator(".reasoning").last).to_have_text("Let me see.")
+        expect(page.locator(".answer").last).to_have_text(re.compile(r"^One moment\."))
+        expect(page.locator(".figure", has_text="First token").locator("b")).to_have_text(re.compile(r"\d"))
+        page.get_by_role("button", name="New chat").click()
+        assert len(say(page, "<turn>")["messages"]) == 1
+
+
+def test_experts_light_up_as_tokens_arrive_and_stop_ends_the_generation(browser, server):
+    def endless(route):
+        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+    with visit(browser, server.url) as page:
+        page.route("**/v1/chat/completions", endless)
+        page.get_by_label("Message").fill("hello")
+        page.keyboard.press("Enter")
+        wait_for(lambda: list(map(len, lit(page))) == [3, 3], 20)
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".assistant")).to_contain_text("stopped")
+        wait_for(lambda: 'expertd_requests_total{status="499"}' in server.http.get("/metrics").text, 20)
+
+
+def test_markup_stays_text_and_a_failure_is_shown(browser, server):
+    with visit(browser, server.url, "500") as page:
+        say(page, f"{MARKUP}<markup>")
+        expect(page.locator(".user")).to_have_text(f"{MARKUP}<markup>")
+        expect(page.locator(".answer")).to_have_text(MARKUP)
+        expect(page.locator("#model")).to_have_text(MARKUP)
+        assert page.locator("#turns :is(img, b), #model *").count() == 0
+
+        say(page, "<|poison|>")
+        expect(page.locator(".assistant .error")).to_contain_text("finite")
+        expect(page.get_by_label("Message")).to_have_value("<|poison|>")
+        assert len(say(page, "<turn>")["messages"]) == 3
+
+
+def test_the_map_shows_where_each_expert_is(browser, server):
+    census = server.http.get("/v1/experts").json()["experts"]
+    with visit(browser, server.url) as page:
+        page.get_by_role("radio", name="Worker").check()
+        expect(page.locator("#legend span")).to_have_text(["worker-0", "worker-1"])
+        cells = page.locator("#cells").evaluate(CELLS, SHAPE)
+        pairs = {(*one["workers"], tuple(cells[one["layer"]][one["expert"]])) for one in census}
+        assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values())) == 2
+
+        box = page.locator("#grid").bounding_box()
+        page.mouse.move(box["x"] + box["width"] - 3, box["y"] + box["height"] - 3)
+        detail = re.compile(f"Layer 1, expert 7.*{census[-1]['workers'][0]}")
+        expect(page.get_by_role("tooltip")).to_have_text(detail)
+
+
+def test_a_hidden_tab_does_not_poll(browser, server):
+    hide = """(value) => {
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    with visit(browser, server.url) as page:
+        expect(page.locator("#shape")).to_contain_text("2 layers")
+        page.evaluate(hide, True)
+        polls = []
+        page.on("request", lambda request: request.url.endswith("/v1/cluster") and polls.append(request))
+        page.wait_for_timeout(4000)
+        assert len(polls) <= 1  # one may have been on its way
+        with page.expect_request("**/v1/cluster"):
+            page.evaluate(hide, False)
+
+
+def test_a_killed_worker_goes_and_returns(browser, server):
+    victim = next(one for one in server.http.get("/v1/cluster").json()["workers"] if one["id"] == "worker-1")
+    with visit(browser, server.url, "503") as page:
+        states = page.locator(".worker .state")
+        expect(states).to_have_text(["ready", "ready"])
+        page.get_by_role("radio", name="Worker").check()
+        server.process.suspend()  # or it might replace the worker between two polls
+        try:
+            psutil.Process(victim["pid"]).kill()
+            expect(states).to_have_text(["ready", "lost"])
+            expect(page.locator("#legend span")).to_have_text(["worker-0"])
+        finally:
+            server.process.resume()
+        expect(states).to_have_text(["ready", "ready"])
+        expect(page.locator("#legend span")).to_have_text(["worker-0", "worker-1"])
+        say(page, "<turn>")
+        expect(page.locator(".answer")).to_have_text("over")
+
+
+def test_it_asks_for_the_key(browser, agent):
+    with visit(browser, agent.url, "401") as page:
+        expect(page.get_by_role("dialog")).to_be_visible()
+        expect(page.get_by_text("That key is wrong")).to_be_hidden()
+        page.get_by_label("API key").fill("🦊")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("That key is wrong")).to_be_visible()
+        page.get_by_label("API key").fill(agents.KEY)
+        page.keyboard.press("Enter")
+        expect(page.locator("#model")).to_have_text(agents.NAME)
+
+        page.reload()
+        say(page, "<turn>")
+        expect(page.locator(".answer")).to_have_text("over")
+        assert page.evaluate("localStorage.length") == 0
+
+
+def test_it_follows_one_port_through_a_model_without_a_template_and_then_single_layers(browser, tmp_path):
+    plain, port = models.save_scripted(tmp_path / "plain"), free_port()
+    (plain / "chat_template.jinja").unlink()
+    (layers := tmp_path / "layers").mkdir()
+    with (
+        Server(plain, "--workers=0", "--threads=1", port=port) as first,
+        visit(browser, first.ready().url, "400|503|ERR_CONNECTION|ERR_EMPTY") as page,
+    ):
+        say(page, "<turn>")
+        expect(page.locator(".assistant")).to_contain_text("no chat template")
+        assert page.locator(".token").count()
+
+        first.process.terminate()
+        expect(page.locator("#state")).to_have_text("unreachable")
+        first.process.wait(30)
+        with Server(gather(layers), "--workers=0", "--threads=1", port=port) as second:
+            count = 1 + second.ready().http.get("/v1/experts").json()["experts"][-1]["layer"]
+            expect(page.locator("#shape")).to_contain_text(f"{count} layers")
+            expect(page.locator("#state")).to_have_text("ready")
+            expect(page.locator("#chat")).to_be_hidden()
+
+
+def test_it_says_what_a_starting_server_waits_for(browser):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+
+    def listens():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health/live", trust_env=False).is_success
+
+    with Command("api", f"--port={port}", f"--router=127.0.0.1:{free_port()}"):
+        wait_for(listens)
+        with visit(browser, url, "503") as page:
+            expect(page.locator("#notice")).to_contain_text("waiting for the router")
+            expect(page.locator("#state")).to_have_text("not ready")
