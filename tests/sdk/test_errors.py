@@ -1,0 +1,113 @@
+import pickle
+import socket
+import threading
+import time
+from email.utils import formatdate
+
+import pytest
+
+from expertd_client import (
+    AuthenticationError,
+    RateLimited,
+    RequestError,
+    ServerError,
+    Timeout,
+    TransportError,
+    Unavailable,
+)
+from expertd_client._retries import Retries
+from tests.sdk.stub import chunk, events, refusal
+from tests.support.agents import KEY
+from tests.support.waiting import wait_for
+
+
+def test_a_bad_request_raises_at_the_call(connect, scripted):
+    sdk = connect(scripted.url)
+    for call in (sdk.chat, sdk.chat_stream):
+        with pytest.raises(RequestError) as caught:
+            call("hi", top_p=7)
+        assert (caught.value.status, caught.value.param) == (400, "top_p")
+        assert pickle.loads(pickle.dumps(caught.value)).param == "top_p"
+
+
+def test_the_key(connect, agent, monkeypatch):
+    monkeypatch.setenv("EXPERTD_API_KEY", f"{KEY}\n")
+    assert connect(agent.url).cluster().ready
+    with pytest.raises(AuthenticationError):
+        connect(agent.url, api_key="wrong").cluster()
+
+
+def test_a_closed_port_and_a_silent_one(connect):
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        sdk = connect(f"127.0.0.1:{port.getsockname()[1]}", timeout=0.3)
+        with pytest.raises(TransportError) as caught:
+            sdk.cluster()
+        assert not isinstance(caught.value, Timeout)
+        port.listen()
+        with pytest.raises(Timeout):
+            sdk.cluster()
+
+
+@pytest.mark.parametrize("text", ["<html>", "[]", "{}"])
+def test_an_answer_from_something_else(connect, stub, text):
+    stub.first((200, {}, text))
+    with pytest.raises(TransportError, match="did not answer as expertd does"):
+        connect(stub.url).complete("hi")
+
+
+def test_bad_settings_get_one_line(connect):
+    for url in ("ftp://localhost", "http://", "http://:80", "localhost:x", "localhost:99999", "a b", "a\nb"):
+        with pytest.raises(ValueError, match=r"\A.* is not a URL: .*\Z"):
+            connect(url)
+    for key in ("sésame", "two\nlines"):
+        with pytest.raises(ValueError, match=r"\Athe API key must be one line of printable ASCII\Z"):
+            connect(api_key=key)
+    with pytest.raises(ValueError, match="retries"):
+        connect(retries=-1)
+
+
+def test_a_full_queue_is_waited_out(connect, agent):
+    with agent.sdk.complete_stream("hi", n=100, ignore_eos=True) as crowd:
+        with pytest.raises(RateLimited) as caught:
+            connect(agent.url, api_key=KEY, retries=0).chat("<turn>")
+        assert pickle.loads(pickle.dumps(caught.value)).retry_after == 1
+        patient = connect(agent.url, api_key=KEY, retries=4)
+        threading.Timer(0.5, crowd.close).start()
+        assert patient.chat("<turn>").text == "over"
+    wait_for(lambda: agent.router().running == 0)
+
+
+def test_a_stream_is_retried_until_it_begins_and_never_after(connect, stub):
+    failure = {"error": {"message": "no worker", "code": "unavailable"}}
+    stub.first(refusal(503, retry_after=1), (200, {}, events(chunk("a"), failure)))
+    stream = connect(stub.url, retries=5).complete_stream("hi")
+    assert next(stream).text == "a"
+    with pytest.raises(Unavailable, match="no worker"):
+        next(stream)
+    first, second = stub.times
+    assert second - first >= 1
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "tries"),
+    [(429, RateLimited, 3), (503, Unavailable, 3), (400, RequestError, 1), (500, ServerError, 1)],
+)
+def test_only_passing_failures_are_retried_and_only_twice(connect, stub, status, kind, tries):
+    stub.answer = lambda body: refusal(status)
+    with pytest.raises(kind):
+        connect(stub.url).complete("hi")
+    assert len(stub.times) == tries
+
+
+def test_a_long_retry_after_is_left_to_the_caller(connect, stub):
+    stub.first(refusal(429, retry_after=formatdate(time.time() + 3600, usegmt=True)))
+    with pytest.raises(RateLimited) as caught:
+        connect(stub.url).complete("hi")
+    assert caught.value.retry_after == pytest.approx(3600, abs=60)
+
+
+@pytest.mark.parametrize(("retried", "longest"), [(0, 0.5), (1, 1), (4, 8), (2000, 8)])
+def test_pauses_are_spread_over_a_span_that_doubles_up_to_a_limit(retried, longest):
+    pauses = [Retries(9999).pause(Unavailable("", 503), retried) for _ in range(500)]
+    assert 0 <= min(pauses) < longest * 0.25 < longest * 0.75 < max(pauses) <= longest
