@@ -6,19 +6,23 @@ import { number } from "./format.js";
 const TIERS = { gpu: "GPU", ram: "RAM", pinned: "pinned RAM", disk: "disk" };
 const SHADES = 64;
 const GOLDEN_ANGLE = 137.5;
-const hues = new Map(); // a worker keeps its own when others come and go
+const LIGHTNESSES = [0.69, 0.52, 0.84]; // one for each eight workers, since more hues than that look alike
+const MOST_NAMED = 6;
+const places = new Map(); // a worker keeps its colour when others come and go
 
 export const darkness = matchMedia("(prefers-color-scheme: dark)");
 
-export const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 export const tierName = (tier) => TIERS[tier] ?? tier;
 
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export function workerColour(id) {
-  if (!hues.has(id)) hues.set(id, (250 + hues.size * GOLDEN_ANGLE) % 360);
-  return `oklch(${themed("worker-tone")} ${hues.get(id)})`;
+  if (!places.has(id)) places.set(id, places.size);
+  const place = places.get(id);
+  const lightness = LIGHTNESSES[Math.floor(place / 8) % LIGHTNESSES.length];
+  return `oklch(${lightness} 0.125 ${(250 + place * GOLDEN_ANGLE) % 360})`;
 }
 
 export const themedStops = (name) => themed(name).split(/\s+/);
@@ -54,7 +58,10 @@ function worker(experts) {
   const colours = new Map(ids.map((id) => [id, workerColour(id)]));
   return {
     of: (one) => one.workers.map((id) => colours.get(id)),
-    legend: ids.map((id) => entry(colours.get(id), id)),
+    legend:
+      ids.length > MOST_NAMED
+        ? [`${ids.length} workers. Point at a worker's card to pick out its experts.`]
+        : ids.map((id) => entry(colours.get(id), id)),
   };
 }
 
