@@ -48,7 +48,12 @@ def examples(page):
 
 class MakeServe(Server):
     def __init__(self):
-        through_make = ["sh", "-c", f"exec make -C {ROOT} -o install serve", "sh"]  # no new install under other tests
+        through_make = [
+            "sh",
+            "-c",
+            f"exec make -C {ROOT} -o install serve",
+            "sh",
+        ]  # no new install under other tests
         super().__init__("", prefix=through_make, env={"EXPERTD_PORT": "0", "MAKEFLAGS": "", "ARGS": ""})
 
 
