@@ -1,12 +1,14 @@
 """Checks what a client is given, and fills in the rest from the environment."""
 
 import os
+import re
 from typing import TypedDict
 
 import httpx
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_SECONDS = 10.0
+_LOOPBACK = re.compile(r"http://(127\.[\d.]+|localhost|\[::1\])(:|/|$)")
 
 
 class HttpSettings(TypedDict):
@@ -14,11 +16,14 @@ class HttpSettings(TypedDict):
     headers: dict[str, str]
     timeout: httpx.Timeout
     limits: httpx.Limits
+    trust_env: bool
 
 
 def http_settings(url: str | None, api_key: str | None, timeout: float) -> HttpSettings:
+    base = _base_url(url or os.environ.get("EXPERTD_URL") or _DEFAULT_URL)
     return HttpSettings(
-        base_url=_base_url(url or os.environ.get("EXPERTD_URL") or _DEFAULT_URL),
+        base_url=base,
+        trust_env=not _LOOPBACK.match(base),  # no proxy is for this host
         headers=_authorization(api_key or os.environ.get("EXPERTD_API_KEY") or ""),
         timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),

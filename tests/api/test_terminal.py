@@ -18,7 +18,7 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture
 def environment(agent):
-    return {"EXPERTD_URL": agent.url, "EXPERTD_API_KEY": KEY}
+    return {"EXPERTD_URL": agent.url, "EXPERTD_API_KEY": KEY, "ALL_PROXY": "socks5://127.0.0.1:9"}
 
 
 @pytest.fixture
@@ -32,6 +32,8 @@ def expertd(environment):
 
 def test_one_question_has_its_answer_on_standard_output(expertd):
     assert expertd("chat", "say", "<turn>").stdout == expertd("chat", given="<turn>\n").stdout == "over\n"
+    assert expertd("chat", b"caf\xe9", "-", given="<turn>").stdout == "over\n"
+    assert expertd("chat", "<turn>", given="<stop>").stdout == "over\n"
     asked = expertd("chat", "<ask>", "--max-tokens=6")
     assert (asked.stdout, asked.stderr.strip(), asked.returncode) == ("One moment.\n", "Let me see.", 0)
 

@@ -22,6 +22,7 @@ USUAL = "http://127.0.0.1:8000"
 # An `expertd` command among these still has its options checked.
 NOT_RUN = {
     "^make serve": "the server of this module",
+    "^make test": "this",
     "^(source|export) ": "only sets the environment",
     "^(WORKERS=. )?docker |^kubectl ": "needs an engine or a cluster; tests/deploy checks the files",
     r"10\.0\.0\.": "other hosts; test_cluster.py has these commands on loopback",

@@ -1,8 +1,9 @@
 """The commands that use a running server."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -20,7 +21,7 @@ _STATUS_SECONDS = 10.0
 
 def chat(
     message: Annotated[
-        list[str] | None, typer.Argument(help="Ask this once. Piped input is added to it.")
+        list[str] | None, typer.Argument(help="Ask this once. A - stands for standard input.")
     ] = None,
     url: o.Url = None,
     api_key: o.ClientKey = None,
@@ -36,9 +37,9 @@ def chat(
 
         client = _connect(Client, url, api_key)
         conversation = Chat(client, system, {"temperature": temperature, "max_tokens": max_tokens})
-        if sys.stdin.isatty() and not message:
+        if not message and os.isatty(0):
             conversation.converse()
-        elif question := "\n\n".join(filter(None, [" ".join(message or []), _piped()])):
+        elif question := " ".join(_piped() if word == "-" else word for word in message or ["-"]).strip():
             conversation.ask(question)
         else:
             raise ExpertdError("there is nothing to ask; give a message, or run this in a terminal")
@@ -85,15 +86,23 @@ def bench(
         assert max_tokens
         client = _connect(AsyncClient, url, api_key, retries=0)
         prompts = load.prompts(requests or max(concurrency, 4), prompt_words)
-        bench.report(
-            asyncio.run(bench.measure(client, prompts, concurrency, max_tokens, model)), as_json=as_json
-        )
+        with _not_interrupted():
+            figures = asyncio.run(bench.measure(client, prompts, concurrency, max_tokens, model))
+        bench.report(figures, as_json=as_json)
 
     _run(run)
 
 
+@contextlib.contextmanager
+def _not_interrupted() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise ExpertdError("interrupted") from None
+
+
 def _piped() -> str:
-    return "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip()
+    return sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip() if sys.stdin else ""
 
 
 def _connect(kind: type[C], url: str | None, key: str | None, timeout: float = 600, retries: int = 2) -> C:
@@ -101,6 +110,10 @@ def _connect(kind: type[C], url: str | None, key: str | None, timeout: float = 6
         return kind(url, api_key=key, timeout=timeout, retries=retries)
     except ValueError as error:
         raise ExpertdError(str(error)) from error
+    except (ImportError, OSError) as error:
+        raise ExpertdError(
+            f"cannot use the proxy or the certificates that the environment names: {error}"
+        ) from error
 
 
 def _run(main: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import expertd_client
+from expertd.process import Terminated
 from expertd_client import Client, Options
 
 _HELP = "/clear starts again. Ctrl-C stops an answer, and Ctrl-D or /quit leaves."
@@ -15,7 +16,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with which a model c
 class Chat:
     def __init__(self, client: Client, system: str | None, options: Options) -> None:
         self._client, self._options = client, options
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._opening = [{"role": "system", "content": _text(system)}] if system else []
         self._turns: list[dict[str, Any]] = []
 
     def converse(self) -> None:
@@ -33,14 +34,17 @@ class Chat:
             elif line:
                 try:
                     self.ask(line)
+                except Terminated:
+                    raise
                 except KeyboardInterrupt:
                     pass
                 except expertd_client.ExpertdError as error:
-                    print(f"error: {error}", file=sys.stderr)
+                    full = getattr(error, "code", None) == "context_length_exceeded"
+                    print(f"error: {error}" + ". /clear starts again." * full, file=sys.stderr)
 
     def ask(self, question: str) -> None:
         """The answer goes to standard output, and its reasoning to standard error. What was said is kept."""
-        asked, answer, reasoned = {"role": "user", "content": question}, "", False
+        asked, answer, reasoned = {"role": "user", "content": _text(question)}, "", False
         with self._client.chat_stream([*self._opening, *self._turns, asked], **self._options) as chunks:
             try:
                 for chunk in chunks:
@@ -59,6 +63,11 @@ def _next_line() -> str:
     except EOFError:
         print()
         return "/quit"
+
+
+def _text(typed: str) -> str:
+    """Python keeps bytes that are not UTF-8 as surrogates, which JSON cannot carry."""
+    return typed.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def _aside(text: str) -> None:
