@@ -15,7 +15,9 @@ from servers import MODEL, expertd, processor, running
 import expertd_client
 
 CASES = json.loads((Path(__file__).parent.parent / "tests/data/granite-reference.json").read_text())["cases"]
-MOST_ERROR, LEAST_AGREEMENT, TIMED_TOKENS = 0.02, 0.97, 32
+TIMED_TOKENS = 32
+PRECISION = next((name for name in ("int8", "int4") if name in " ".join(sys.argv[1:])), "stored")
+MOST_ERROR, LEAST_AGREEMENT = {"stored": (0.02, 0.97), "int8": (0.035, 0.97), "int4": (0.16, 0.88)}[PRECISION]
 
 
 def main() -> None:

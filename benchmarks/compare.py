@@ -6,18 +6,28 @@ import contextlib
 import shlex
 import statistics
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import load
 from servers import MODEL, expertd, processor, running
 
 from expertd.host import usable_cores
 
-WORKLOADS: dict[str, Callable[[str], Awaitable[float]]] = {
-    "Decode, 1 stream": lambda url: load.decode(url, streams=1, tokens=128),
-    "Prefill, 512 tokens": load.prefill,
-    "Decode, 16 streams": lambda url: load.decode(url, streams=16, tokens=48),
-}
+Workload = Callable[[str], Awaitable[Sequence[float]]]  # it gives one rate for each of its columns
+
+
+def workloads(context: int | None) -> dict[tuple[str, ...], Workload]:
+    if context:
+        return {(f"Prefill, {context} tokens", "Decode after them"): lambda url: load.long(url, context)}
+    return {
+        ("Decode, 1 stream",): lambda url: asyncio.gather(load.decode(url, streams=1, tokens=64)),
+        ("Prefill, 512 tokens",): lambda url: asyncio.gather(load.prefill(url)),
+        ("Decode, 16 streams",): lambda url: asyncio.gather(load.decode(url, streams=16, tokens=24)),
+    }
+
+
+async def measure(workload: Workload, url: str) -> Sequence[float]:
+    return await workload(url)
 
 
 def main() -> None:
@@ -28,6 +38,7 @@ def main() -> None:
     parser.add_argument(
         "--args", action="append", help="options for expertd serve; repeat to compare several"
     )
+    parser.add_argument("--context", type=int, help="measure one stream with a prompt this long instead")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if bool(options.llama_server) != bool(options.gguf):
@@ -38,30 +49,38 @@ def main() -> None:
     }
     if options.llama_server:
         settings = ["-m", options.gguf, "-t", str(usable_cores()), "-np", "16", "-c", "16384"]
+        settings += ["-np", "1"] if options.context else []  # its slots share the context
         commands = {"llama-server": [options.llama_server, *settings]} | commands
     print(f"{processor()}, {usable_cores()} cores; medians of {options.rounds} rounds, in tokens/s")
 
-    rates: dict[str, dict[str, list[float]]] = {name: {work: [] for work in WORKLOADS} for name in commands}
+    works = workloads(options.context)
+    columns = [column for some in works for column in some]
+    rates: dict[str, dict[str, list[float]]] = {name: {work: [] for work in columns} for name in commands}
     with contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(running(command)) for name, command in commands.items()}
         for server in servers.values():
-            asyncio.run(load.decode(server.url, streams=16, tokens=8))
+            asyncio.run(load.decode(server.url, streams=4, tokens=8))
+        before = {name: server.pss() for name, server in servers.items()}
         for turn in range(options.rounds):
-            for work, measure in WORKLOADS.items():
+            for some, workload in works.items():
                 for name in list(servers)[:: -1 if turn % 2 else 1]:
-                    rates[name][work].append(asyncio.run(measure(servers[name].url)))
+                    for column, rate in zip(
+                        some, asyncio.run(measure(workload, servers[name].url)), strict=True
+                    ):
+                        rates[name][column].append(rate)
             print(f"round {turn + 1} of {options.rounds} done", file=sys.stderr)
         footprints = {
-            name: f"{s.ready_seconds:.0f} s | {s.pss() / 2**20:.0f} MiB" for name, s in servers.items()
+            name: f"{s.ready_seconds:.0f} s | {before[name] >> 20} to {s.pss() >> 20} MiB"
+            for name, s in servers.items()
         }
 
-    print(f"\n| | {' | '.join(WORKLOADS)} | Ready in | PSS afterwards |\n{'|---' * (len(WORKLOADS) + 3)}|")
+    print(f"\n| | {' | '.join(columns)} | Ready in | PSS |\n{'|---' * (len(columns) + 3)}|")
     for name, own in rates.items():
         cells = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in own.values()]
         print(f"| {name} | {' | '.join(cells)} | {footprints[name]} |")
     base, *others = rates
     for name in others:
-        ratios = [statistics.median(rates[name][w]) / statistics.median(rates[base][w]) for w in WORKLOADS]
+        ratios = [statistics.median(rates[name][w]) / statistics.median(rates[base][w]) for w in columns]
         print(f"| {name} / {base} | {' | '.join(f'{ratio:.2f}x' for ratio in ratios)} | | |")
 
 

@@ -26,7 +26,7 @@ RUN pip install /wheel/*.whl
 FROM python:${PYTHON}-slim-bookworm AS runtime
 # A named volume takes its owner from the folder that it is first mounted on.
 RUN useradd --uid 10001 --create-home expertd && install -d -o expertd /models /claims
-ENV PATH=/opt/expertd/bin:$PATH HF_HOME=/models
+ENV PATH=/opt/expertd/bin:$PATH HF_HOME=/models XDG_CACHE_HOME=/models/cache
 ENTRYPOINT ["expertd"]
 
 FROM runtime AS gpu

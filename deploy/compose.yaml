@@ -48,6 +48,7 @@ services:
       HF_TOKEN: ${HF_TOKEN:-}
       EXPERTD_KV_MEMORY: ${EXPERTD_KV_MEMORY:-}
       EXPERTD_MAX_MODEL_LEN: ${EXPERTD_MAX_MODEL_LEN:-}
+      EXPERTD_QUANTIZE: ${EXPERTD_QUANTIZE:-}
     healthcheck:
       <<: *health
       test: [CMD, expertd, probe, "127.0.0.1:7000"]

@@ -34,6 +34,7 @@ from expertd_kernels import (
     Owners,
     Scoring,
     Weight,
+    integers,
 )
 from expertd_kernels.triton import TritonKernels, device
 
@@ -90,6 +91,8 @@ def other_families(kernels) -> None:
     for format, width, inner, clamp, block in [
         (Format.FLOAT8, 7168, 2048, None, (128, 128)),
         (Format.MXFP4, 2880, 2880, Clamp(7.0, 1.702), (1, 32)),
+        (Format.INT8, 2048, 768, None, None),
+        (Format.INT4, 2048, 768, None, None),
     ]:
         kernels.expert_table(
             ExpertShape(32, width, inner, width, True, Activation.SILU, clamp, block), format
@@ -105,6 +108,10 @@ def other_families(kernels) -> None:
                 kernels.kv_cache(kv, Format.BFLOAT16, 1),
             )
             kernels.attend(qkv, cache, Batch(*indices, angles, angles), 0.1, sinks)
+    table = kernels.matrix(
+        Weight(np.zeros((256, integers.row_bytes(8, WIDTH)), np.uint8), Format.INT8, columns=WIDTH)
+    )
+    kernels.linear(kernels.embed(table, torch.zeros(1, dtype=torch.int32), 1.0), table)
     how = Scoring(True, True, 2.5, 8, 4, torch.zeros(256))
     kernels.gate(torch.empty(1, 64), kernels.matrix(weight(256, 64, Format.BFLOAT16)), None, 8, how)
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from expertd_kernels import integers
+
 Host: TypeAlias = NDArray[Any]
 
 
@@ -18,6 +20,14 @@ class Format(StrEnum):
     FLOAT8 = "float8_e4m3fn"
     MXFP4 = "mxfp4"  # two values a byte, the low half first
     POWER = "float8_e8m0fnu"  # MXFP4's scales
+    # Our own, with their scales in each row. INT4 is for experts only.
+    INT8 = "int8"
+    INT4 = "int4"
+
+    @property
+    def bits(self) -> int:
+        """Those of an integer format's values; otherwise 0."""
+        return {Format.INT8: 8, Format.INT4: 4}.get(self, 0)
 
     @property
     def storage(self) -> np.dtype[Any]:
@@ -81,14 +91,17 @@ class Weight:
     format: Format
     bias: Host | None = None
     scaling: Scaling | None = None
+    columns: int = 0  # in an integer format, whose rows are padded
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, items = self.values.shape
-        return rows, items * self.format.packing
+        return rows, self.columns or items * self.format.packing
 
     def widened(self) -> Host:
         """Its values in float32, from host memory."""
+        if self.format.bits:
+            return integers.dequantise(self.values, self.format.bits, self.columns)
         values = self.format.widen(self.values)
         if self.scaling:
             scales, (rows, columns) = self.scaling

@@ -39,7 +39,9 @@ class Backend:
     device: str
     kernels: str  # auto, cpu or triton
     threads: int | None
-    seat: int = 0  # numbers a host's processes, so that their main threads are pinned to different cores
+    # Numbers a host's processes from the router, so that their main threads are pinned to different cores.
+    # A worker on the router's core delays the router's posts to those after it, so it must be the last.
+    seat: int = 0
 
     def site(self) -> Site:
         gpus = _gpus_for([self.device])

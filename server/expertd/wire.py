@@ -13,13 +13,17 @@ from expertd_protos import model_pb2, worker_pb2
 PROTOCOL = 2
 
 
-def identity(checkpoint: Checkpoint, settings: str) -> model_pb2.Identity:
+def identity(checkpoint: Checkpoint, settings: str, quantize: Format | None = None) -> model_pb2.Identity:
     return model_pb2.Identity(
         protocol=PROTOCOL,
-        precision=checkpoint.precision,
+        precision=quantize or checkpoint.precision,
         fingerprint=checkpoint.fingerprint,
         settings=settings,
     )
+
+
+def quantize_of(identity: model_pb2.Identity) -> Format | None:
+    return next((format for format in Format if format.bits and format == identity.precision), None)
 
 
 def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | None:

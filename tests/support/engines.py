@@ -6,6 +6,7 @@ from expertd.links.local import LocalLink
 from expertd.links.mailbox import Mailbox
 from expertd.models.checkpoint import Checkpoint
 from expertd.models.decoder import Decoder
+from expertd.models.requantised import requantised
 from expertd.models.spec import read_spec
 from expertd.models.tensors import find_tensors
 from expertd.router.blocks import Blocks
@@ -37,13 +38,13 @@ def placed(kernels, layers, present):
 
 
 class Parts:
-    def __init__(self, folder, kernels=None, workers=1, limits=None):
+    def __init__(self, folder, kernels=None, workers=1, limits=None, quantize=None):
         self.kernels = kernels or cpu_kernels()
-        self.spec, self.checkpoint = read_spec(folder), Checkpoint(folder)
+        self.spec, self.checkpoint = read_spec(folder, quantize), Checkpoint(folder)
         tensors = find_tensors(self.spec, self.checkpoint)
-        self.layers = tensors.experts
+        experts, self.layers = requantised(self.checkpoint, tensors.experts, quantize)
         self.decoder = Decoder(self.spec, tensors, self.checkpoint, self.kernels)
-        self.workers = [Worker(self.checkpoint, self.layers, self.kernels, limits) for _ in range(workers)]
+        self.workers = [Worker(experts, self.layers, self.kernels, limits) for _ in range(workers)]
         local = [
             Member(f"w{n}", 0, "", "cpu", LocalLink(w), w, Mailbox()) for n, w in enumerate(self.workers)
         ]

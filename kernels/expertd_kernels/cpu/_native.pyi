@@ -10,6 +10,8 @@ class Format(Enum):
     bfloat16 = 2
     float8_e4m3fn = 3
     mxfp4 = 4
+    int8 = 5
+    int4 = 6
 
 class Activation(Enum):
     silu = 0
@@ -27,7 +29,7 @@ class Matrix:
         self, fd: int, offset: int, rows: int, cols: int, format: Format, bias: Host | None
     ) -> None: ...
     @overload
-    def __init__(self, values: Host, format: Format, bias: Host | None) -> None: ...
+    def __init__(self, values: Host, cols: int, format: Format, bias: Host | None) -> None: ...
     def scale_by(self, scales: Host, block_rows: int, block_cols: int) -> None: ...
 
 class Table:
@@ -41,6 +43,7 @@ class Table:
         activation: Activation,
         limit: float,
         alpha: float,
+        format: Format,
         /,
     ) -> None: ...
     def put(self, expert: int, gate: Matrix | None, up: Matrix, down: Matrix) -> None: ...

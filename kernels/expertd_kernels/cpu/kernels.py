@@ -45,7 +45,7 @@ def _bind(weight: Weight) -> _native.Matrix:
     if isinstance(weight.values, InFile):
         matrix = _native.Matrix(weight.values.fd, weight.values.offset, *weight.shape, format, bias)
     else:
-        matrix = _native.Matrix(np.ascontiguousarray(weight.values), format, bias)
+        matrix = _native.Matrix(np.ascontiguousarray(weight.values), weight.shape[1], format, bias)
     if weight.scaling:
         matrix.scale_by(np.ascontiguousarray(weight.scaling.values), *weight.scaling.block)
     return matrix
@@ -60,7 +60,7 @@ def _kv_layout(shape: KVShape, weights: Format) -> tuple[tuple[int, int, int], n
 class Table:
     """Refers to each expert's memory without copying it."""
 
-    def __init__(self, shape: ExpertShape) -> None:
+    def __init__(self, shape: ExpertShape, format: Format) -> None:
         self.shape, self.reading_seconds = shape, 0.0
         activation = _native.Activation[shape.activation]
         self.native = _native.Table(
@@ -71,6 +71,7 @@ class Table:
             shape.gated,
             activation,
             *(shape.clamp or (0.0, 0.0)),
+            _native.Format[format],
         )
 
     def put(self, index: int, expert: Expert) -> None:
@@ -191,7 +192,7 @@ class CpuKernels:
         return shares, slots
 
     def expert_table(self, shape: ExpertShape, format: Format) -> Table:
-        return Table(shape)
+        return Table(shape, format)
 
     def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Host:
         assert isinstance(table, Table)

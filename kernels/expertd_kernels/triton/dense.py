@@ -38,6 +38,14 @@ class Dense:
     def widened(self) -> "Dense":
         return Dense(self.values.float(), self.bias)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its products."""
+        return self.values.dtype
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        return self.values.index_select(0, tokens).float()
+
     def addresses(self) -> list[int]:
         return [0 if part is None else part.data_ptr() for part in (self.values, self.bias, self.scales)]
 

@@ -14,7 +14,7 @@ from expertd_kernels.weights import Format, Host
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _WIDEN_PRODUCTS = tl.constexpr(INTERPRETED)  # the interpreter multiplies bfloat16 wrongly
 DTYPES = {Format.FLOAT32: torch.float32, Format.FLOAT16: torch.float16, Format.BFLOAT16: torch.bfloat16}
-DTYPES |= {Format.FLOAT8: torch.uint8, Format.MXFP4: torch.uint8, Format.POWER: torch.uint8}
+DTYPES |= {format: torch.uint8 for format in Format if format not in DTYPES}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:

@@ -15,7 +15,7 @@ from expertd_kernels.interface import Expert, ExpertShape
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.dense import Dense
 from expertd_kernels.triton.device import DTYPES, dot
-from expertd_kernels.triton.quantised import float8_tile, mxfp4_tile
+from expertd_kernels.triton.quantised import float8_tile, integer_tile, mxfp4_tile
 from expertd_kernels.triton.tiles import ExpertTile, expert_tile, expert_tiles
 from expertd_kernels.weights import PLAIN, Format, Host
 
@@ -114,6 +114,11 @@ def _tile(
         )
     elif FORMAT == "mxfp4":
         tile = mxfp4_tile(entry, columns, k, WIDTH, DEPTH).to(pointers.dtype.element_ty)
+    elif FORMAT == "int8" or FORMAT == "int4":
+        matrix = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.uint8)), 16)
+        tile = integer_tile(matrix, columns, k, WIDTH, DEPTH, 8 if FORMAT == "int8" else 4).to(
+            pointers.dtype.element_ty
+        )
     else:
         tile = _load(pointers + k, (tl.arange(0, DEPTH) < WIDTH - k)[:, None], WIDTH % DEPTH == 0)
     return tile

@@ -24,6 +24,7 @@ from expertd_kernels.interface import (
 from expertd_kernels.triton import attention, routing, sampling
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.dense import Dense, normalize
+from expertd_kernels.triton.dense_int8 import DenseInt8
 from expertd_kernels.triton.experts import Table
 from expertd_kernels.weights import Format, Host, Weight
 
@@ -55,13 +56,18 @@ class TritonKernels:
         return torch.cat(list(parts))
 
     def matrix(self, weight: Weight) -> Dense:
-        return Dense.of(weight, self._device)
+        dense = Dense.of(weight, self._device)
+        return (
+            DenseInt8(dense.values, dense.bias, width=weight.columns)
+            if weight.format is Format.INT8
+            else dense
+        )
 
     def embed(self, table: Dense, tokens: Tensor, scale: float) -> Tensor:
-        return table.values.index_select(0, tokens).float() * scale
+        return table.rows(tokens) * scale
 
     def linear(self, x: Tensor, weight: Dense, norm: Norm | None = None, scale: float = 1.0) -> Tensor:
-        y = weight(normalize(x, norm, weight.values.dtype) if norm else x)
+        y = weight(normalize(x, norm, weight.dtype) if norm else x)
         return y if scale == 1 else y.mul_(scale)
 
     def linear_heads(self, x: Tensor, weight: Dense) -> Tensor:

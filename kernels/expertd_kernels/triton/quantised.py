@@ -1,4 +1,4 @@
-"""Decodes tiles of FP8 and MXFP4 matrices by shifts, so that no chip needs those types."""
+"""Decodes tiles of quantised matrices by shifts, so that no chip needs those types."""
 
 import triton
 import triton.language as tl
@@ -47,3 +47,26 @@ def mxfp4_tile(
     low = _as_half(both << 12 & 0x8000 | both << 9 & 0x0E00) * 16384 * scale
     high = _as_half(both << 8 & 0x8000 | both << 5 & 0x0E00) * 16384 * scale
     return tl.trans(tl.interleave(low, high))
+
+
+@triton.jit
+def integer_tile(
+    matrix: tl.tensor,
+    columns: tl.tensor,
+    k: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """The same for the bytes of an int8 or int4 matrix, laid out as `integers.py` says."""
+    VALUES: tl.constexpr = (WIDTH * BITS + 511) // 512 * 64
+    rows = matrix + columns[None, :].to(tl.int64) * (VALUES + (WIDTH + 511) // 512 * 32)
+    inputs = k + tl.arange(0, DEPTH)[:, None]
+    if BITS == 8:
+        levels = tl.load(rows + inputs, inputs < WIDTH, other=0).to(tl.int8, bitcast=True).to(tl.int32)
+    else:
+        both = tl.load(rows + inputs // 128 * 64 + inputs % 64, inputs < WIDTH, other=0).to(tl.int32)
+        levels = (both >> inputs % 128 // 64 * 4 & 15) - 8
+    scales = (rows + VALUES).to(tl.pointer_type(tl.uint16)) + inputs // 512 * 16 + inputs % 64 // 4
+    bits = tl.load(scales, inputs < WIDTH, other=0).to(tl.int32)
+    return levels.to(tl.float32) * (bits << 16).to(tl.float32, bitcast=True)

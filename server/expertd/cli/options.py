@@ -32,6 +32,11 @@ class BackendChoice(StrEnum):
     TRANSFORMERS = "transformers"
 
 
+class QuantizeChoice(StrEnum):
+    INT8 = "int8"
+    INT4 = "int4"
+
+
 class LogLevel(StrEnum):
     DEBUG = "debug"
     INFO = "info"
@@ -154,6 +159,10 @@ Revision = Annotated[
 ]
 ModelBackend = Annotated[
     BackendChoice, _option("backend", "What runs a language model; auto is native if its family is.")
+]
+Quantize = Annotated[
+    QuantizeChoice | None,
+    _option("quantize", "int8: all large weights. int4: the experts, and the rest in int8."),
 ]
 ModelPath = Annotated[
     Path | None, _option("model-path", "The model's folder on this host.", exists=True, file_okay=False)

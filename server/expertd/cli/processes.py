@@ -13,6 +13,7 @@ from expertd.topology import HostState
 
 if TYPE_CHECKING:
     from expertd.backends import Backend
+    from expertd_kernels import Format
 
 
 def serve(
@@ -20,6 +21,7 @@ def serve(
     more: o.MoreFiles = None,
     revision: o.Revision = None,
     backend: o.ModelBackend = o.BackendChoice.AUTO,
+    quantize: o.Quantize = None,
     set: o.Set = None,
     preset: o.Preset = None,
     host: o.Host = "127.0.0.1",
@@ -74,7 +76,9 @@ def serve(
         wishes = Wishes(kv_memory, max_model_len, expert_memory, host_memory)
         if dry_run:
             folder = sources.locate(model, revision, backend, weights=False)
-            print_plan(model, folder, backend, state, link, wishes, max_batch_tokens, given)
+            print_plan(
+                model, folder, backend, state, link, wishes, max_batch_tokens, given, _format(quantize)
+            )
             return
         worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
         _read_template(chat_template)  # so that a bad one shows before any download
@@ -88,6 +92,7 @@ def serve(
         }
         router = {"failover_wait": failover_wait, "link": link, "max_batch_tokens": max_batch_tokens}
         router |= {
+            "quantize": quantize,
             "set": set,
             "preset": preset,
             "replicas": replicas,
@@ -121,6 +126,7 @@ def router(
     listen: o.Listen,
     revision: o.Revision = None,
     backend: o.ModelBackend = o.BackendChoice.AUTO,
+    quantize: o.Quantize = None,
     set: o.Set = None,
     preset: o.Preset = None,
     workers: o.AwaitedWorkers = None,
@@ -161,6 +167,7 @@ def router(
             model=model,
             revision=revision,
             model_backend=backend.value,
+            quantize=_format(quantize),
             model_path=model_path,
             given=Given.parse(set or [], preset),
             listen=Address.parse(listen),
@@ -216,7 +223,7 @@ def worker(
             advertise=Address.parse(advertise) if advertise else None,
             trust=Trust(cluster_token, cluster_cert, cluster_key, cluster_ca),
             model_path=model_path,
-            backend=_backend(device, claim_gpu, kernels, threads, seat or 0),
+            backend=_backend(device, claim_gpu, kernels, threads, 0 if seat is None else seat + 1),
             seat=seat,
             wishes=Wishes(expert_memory=expert_memory, host_memory=host_memory),
             idle_offload=idle_offload,
@@ -281,6 +288,12 @@ def probe(
         )
 
     process.run(run, o.LogLevel.WARNING)
+
+
+def _format(choice: o.QuantizeChoice | None) -> "Format | None":
+    from expertd_kernels import Format
+
+    return Format(choice) if choice else None
 
 
 def _read_template(path: Path | None) -> str | None:

@@ -22,7 +22,13 @@ from expertd_kernels import Format, Host
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
-_QUANTISED = {Format.FLOAT8: "F8_E4M3", Format.MXFP4: "U8", Format.POWER: "U8"}
+_QUANTISED = {
+    Format.FLOAT8: "F8_E4M3",
+    Format.MXFP4: "U8",
+    Format.POWER: "U8",
+    Format.INT8: "U8",
+    Format.INT4: "U8",
+}
 _LARGEST_HEADER = 100 << 20
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
 
@@ -37,6 +43,7 @@ class Region:
     format: Format
     strides: tuple[int, ...] = ()  # in values; none if it is row-major in the file too
     block: tuple[int, int] = (1, 1)  # of scales: the rows and columns that each is for
+    columns: int = 0  # of a matrix in an integer format, whose shape counts bytes
 
     @property
     def nbytes(self) -> int:
@@ -103,8 +110,8 @@ def weight_files(folder: Path) -> list[str]:
 class Shard:
     """One open file."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, disposable: bool) -> None:
+        self.path, self._disposable = path, disposable
         try:
             self.fd = os.open(path, os.O_RDONLY)
         except OSError as error:
@@ -127,7 +134,7 @@ class Shard:
 
     def check_unchanged(self) -> None:
         try:
-            now = self.path.stat()
+            now = os.fstat(self.fd) if self._disposable else self.path.stat()
         except OSError as error:
             raise ExpertdError(
                 f"{self.path} vanished while it was being served; restore it and restart"
@@ -161,9 +168,10 @@ class Shard:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, disposable: bool = False) -> None:
+        """A `disposable` one may be deleted meanwhile, since its open files stay readable."""
         self.folder = folder
-        self.shards = [Shard(folder / name) for name in weight_files(folder)]
+        self.shards = [Shard(folder / name, disposable) for name in weight_files(folder)]
         self._entries: dict[str, _Entry] = {}
         for file, shard in enumerate(self.shards):
             self._entries |= shard.entries(file)

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from expertd.errors import ExpertdError
 from expertd.models.checkpoint import read_json
 from expertd.models.families import FAMILIES
 from expertd.models.spec import read_spec
+from expertd_kernels import Format
 
 
 def is_native(folder: Path, backend: str) -> bool:
@@ -22,3 +24,8 @@ def require_servable(folder: Path, backend: str) -> None:
         from expertd.models.borrowed.skeleton import Skeleton
 
         Skeleton(folder)
+
+
+def refuse_to_quantize(quantize: Format | None, what: str) -> None:
+    if quantize:
+        raise ExpertdError(f"--quantize is for language models of a native family, and not for {what}")

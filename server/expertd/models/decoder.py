@@ -30,12 +30,12 @@ class DenseExpert:
 
     def __init__(self, spec: ModelSpec, found: LayerTensors, load: DenseLoader) -> None:
         assert found.dense
-        self._kernels, expert = load.kernels, Expert(*(load.weight((part,)) for part in found.dense))
+        self._kernels, expert = load.kernels, Expert(*(load.large((part,)) for part in found.dense))
         shape = ExpertShape(1, spec.width, expert.up.shape[0], spec.width, True, spec.activation)
         self._table = load.kernels.expert_table(shape, expert.up.format)
         self._table.put(0, expert)
         self._table.warm_up()
-        self._gate = load.matrix(found.matrices["dense_gate"]) if "dense_gate" in found.matrices else None
+        self._gate = load.gate(found.matrices["dense_gate"]) if "dense_gate" in found.matrices else None
 
     def __call__(self, x: Array) -> Array:
         pairs = np.zeros((2, len(x)), np.int32)
@@ -58,13 +58,16 @@ class Decoder:
         self, spec: ModelSpec, tensors: ModelTensors, checkpoint: Checkpoint, kernels: Kernels
     ) -> None:
         self.spec, self.kernels, self.format = spec, kernels, tensors.format
-        load, indices = DenseLoader(checkpoint, kernels, spec.norm_eps, self.format), itertools.count()
+        load, indices = (
+            DenseLoader(checkpoint, kernels, spec.norm_eps, self.format, bool(spec.quantize)),
+            itertools.count(),
+        )
         attention = LatentAttention if spec.attention.latent else GroupedAttention
 
         def gate(layer: LayerSpec, found: LayerTensors) -> Gate:
             bias = found.vectors.get("choice_bias")
             scoring = spec.scoring._replace(bias=load.vector(bias) if bias else None)
-            return Gate(next(indices), load.matrix(found.matrices["gate"]), layer.top_k, scoring)
+            return Gate(next(indices), load.gate(found.matrices["gate"]), layer.top_k, scoring)
 
         self._embedding = load.matrix(tensors.embedding)
         self._layers = [

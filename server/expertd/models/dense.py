@@ -4,13 +4,18 @@ import numpy as np
 
 from expertd.models.checkpoint import Checkpoint, Region
 from expertd.models.tensors import Projection, Stored
-from expertd_kernels import Array, Format, Host, Kernels, Matrix, Norm, Scaling, Weight
+from expertd_kernels import Array, Format, Host, Kernels, Matrix, Norm, Scaling, Weight, integers
 from expertd_kernels.memory import reserve
+
+_WIDENED_ROWS = 512
 
 
 class DenseLoader:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, norm_eps: float, format: Format) -> None:
-        """Quantised matrices are decoded to `format`."""
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, norm_eps: float, format: Format, int8: bool
+    ) -> None:
+        """Matrices that the checkpoint has quantised are decoded to `format`."""
+        self._int8 = int8
         self._checkpoint, self.kernels, self._eps, self._format = checkpoint, kernels, norm_eps, format
 
     def vector(self, region: Region) -> Array:
@@ -20,7 +25,22 @@ class DenseLoader:
         return Norm(self.vector(region), eps or self._eps)
 
     def matrix(self, projection: Projection) -> Matrix:
+        return self.kernels.matrix(self.large(projection))
+
+    def gate(self, projection: Projection) -> Matrix:
+        """Never quantised: it is small, and rounding would change which experts win."""
         return self.kernels.matrix(self.weight(projection))
+
+    def large(self, projection: Projection) -> Weight:
+        weight = self.weight(projection)
+        if not self._int8:
+            return weight
+        rows, columns = weight.shape
+        stored = reserve(rows * integers.row_bytes(8, columns), huge_pages=True).reshape(rows, -1)
+        for first in range(0, rows, _WIDENED_ROWS):
+            some = slice(first, first + _WIDENED_ROWS)
+            stored[some] = integers.quantise(weight.format.widen(weight.values[some]), 8)
+        return Weight(stored, Format.INT8, weight.bias, columns=columns)
 
     def weight(self, projection: Projection) -> Weight:
         """On the host."""

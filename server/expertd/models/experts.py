@@ -37,7 +37,9 @@ class ExpertRegions(NamedTuple):
 
         def weight(values: Region, bias: Region | None, scales: Region | None) -> Weight:
             scaling = Scaling(usable(scales), scales.block) if scales else None
-            return Weight(matrix(values), values.format, usable(bias) if bias else None, scaling)
+            return Weight(
+                matrix(values), values.format, usable(bias) if bias else None, scaling, values.columns
+            )
 
         return Expert(
             weight(self.gate, self.gate_bias, self.gate_scales) if self.gate else None,
@@ -70,7 +72,11 @@ class ExpertLayer:
     @cached_property
     def shape(self) -> ExpertShape:
         gate, up, down, *_ = self.experts[0]
-        inner, width, scales = up.shape[0], up.shape[1] * up.format.packing, self.experts[0].up_scales
+        inner, width, scales = (
+            up.shape[0],
+            up.columns or up.shape[1] * up.format.packing,
+            self.experts[0].up_scales,
+        )
         sizes = len(self.experts), width, inner, down.shape[0]
         return ExpertShape(
             *sizes, gate is not None, self.activation, self.clamp, scales.block if scales else None

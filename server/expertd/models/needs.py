@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from expertd.models.experts import WAVE_BYTES, aligned
 from expertd.models.families import Interleaved
 from expertd.models.spec import LayerSpec, ModelSpec
-from expertd_kernels import BLOCK_TOKENS, ExpertShape, Format
+from expertd_kernels import BLOCK_TOKENS, ExpertShape, Format, integers
 
 MOST_RUNNING = 256
 
@@ -31,6 +31,7 @@ def worker_scratch(shapes: Sequence[ExpertShape], pairs: int, width: int) -> int
 def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
     """Scratch is a bound on the float32 arrays of the largest step, and on the copies made of them."""
     size, width, layers = format.storage.itemsize, spec.width, spec.layers
+    large = integers.row_bytes(8, width) / width if spec.quantize else size  # the bytes of one dense weight
 
     def dense(layer: LayerSpec) -> int:
         attention = 2 * (layer.heads + layer.kv.kv_heads) * layer.kv.head_dim * width
@@ -40,10 +41,15 @@ def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
             attention += width * (layer.kv.head_dim + layer.heads * latent.value)
             attention += latent.rank * layer.heads * (latent.plain + latent.value)
         gate = layer.experts.experts * width * (size + 4) if layer.experts else 0
-        return (attention + (2 + 3 * (layer.dense.inner if layer.dense else 0)) * width) * size + gate
+        shared = 3 * layer.dense.inner * width if layer.dense else 0
+        return round((attention + shared) * large) + 2 * width * size + gate
 
     def matrix(rows: int, columns: int, *, biased: bool) -> int:
         bias, how = aligned(rows * size) * biased, spec.quantisation
+        if spec.quantize:
+            return (
+                aligned(rows * integers.row_bytes(spec.quantize.bits, columns)) + aligned(4 * rows) * biased
+            )
         if not how:
             return aligned(rows * columns * size) + bias
         scales = math.prod(how.grid(rows, columns)) * (1 if how.format is Format.MXFP4 else 4)
@@ -65,7 +71,7 @@ def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
         experts=sum(shape.experts for shape in spec.experts),
         expert=expert,
         worker_scratch=worker_scratch(spec.experts, pairs, width),
-        dense=(2 - spec.tied_head) * spec.vocab_size * width * size + sum(map(dense, layers)),
+        dense=round((2 - spec.tied_head) * spec.vocab_size * width * large) + sum(map(dense, layers)),
         router_scratch=4 * (step_tokens * widest + 2 * pairs * width + logits),
         kv_block=BLOCK_TOKENS * sum(map(cached, layers)),
         context=spec.context,

@@ -52,13 +52,14 @@ class ModelSpec:
     activation: Activation
     quantisation: Quantisation | None
     end_tokens: frozenset[int]
+    quantize: Format | None = None  # what the experts become as they load; other large weights become int8
 
     @property
     def experts(self) -> list[ExpertShape]:
         return [layer.experts for layer in self.layers if layer.experts]
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, quantize: Format | None = None) -> ModelSpec:
     family, config = family_of(folder), _read_config(folder)
     for name in _POSITIVE:
         value = config.rope_parameters.get(name, getattr(config, name, None))
@@ -92,6 +93,8 @@ def read_spec(folder: Path) -> ModelSpec:
         )
 
     quantisation = quantisation_of(read_json(folder / "config.json"))
+    if quantisation and quantize:
+        raise ExpertdError(f"this checkpoint is already in {quantisation.format}; leave out --quantize")
     layers = tuple(map(layer, range(config.num_hidden_layers)))
     if not any(one.experts for one in layers):
         raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")
@@ -111,6 +114,7 @@ def read_spec(folder: Path) -> ModelSpec:
         activation=activation,
         quantisation=quantisation,
         end_tokens=end_tokens(folder, config.eos_token_id),
+        quantize=quantize,
     )
 
 

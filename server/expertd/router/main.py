@@ -23,6 +23,7 @@ from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
 from expertd.models.experts import ExpertLayer
 from expertd.models.needs import Needs
+from expertd.models.requantised import requantised
 from expertd.process import DRAIN_SECONDS
 from expertd.router.admission import Admission
 from expertd.router.batcher import Batcher
@@ -36,7 +37,7 @@ from expertd.router.served import open_source
 from expertd.router.service import RouterService
 from expertd.topology import HostState, Site, has_local_worker, seat_name
 from expertd.trust import Trust
-from expertd_kernels import Kernels
+from expertd_kernels import Format, Kernels
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
 log = logging.getLogger("expertd.router")
@@ -50,6 +51,7 @@ class RouterOptions:
     model: str
     revision: str | None
     model_backend: str  # auto, native or transformers
+    quantize: Format | None
     model_path: Path | None
     given: Given
     listen: Address
@@ -70,7 +72,9 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     server = rpc.Server(options.listen, "expertd.v1.Router", options.trust)
     id, site = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}", options.backend.site()
     folder = options.model_path or sources.locate(options.model, options.revision, options.model_backend)
-    source = open_source(folder, options.given, options.max_batch_tokens, options.model_backend)
+    source = open_source(
+        folder, options.given, options.max_batch_tokens, options.model_backend, options.quantize
+    )
     checkpoint, layers, needs = source.checkpoint, source.experts, source.needs
     local = has_local_worker(options.backend.device, options.workers)
     (own, *others), kv = _plan_memory(options, needs, local)
@@ -86,7 +90,11 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     loop.lanes = [language.engine, batcher] if language else [batcher]
     if local:
         limits = Limits(own.experts, own.pinned, options.idle_offload)
-        member = _local_member(make_local_worker(checkpoint, layers, kernels, limits), site, options)
+        member = _local_member(
+            make_local_worker(*requantised(checkpoint, layers, options.quantize), kernels, limits),
+            site,
+            options,
+        )
         member.mailbox.on_close(lambda: loop.fail(f"the router's own worker failed: {member.mailbox.reason}"))
         members.add(member)
 
@@ -94,7 +102,7 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         name=options.model,
         revision=hub.revision_of(folder),
         folder=str(folder.resolve()),
-        identity=wire.identity(checkpoint, source.settings),
+        identity=wire.identity(checkpoint, source.settings, options.quantize),
         vocab_size=language.spec.vocab_size if language else 0,
         max_model_len=language.max_model_len if language else 0,
         layers=map(encode_layer, loaded.layers),

@@ -17,10 +17,11 @@ from expertd.layers.settings import Given
 from expertd.memory import KVBudget
 from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
-from expertd.models.choice import is_native
+from expertd.models.choice import is_native, refuse_to_quantize
 from expertd.models.decoder import Decoder
 from expertd.models.experts import ExpertLayer, slot_bytes
 from expertd.models.needs import MOST_RUNNING, Needs, needs_of
+from expertd.models.requantised import planned
 from expertd.models.spec import read_spec
 from expertd.models.tensors import find_tensors
 from expertd.router.blocks import Blocks
@@ -30,6 +31,7 @@ from expertd.router.pool import Pool
 from expertd.router.runner import Runner
 from expertd.router.scheduler import Scheduler
 from expertd.router.warmup import warm_up
+from expertd_kernels import Format
 
 log = logging.getLogger("expertd.router")
 # Sequences take turns within a step there, so more of them would add to the memory and not to the speed.
@@ -70,24 +72,29 @@ class Source(Protocol):
     def load(self, pool: Pool, kv: KVBudget | None, wake: Callable[[], None]) -> Loaded: ...
 
 
-def open_source(folder: Path, given: Given, step_tokens: int, backend: str = "auto") -> Source:
+def open_source(
+    folder: Path, given: Given, step_tokens: int, backend: str = "auto", quantize: Format | None = None
+) -> Source:
     if is_converted(folder):
         if backend == "transformers":
             raise ExpertdError("--backend transformers is for language models, not for single layers")
+        refuse_to_quantize(quantize, "single layers")
         return _Layers(folder, given)
     if given.assignments or given.preset:
         raise ExpertdError("--set and --preset are for single layers; a language model has its config.json")
-    return (_LanguageModel if is_native(folder, backend) else _BorrowedModel)(folder, step_tokens)
+    if is_native(folder, backend):
+        return _LanguageModel(folder, step_tokens, quantize)
+    refuse_to_quantize(quantize, "one that runs through transformers")
+    return _BorrowedModel(folder, step_tokens)
 
 
 class _LanguageModel:
-    def __init__(self, folder: Path, step_tokens: int) -> None:
-        self._spec, self.checkpoint = read_spec(folder), Checkpoint(folder)
+    def __init__(self, folder: Path, step_tokens: int, quantize: Format | None) -> None:
+        self._spec, self.checkpoint = read_spec(folder, quantize), Checkpoint(folder)
         self._tensors, self._step_tokens = find_tensors(self._spec, self.checkpoint), step_tokens
         self.experts, self.settings = self._tensors.experts, ""
-        self.needs = replace(
-            needs_of(self._spec, self._tensors.format, step_tokens), expert=slot_bytes(self.experts)
-        )
+        slot = slot_bytes(planned(self.experts, quantize) if quantize else self.experts)
+        self.needs = replace(needs_of(self._spec, self._tensors.format, step_tokens), expert=slot)
 
     def load(self, pool: Pool, kv: KVBudget | None, wake: Callable[[], None]) -> Loaded:
         assert kv

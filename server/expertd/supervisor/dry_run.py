@@ -12,11 +12,12 @@ from expertd.layers.loading import needs_of_layers
 from expertd.layers.settings import Given
 from expertd.memory import Allotment, Wishes, plan, roles_of
 from expertd.models.checkpoint import Checkpoint
-from expertd.models.choice import is_native
+from expertd.models.choice import is_native, refuse_to_quantize
 from expertd.models.needs import needs_of
 from expertd.models.spec import read_spec
 from expertd.sizes import format_size
 from expertd.topology import HostState
+from expertd_kernels import Format
 
 
 def print_plan(
@@ -28,19 +29,22 @@ def print_plan(
     wishes: Wishes,
     step_tokens: int,
     given: Given,
+    quantize: Format | None,
 ) -> None:
     layout, free = host
     if is_converted(folder):
+        refuse_to_quantize(quantize, "single layers")
         entries, checkpoint = settled(folder, given), Checkpoint(folder)
         needs = needs_of_layers(entries, [entry.experts(checkpoint) for entry in entries], checkpoint)
         precision = checkpoint.precision
     elif is_native(folder, backend):
-        spec = read_spec(folder)
-        needs, precision = needs_of(spec, spec.format, step_tokens), spec.format
+        spec = read_spec(folder, quantize)
+        needs, precision = needs_of(spec, spec.format, step_tokens), quantize or spec.format
         precision += f" with experts in {spec.quantisation.format}" if spec.quantisation else ""
     else:
         from expertd.models.borrowed.skeleton import Skeleton
 
+        refuse_to_quantize(quantize, "one that runs through transformers")
         skeleton = Skeleton(folder)
         needs, precision = skeleton.needs(step_tokens), f"{skeleton.format}, through transformers"
     experts = f"{needs.experts} experts of {format_size(needs.expert)}"

@@ -21,6 +21,7 @@ from expertd.models import hub
 from expertd.models.checkpoint import Checkpoint
 from expertd.models.experts import ExpertLayer, slot_bytes
 from expertd.models.needs import Needs
+from expertd.models.requantised import requantised
 from expertd.process import DRAIN_SECONDS, Terminated
 from expertd.trust import Trust
 from expertd.worker.membership import learn_model, stay_member
@@ -54,10 +55,11 @@ def main(options: WorkerOptions) -> None:
     first, model, layers = learn_model(options.routers, options.trust)
     server = server or rpc.Server(Address(_own_host(first, options.routers), 0), _SERVICE, options.trust)
     checkpoint = Checkpoint(_find_folder(model, options.model_path))
-    identity = wire.identity(checkpoint, model.identity.settings)  # it takes its activations from that router
+    quantize = wire.quantize_of(model.identity)  # it takes this, and its activations, from that router
+    identity = wire.identity(checkpoint, model.identity.settings, quantize)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
         raise ExpertdError(f"cannot join {first}: {difference}")
-    experts = wire.decode_layers(layers.layers)
+    checkpoint, experts = requantised(checkpoint, wire.decode_layers(layers.layers), quantize)
     worker = Worker.start(checkpoint, experts, kernels, _limits(options, model, experts))
 
     fatal: SimpleQueue[Exception] = SimpleQueue()
@@ -130,7 +132,7 @@ def _advertised(listening: Address, advertise: Address | None, router: Address) 
     return Address(own_host_towards(router), listening.port) if listening.is_wildcard else listening
 
 
-def _limits(options: WorkerOptions, model: model_pb2.Model, layers: list[ExpertLayer]) -> Limits:
+def _limits(options: WorkerOptions, model: model_pb2.Model, layers: Sequence[ExpertLayer]) -> Limits:
     """A worker that no supervisor started takes its device for its own, and may be sent any expert."""
     if options.seat is not None:
         seat = model.seats[options.seat]

@@ -68,11 +68,12 @@ void experts(Team& team, const ExpertsJob& job) {
   const Expert& shape = job.groups[0].expert;
   const Group& last = job.groups[job.group_count - 1];
   const int64_t width = shape.up.cols, inner = shape.up.rows, out_width = shape.down.rows;
-  const int64_t x_stride = packed_stride(width), hidden_stride = packed_stride(inner);
-  const float* packed = pack_rows(team, job.x, job.x_rows, width, Norm{});
-  float* hidden = scratch(Scratch::hidden, (last.first + last.count) * hidden_stride);
+  const bool integer = is_integer(shape.up.format);
+  const int64_t pairs = last.first + last.count, hidden_stride = integer ? inner : packed_stride(inner);
+  const Packed packed = pack_rows(team, job.x, job.x_rows, width, Norm{}, shape.up.format);
+  float* hidden = scratch(Scratch::hidden, pairs * hidden_stride);
 
-  // hidden = activation(gate x) * up x, written packed. Rows are gathered by address, not copied.
+  // hidden = activation(gate x) * up x. Rows are gathered by address, not copied.
   const int64_t inner_chunks = pieces(inner, kChunk);
   team.each(job.group_count * inner_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / inner_chunks];
@@ -80,7 +81,7 @@ void experts(Team& team, const ExpertsJob& job) {
     const int64_t first = task % inner_chunks * kChunk, count = least(kChunk, inner - first);
     const Matrix gates = gated ? rows_of(group.expert.gate, first, count, Scratch::gate, job) : Matrix{};
     const Matrix ups = rows_of(group.expert.up, first, count, Scratch::task, job);
-    const auto row = [&](int64_t i) { return packed + job.rows[group.first + i] * x_stride; };
+    const auto row = [&](int64_t i) { return packed[job.rows[group.first + i]]; };
     each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
       Products gate, up;
       if (gated) multiply(x, gates, 0, count, gate);
@@ -90,18 +91,21 @@ void experts(Team& team, const ExpertsJob& job) {
           const Floats u = load_some(up[r] + n, count - n);
           store(up[r] + n, gated ? apply_gate(job, load_some(gate[r] + n, count - n), u) : activate(job.activation, u));
         }
-        pack(up[r], count, hidden + (group.first + at + r) * hidden_stride + first);
+        float* to = hidden + (group.first + at + r) * hidden_stride + first;
+        if (integer) std::memcpy(to, up[r], count * sizeof(float));  // a group spans several tasks
+        else pack(up[r], count, to);
       }
     });
   });
 
   // out = down hidden
+  const Packed inputs = integer ? pack_rows(team, hidden, pairs, inner, Norm{}, shape.up.format) : Packed{hidden, hidden_stride};
   const int64_t out_chunks = pieces(out_width, kChunk);
   team.each(job.group_count * out_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / out_chunks];
     const int64_t first = task % out_chunks * kChunk, count = least(kChunk, out_width - first);
     const Matrix downs = rows_of(group.expert.down, first, count, Scratch::task, job);
-    const auto row = [&](int64_t i) { return hidden + (group.first + i) * hidden_stride; };
+    const auto row = [&](int64_t i) { return inputs[group.first + i]; };
     each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
       Products y;
       multiply(x, downs, 0, count, y);

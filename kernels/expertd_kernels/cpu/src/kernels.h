@@ -7,7 +7,7 @@
 
 namespace expertd {
 
-enum class Format { float32, float16, bfloat16, float8_e4m3fn, mxfp4 };
+enum class Format { float32, float16, bfloat16, float8_e4m3fn, mxfp4, int8, int4 };
 enum class Activation { silu, gelu, gelu_tanh, relu, relu2, identity };
 
 constexpr int kBlockTokens = 16, kMaxHeadDim = 1024;
@@ -24,6 +24,22 @@ struct Matrix {
   const void* scales = nullptr;
   int64_t block_rows = 1, block_cols = 1;
 };
+
+// The layout of int8 and int4 rows: runs of values, and then a bfloat16 scale for each group of each span.
+constexpr int kRun = 64, kSpan = 512, kGroups = 16;
+
+static constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
+
+static constexpr int64_t integer_values(Format format, int64_t cols) {  // their bytes
+  const int64_t in_a_run = format == Format::int4 ? 2 * kRun : kRun;
+  return (cols + in_a_run - 1) / in_a_run * kRun;
+}
+
+static constexpr int64_t row_bytes(const Matrix& w) {
+  if (is_integer(w.format)) return integer_values(w.format, w.cols) + (w.cols + kSpan - 1) / kSpan * kGroups * 2;
+  if (w.format == Format::mxfp4) return w.cols / 2;
+  return w.cols * (w.format == Format::float32 ? 4 : w.format == Format::float8_e4m3fn ? 1 : 2);
+}
 
 struct Norm {
   const float* weight;  // null: rows pass unchanged

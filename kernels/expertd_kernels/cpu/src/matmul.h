@@ -5,6 +5,7 @@
 // alone and in any batch.
 #pragma once
 
+#include "integer.h"
 #include "simd.h"
 
 namespace expertd {
@@ -13,13 +14,11 @@ namespace {
 constexpr int kStep = 2 * kLanes;        // columns of x in one turn of the inner loop
 constexpr int kChunk = 16 * kTileCols;   // outputs of a row in one task
 constexpr int kRowsPerTask = 16;         // for work that is linear in the row
-constexpr int kPrefetchBytes = 1024;
 
 // A packed row holds each step's even columns, then its odd ones, and is padded with zeros. The
 // spare cache line keeps the rows of a tile out of each other's cache sets.
 constexpr int64_t packed_stride(int64_t width) { return round_up(width, kStep) + 16; }
 
-// May pack in place.
 inline void pack(const float* row, int64_t width, float* packed) {
   for (int64_t k = 0; k < width; k += kStep) {
     const Floats a = load_some(row + k, width - k), b = load_some(row + k + kLanes, width - k - kLanes);
@@ -38,17 +37,28 @@ void normalize(const float* row, int64_t width, Norm norm, float* out) {
   for (int64_t k = 0; k < width; ++k) out[k] = row[k] * scale * norm.weight[k];
 }
 
-const float* pack_rows(Team& team, const float* x, int64_t rows, int64_t width, Norm norm) {
-  const int64_t stride = packed_stride(width);
+// Rows of x, as products with matrices of one format read them.
+struct Packed {
+  const float* data;
+  int64_t stride;
+
+  const float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+Packed pack_rows(Team& team, const float* x, int64_t rows, int64_t width, Norm norm, Format format) {
+  const int64_t stride = is_integer(format) ? spans_stride(width) : packed_stride(width);
   float* packed = scratch(Scratch::packed, rows * stride);
   team.each(pieces(rows, kRowsPerTask), [&](int64_t task) {
+    float* normed = scratch(Scratch::task, width);
     for (int64_t r = task * kRowsPerTask; r < least(rows, (task + 1) * kRowsPerTask); ++r) {
-      float* to = packed + r * stride;
-      if (norm.weight) normalize(x + r * width, width, norm, to);
-      pack(norm.weight ? to : x + r * width, width, to);
+      if (norm.weight) normalize(x + r * width, width, norm, normed);
+      const auto convert = format == Format::int8   ? quantise_row<Format::int8>
+                           : format == Format::int4 ? quantise_row<Format::int4>
+                                                    : pack;
+      convert(norm.weight ? normed : x + r * width, width, packed + r * stride);
     }
   });
-  return packed;
+  return {packed, stride};
 }
 
 template <Format F, int Rows, bool Odd>
@@ -116,24 +126,28 @@ using Products = float[kTileRows][kChunk];
 // so that memory is read as kTileCols long streams.
 __attribute__((noinline)) void multiply(const RowTile& x, const Matrix& w, int64_t first, int64_t count,
                                         Products& out) {
-  with_format(w.format, [&]<Format F>() {
+  const auto products = [&]<Format F>() {
     with_count<kTileRows>(x.count, [&]<int Rows>() {
-      const int64_t width = w.cols, apart = pieces(count, kTileCols);
+      const int64_t width = w.cols, apart = pieces(count, kTileCols), bytes = row_bytes(w);
       const float* rows[Rows];
       EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = x.rows[r];
       for (int64_t n = 0; n < apart; ++n) {
         const char* columns[kTileCols];
         EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
-          columns[c] = w.data + (first + least(n + c * apart, count - 1)) * width * bytes_of(F);
+          columns[c] = w.data + (first + least(n + c * apart, count - 1)) * bytes;
         }
         float sums[round_up(Rows * kTileCols, kLanes)];
-        tile<F, Rows>(columns, rows, width, sums);
+        if constexpr (is_integer(F)) integer_tile<F, Rows>(columns, rows, width, sums);
+        else tile<F, Rows>(columns, rows, width, sums);
         EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) {
           out[i / kTileCols][n + i % kTileCols * apart] = sums[i];
         }
       }
     });
-  });
+  };
+  if (w.format == Format::int8) products.template operator()<Format::int8>();
+  else if (w.format == Format::int4) products.template operator()<Format::int4>();
+  else with_format(w.format, products);
   if (!w.bias) return;
   for (int64_t r = 0; r < x.count; ++r) {
     for (int64_t n = 0; n < count; ++n) out[r][n] += w.bias[first + n];
@@ -143,12 +157,12 @@ __attribute__((noinline)) void multiply(const RowTile& x, const Matrix& w, int64
 void linear(Team& team, const LinearJob& job) {
   constexpr int64_t kPanel = 20 * kTileRows;  // rows of x in one task: they stay in the L2 cache
   const Matrix& w = job.weight;
-  const float* packed = pack_rows(team, job.x, job.rows, w.cols, job.norm);
-  const int64_t stride = packed_stride(w.cols), chunks = pieces(w.rows, kChunk);
+  const Packed packed = pack_rows(team, job.x, job.rows, w.cols, job.norm, w.format);
+  const int64_t chunks = pieces(w.rows, kChunk);
   team.each(pieces(job.rows, kPanel) * chunks, [&](int64_t task) {
     const int64_t top = task / chunks * kPanel;
     const int64_t first = task % chunks * kChunk, count = least(kChunk, w.rows - first);
-    const auto row = [&](int64_t i) { return packed + (top + i) * stride; };
+    const auto row = [&](int64_t i) { return packed[top + i]; };
     each_tile(least(kPanel, job.rows - top), row, [&](int64_t at, const RowTile& x) {
       Products y;
       multiply(x, w, first, count, y);
@@ -165,6 +179,7 @@ void linear(Team& team, const LinearJob& job) {
 }
 
 void widen_row(const Matrix& w, int64_t row, float scale, float* out) {
+  if (w.format == Format::int8) return widen_int8_row(w, row, scale, out);
   with_format(w.format, [&]<Format F>() {
     constexpr int64_t size = bytes_of(F);
     for (int64_t k = 0; k < w.cols; k += kLanes) {

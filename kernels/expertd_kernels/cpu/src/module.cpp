@@ -73,12 +73,12 @@ struct Bound : Matrix {
   Vector biases;
   Values factors;
 
-  Bound(Values v, Format f, Vector b) : values(v), biases(b) {
-    require(v.itemsize() == (f == Format::float32 ? 4 : quantised(f) ? 1 : 2), "the weights' item size does not fit their format");
+  Bound(Values v, uint32_t cols, Format f, Vector b) : values(v), biases(b) {
+    require(v.itemsize() == (f == Format::float32 ? 4 : quantised(f) || is_integer(f) ? 1 : 2), "the weights' item size does not fit their format");
     require(v.size() > 0, "a weight matrix cannot be empty");
     require(!b || dim(*b, 0) == dim(v, 0), "the bias must have one value for each row of the weights");
-    static_cast<Matrix&>(*this) = {static_cast<const char*>(v.data()), f, dim(v, 0), dim(v, 1) * (f == Format::mxfp4 ? 2 : 1),
-                                   b ? b->data() : nullptr};
+    static_cast<Matrix&>(*this) = {static_cast<const char*>(v.data()), f, dim(v, 0), cols, b ? b->data() : nullptr};
+    require(row_bytes(*this) == dim(v, 1) * int64_t(v.itemsize()), "the weights' rows do not hold that many columns");
   }
 
   // The file must stay open while the matrix is in use.
@@ -99,7 +99,7 @@ struct Bound : Matrix {
   int64_t shape(int axis) const { return axis == 0 ? rows : cols; }
 
   const Matrix& in_memory() const {
-    require(data && !quantised(format), "only an expert's matrices may lie in a file, or be quantised");
+    require(data && !quantised(format) && format != Format::int4, "only an expert's matrices may lie in a file, or have this format");
     return *this;
   }
 };
@@ -115,18 +115,22 @@ struct Table {
   bool gated;
   Activation activation;
   float limit, alpha;
+  Format format;
 
   Table(uint32_t experts, int64_t width, int64_t inner, int64_t out_width, bool gated, Activation activation, float limit,
-        float alpha)
+        float alpha, Format format)
       : entries(experts), width(width), inner(inner), out_width(out_width), gated(gated), activation(activation),
-        limit(limit), alpha(alpha) {}
+        limit(limit), alpha(alpha), format(format) {}
 
   void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
     require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
     if (gate) require_shape(*gate, "gate", inner, width);
     require_shape(up, "up", inner, width);
     require_shape(down, "down", out_width, inner);
-    for (const Bound* w : {gate ? &*gate : &up, &up, &down}) require(w->scales || !quantised(w->format), "scales are missing");
+    for (const Bound* w : {gate ? &*gate : &up, &up, &down}) {
+      require(w->scales || !quantised(w->format), "scales are missing");
+      require(w->format == format || !(is_integer(w->format) || is_integer(format)), "integer experts must all have their layer's format");
+    }
     entries.at(expert) = std::make_shared<const Entry>(Entry{gate, up, down});
   }
 };
@@ -136,7 +140,7 @@ std::vector<std::pair<std::string, const Build*>> runnable_builds() {
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C too.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512f")) builds.emplace_back("avx512", &avx512);
+  if (has_avx2 && __builtin_cpu_supports("avx512bw")) builds.emplace_back("avx512", &avx512);
   if (has_avx2) builds.emplace_back("avx2", &avx2);
 #endif
   builds.emplace_back("portable", &portable);
@@ -179,7 +183,7 @@ struct Processor {
     require_shape(weight, "the weights", heads * each, dim(x, 2));
     const Matrix& all = weight.in_memory();
     require(!all.bias, "a product by heads takes no bias");
-    const int64_t bytes = each * all.cols * weight.values.itemsize();
+    const int64_t bytes = each * row_bytes(all);
     nb::gil_scoped_release release;
     for (int64_t h = 0; h < heads; ++h) {
       const Matrix own{all.data + h * bytes, all.format, each, all.cols};
@@ -221,6 +225,7 @@ struct Processor {
       else std::copy_n(hidden.data() + t * width, width, x.data() + t * width);
     });
     build.linear(team, {x.data(), tokens, Norm{}, weight.in_memory(), 1.f, false, scores});
+    team.rest();  // the workers are next
     for (int64_t t = 0; t < tokens; ++t) {
       choose(scores + t * weight.rows, weight.rows, top_k, scoring, ids.data() + t * top_k, weights.data() + t * top_k);
     }
@@ -255,6 +260,7 @@ struct Processor {
     int64_t reading = 0;
     build.experts(team, {x.data(), dim(x, 0), groups.data(), std::ssize(groups), rows.data(),
                          by_expert.order.data(), table.activation, table.limit, table.alpha, out.data(), &reading});
+    team.rest();
     return reading * 1e-9 / team.threads();
   }
 
@@ -357,7 +363,9 @@ NB_MODULE(_native, m) {
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
       .value("float8_e4m3fn", Format::float8_e4m3fn)
-      .value("mxfp4", Format::mxfp4);
+      .value("mxfp4", Format::mxfp4)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -366,14 +374,14 @@ NB_MODULE(_native, m) {
       .value("relu2", Activation::relu2)
       .value("identity", Activation::identity);
   nb::class_<Bound>(m, "Matrix")
-      .def(nb::init<Bound::Values, Format, Vector>(), exact("values"), "format"_a, exact("bias").none())
+      .def(nb::init<Bound::Values, uint32_t, Format, Vector>(), exact("values"), "cols"_a, "format"_a, exact("bias").none())
       .def(nb::init<int, int64_t, uint32_t, uint32_t, Format, Vector>(), "fd"_a, "offset"_a, "rows"_a, "cols"_a,
            "format"_a, exact("bias").none())
       .def("scale_by", &Bound::scale_by, exact("scales"), "block_rows"_a, "block_cols"_a)
       .def_prop_ro("rows", [](const Bound& matrix) { return matrix.rows; })
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
   nb::class_<Table>(m, "Table")
-      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float>())
+      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float, Format>())
       .def("put", &Table::put, "expert"_a, "gate"_a.none(), "up"_a, "down"_a)
       .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
   nb::class_<Processor>(m, "Processor")

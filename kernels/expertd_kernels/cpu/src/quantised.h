@@ -10,10 +10,6 @@ typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 typedef uint8_t Nibbles __attribute__((vector_size(kLanes / 2)));
 typedef uint32_t HalfPairs __attribute__((vector_size(2 * kLanes)));
 
-constexpr int64_t row_bytes(const Matrix& w) {
-  return w.format == Format::mxfp4 ? w.cols / 2 : w.format == Format::float8_e4m3fn ? w.cols : w.cols * bytes_of(w.format);
-}
-
 // Both formats become a float16 by shifts alone, and then differ from it by a power of two.
 EXPERTD_INLINE Floats from_float8(const char* from) {
   const Halves bits = __builtin_convertvector(load<Bytes>(from), Halves);

@@ -48,6 +48,7 @@ void Team::run(int64_t tasks, Call call, const void* body) {
   std::lock_guard job(one_job_);
   thread_local int own_core = -1;
   if (callers_core_ >= 0 && own_core != callers_core_) pin(pthread_self(), own_core = callers_core_);
+  resting_ = false;
   call_ = call;
   body_ = body;
   tasks_ = tasks;
@@ -77,11 +78,14 @@ void Team::drain() {
 }
 
 void Team::help() {
+  // So that a helper that wakes takes an idle core, but does not push another process off a busy one.
+  const sched_param none{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
   const auto wanted = [this] { return unclaimed_ > 0 || closing_; };
   while (!closing_) {
     drain();
     const auto bedtime = std::chrono::steady_clock::now() + kLinger;
-    while (!wanted() && std::chrono::steady_clock::now() < bedtime) sched_yield();
+    while (!wanted() && !resting_ && std::chrono::steady_clock::now() < bedtime) sched_yield();
     if (wanted()) continue;
     std::unique_lock lock(bed_);
     ++sleepers_;

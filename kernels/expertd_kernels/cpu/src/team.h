@@ -28,6 +28,9 @@ class Team {
     run(tasks, [](const void* b, int64_t task) { (*static_cast<const Body*>(b))(task); }, &body);
   }
 
+  // Sends the helpers to sleep at once, when another process is about to need their cores.
+  void rest() { resting_ = true; }
+
  private:
   using Call = void (*)(const void*, int64_t);
   void run(int64_t tasks, Call call, const void* body);
@@ -42,7 +45,7 @@ class Team {
   const void* body_ = nullptr;
   int64_t tasks_ = 0;
   std::atomic<int> sleepers_{0};
-  std::atomic<bool> closing_{false}, failed_{false};
+  std::atomic<bool> closing_{false}, resting_{false}, failed_{false};
   std::exception_ptr failure_;  // the first that a task of this job threw
   alignas(64) std::atomic<int64_t> unclaimed_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};

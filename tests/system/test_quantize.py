@@ -1,0 +1,80 @@
+"""`--quantize`, through real processes."""
+
+import os
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+
+from expertd.models.checkpoint import Checkpoint
+from expertd.models.experts import slot_bytes
+from expertd.models.needs import needs_of
+from expertd.models.requantised import requantised
+from expertd.models.spec import read_spec
+from expertd.models.tensors import find_tensors
+from expertd.router.sequence import Request
+from expertd_kernels import Format
+from tests.support import models
+from tests.support.engines import Parts, generate
+from tests.support.servers import Command, Server
+from tests.support.waiting import wait_for
+
+PROMPTS = [models.random_tokens(n, 20 + 9 * n) for n in range(8)]
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_each_family_stays_near_transformers_in_int8(family, tmp_path):
+    model = models.build(family)
+    parts, tokens = Parts(models.save(model, tmp_path), quantize=Format.INT8), models.random_tokens(0, 40)
+    expected = models.oracle_logits(model, tokens).numpy()
+    errors = np.linalg.norm(parts.logits(tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert 1e-4 < np.median(errors) < 0.05  # a token may choose another expert, and stray further
+    assert needs_of(parts.spec, parts.decoder.format, 1).expert == slot_bytes(parts.layers)
+
+
+@pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+def test_the_bits_hold_across_batches_workers_offload_failover_and_a_deleted_cache(tiny, tmp_path, format):
+    def ask():
+        answer = server.sdk.complete(PROMPTS, temperature=0, max_tokens=12, logprobs=0, ignore_eos=True)
+        return [[score.logprob for score in choice.logprobs] for choice in answer.choices]
+
+    parts = Parts(tiny, quantize=format)
+    alone = (generate(parts.engine(), [Request(prompt, 12, logprobs=0)])[0] for prompt in PROMPTS)
+    expected = [[output.score.logprob for output in outputs] for outputs in alone]
+    budget = 2 * slot_bytes(parts.layers)
+    options = f"--quantize={format}", f"--expert-memory={budget}", "--max-batch-tokens=50"
+    with Server(tiny, *options, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
+        server.ready()
+        assert ask() == expected and server.output.count("quantising") == 1
+        workers = server.sdk.cluster().workers
+        assert [(one.capacity, one.budget_bytes, one.cold_bytes > 0) for one in workers] == [
+            (2, budget, True)
+        ] * 2
+        shutil.rmtree(tmp_path / "expertd")
+        psutil.Process(workers[0].pid).kill()
+        assert ask() == expected
+        wait_for(lambda: [one.state for one in server.sdk.cluster().workers] == ["ready"] * 2)
+        assert ask() == expected and workers[1].pid in [one.pid for one in server.sdk.cluster().workers]
+
+
+def test_the_cache_is_reused_mended_and_replaced(tiny, tmp_path, monkeypatch):
+    def opened():
+        source = Checkpoint(folder)
+        copy, layers = requantised(source, find_tensors(read_spec(folder), source).experts, Format.INT4)
+        (file,) = (tmp_path / "expertd").rglob("*.safetensors")
+        return file, file.stat().st_mtime_ns, copy.read(layers[-1].experts[-1].down).tobytes()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    first = opened()
+    assert opened() == first
+    os.truncate(first[0], first[0].stat().st_size - 1)
+    assert opened()[2] == first[2]
+    models.save(models.build("granitemoe", seed=1), folder)
+    assert opened()[2] != first[2]
+
+
+def test_what_cannot_be_quantised_is_named(tiny):
+    with Command("serve", tiny, "--quantize=int8", "--backend=transformers", "--dry-run") as command:
+        assert "--quantize is for language models of a native family" in command.failure()
