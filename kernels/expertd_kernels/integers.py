@@ -56,7 +56,7 @@ def _quantise(values: NDArray[Any], bits: int) -> NDArray[np.uint8]:
             _by_group(np.add, runs * levels) / np.maximum(_by_group(np.add, levels * levels), 1)
         )
         levels = _levels(runs, scales, -8, 7) + 8
-    stored = levels.astype(np.int8).view(np.uint8)
+    stored: NDArray[Any] = levels.astype(np.int8).view(np.uint8)
     if bits == 4:
         stored = stored[:, ::2] | stored[:, 1::2] << 4
     tops = (scales.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)

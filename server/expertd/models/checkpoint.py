@@ -110,7 +110,7 @@ def weight_files(folder: Path) -> list[str]:
 class Shard:
     """One open file."""
 
-    def __init__(self, path: Path, disposable: bool) -> None:
+    def __init__(self, path: Path, disposable: bool = False) -> None:
         self.path, self._disposable = path, disposable
         try:
             self.fd = os.open(path, os.O_RDONLY)
