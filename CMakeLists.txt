@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -17,6 +17,7 @@ set(SOURCE kernels/expertd_kernels/cpu/src)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCE}/module.cpp ${SOURCE}/team.cpp ${SOURCE}/files.cpp)
 target_compile_options(_native PRIVATE ${OPTIONS})
 target_link_libraries(_native PRIVATE Threads::Threads)
+target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 
 # One source, compiled for each instruction set. The module picks a build at run time.
 function(add_build name)

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import overload
 
+from expertd_kernels.interface import Array, Batch, Norm, Scoring
 from expertd_kernels.weights import Host
 
 class Format(Enum):
@@ -51,55 +52,23 @@ class Table:
 
 class Processor:
     def __init__(self, build: str, threads: int, cores: Sequence[int], /) -> None: ...
-    def embed(self, table: Matrix, tokens: Host, scale: float, out: Host) -> None: ...
+    def embed(self, table: Matrix, tokens: Array, scale: float, /) -> Host: ...
     def linear(
-        self,
-        x: Host,
-        weight: Matrix,
-        norm: Host | None,
-        eps: float,
-        scale: float,
-        accumulate: bool,
-        out: Host,
-    ) -> None: ...
-    def add(self, x: Host, scale: float, out: Host) -> None: ...
-    def linear_heads(self, x: Host, weight: Matrix, out: Host) -> None: ...
-    def normalize(self, x: Host, norm: Host, eps: float, out: Host) -> None: ...
+        self, x: Array, weight: Matrix, norm: Norm | None, scale: float, sum: Host | None, /
+    ) -> Host: ...
+    def add(self, x: Array, scale: float, out: Host, /) -> None: ...
+    def linear_heads(self, x: Array, weight: Matrix, out: Host, /) -> None: ...
+    def normalize(self, x: Array, norm: Array, eps: float, out: Host, /) -> None: ...
     def gate(
-        self,
-        hidden: Host,
-        weight: Matrix,
-        norm: Host | None,
-        eps: float,
-        sigmoid: bool,
-        normalize: bool,
-        scale: float,
-        groups: int,
-        top_groups: int,
-        bias: Host | None,
-        x: Host,
-        ids: Host,
-        weights: Host,
-    ) -> None: ...
-    def experts(self, x: Host, pairs: Host, table: Table, out: Host) -> float: ...
+        self, hidden: Array, weight: Matrix, norm: Norm | None, top_k: int, scoring: Scoring, /
+    ) -> tuple[Host, Host, Host]: ...
+    def experts(self, x: Array, pairs: Array, table: Table, out: Host, /) -> float: ...
     def attend(
-        self,
-        qkv: Host,
-        cos: Host,
-        sin: Host,
-        starts: Host,
-        lengths: Host,
-        blocks: Host,
-        cache: Host,
-        head_dim: int,
-        window: int,
-        scale: float,
-        sinks: Host | None,
-        out: Host,
-    ) -> None: ...
-    def combine(self, parts: Sequence[Host], slots: Host, weights: Host, out: Host) -> None: ...
+        self, qkv: Array, batch: Batch, cache: Host, head_dim: int, window: int, scale: float, sinks: Array, /
+    ) -> Host: ...
+    def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int, /) -> Host: ...
 
 def split(
-    x: Host, ids: Host, owners: Host, chosen: Host | None, workers: int, rows: Host, pairs: Host, slots: Host
-) -> list[tuple[int, int]]: ...
+    x: Array, ids: Array, owners: Host, chosen: Host | None, workers: int, /
+) -> tuple[list[tuple[Host, Host]], Host]: ...
 def builds() -> list[str]: ...

@@ -12,6 +12,10 @@ namespace {
 constexpr int kKeysPerTile = kTileCols * kLanes;
 constexpr int kValueVectors = kTileCols & ~1;  // head sizes are mostly powers of two
 
+// Blocks lie anywhere, so the processor cannot guess the next. A full tile has enough arithmetic to hide that.
+template <int Rows>
+constexpr bool kWaitsForMemory = Rows < kTileRows;
+
 // One key-value head of one sequence.
 template <Format F>
 struct Head {
@@ -75,11 +79,15 @@ template <Format F, int Rows>
 void score(const Head<F>& head, const Query* queries, int64_t begin, int64_t end, float scale) {
   const int64_t last = (end - 1) / kLanes * kLanes;
   for (int64_t position = begin; position < end; position += kKeysPerTile) {
-    const char* keys[kTileCols];
+    const char *keys[kTileCols], *next[kTileCols];
     Floats acc[Rows][kTileCols] = {};
     EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) keys[c] = head.key(least(position + c * kLanes, last));
+    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) next[c] = head.key(least(position + kKeysPerTile + c * kLanes, last));
     for (int64_t d = 0; d < head.cache.head_dim; ++d) {
       Floats k[kTileCols];
+      if constexpr (kWaitsForMemory<Rows>) {
+        EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(next[c] + d * kBlockTokens * head.size);
+      }
       EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) k[c] = widen<F>(keys[c] + d * kBlockTokens * head.size);
       EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats q = splat(queries[r].vector[d]);
@@ -121,8 +129,12 @@ void gather_dims(const Head<F>& head, const Query* queries, int64_t begin, int64
   const int64_t stride = head.cache.padded_dim * head.size;
   for (int64_t p = begin; p < end;) {
     const char* value = head.value(p) + dim * head.size;
+    const int64_t ahead = head.value(least(p + 2 * kBlockTokens, end - 1)) - head.value(p);
     for (const int64_t stop = least(end, round_up(p + 1, kBlockTokens)); p < stop; ++p, value += stride) {
       Floats v[Vectors];
+      if constexpr (kWaitsForMemory<Rows>) {
+        for (int at = 0; at < Vectors * kLanes * head.size; at += 64) __builtin_prefetch(value + ahead + at);
+      }
       EXPERTD_UNROLL for (int c = 0; c < Vectors; ++c) v[c] = widen<F>(value + c * kLanes * head.size);
       EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats weight = splat(queries[r].scores[p]);

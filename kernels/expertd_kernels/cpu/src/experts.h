@@ -47,10 +47,8 @@ EXPERTD_INLINE Floats apply_gate(const ExpertsJob& job, Floats gate, Floats up) 
 // cache when it multiplies them, and no page of the file is ever mapped.
 Matrix rows_of(const Matrix& w, int64_t first, int64_t count, Scratch buffer, const ExpertsJob& job) {
   const int64_t row = row_bytes(w);
-  Matrix part{w.data, w.format, count, w.cols, w.bias ? w.bias + first : nullptr};
-  if (w.data) {
-    part.data += first * row;
-  } else {
+  Matrix part = chunk_of(w, first, count);
+  if (!w.data) {
     char* copy = reinterpret_cast<char*>(scratch(w.scales ? Scratch::stored : buffer, pieces(count * row, sizeof(float))));
     __atomic_fetch_add(job.reading, read_exactly(w.fd, w.offset + first * row, count * row, copy), __ATOMIC_RELAXED);
     part.data = copy;
@@ -84,8 +82,8 @@ void experts(Team& team, const ExpertsJob& job) {
     const auto row = [&](int64_t i) { return packed[job.rows[group.first + i]]; };
     each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
       Products gate, up;
-      if (gated) multiply(x, gates, 0, count, gate);
-      multiply(x, ups, 0, count, up);
+      if (gated) multiply(x, gates, ups.data, gate);
+      multiply(x, ups, end_of(gated ? gates : ups), up);
       for (int64_t r = 0; r < x.count; ++r) {
         for (int64_t n = 0; n < count; n += kLanes) {
           const Floats u = load_some(up[r] + n, count - n);
@@ -108,7 +106,7 @@ void experts(Team& team, const ExpertsJob& job) {
     const auto row = [&](int64_t i) { return inputs[group.first + i]; };
     each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
       Products y;
-      multiply(x, downs, 0, count, y);
+      multiply(x, downs, end_of(downs), y);
       for (int64_t r = 0; r < x.count; ++r) {
         float* out = job.out + job.pairs[group.first + at + r] * out_width + first;
         for (int64_t n = 0; n < count; n += kLanes) store_some(out + n, load(y[r] + n), count - n);

@@ -126,7 +126,8 @@ template <> struct SumsOf<Format::int4> { using Type = Shorts; };  // 16 product
 
 // sums[r * kTileCols + c] = x[r] . w[c]
 template <Format F, int Rows>
-EXPERTD_INLINE void integer_tile(const char* const* w, const float* const* rows, int64_t width, float* out) {
+EXPERTD_INLINE void integer_tile(const char* const* w, const float* const* rows, int64_t width, int64_t ahead,
+                                 float* out) {
   constexpr int kRuns = kSpan / kRun / (F == Format::int4 ? 2 : 1);  // of stored bytes, in a span
   const int64_t values = integer_values(F, width), all_runs = values / kRun;
   const Span* x[Rows];
@@ -142,12 +143,14 @@ EXPERTD_INLINE void integer_tile(const char* const* w, const float* const* rows,
       int run = 0;
       do {
         const int64_t offset = (span * kRuns + run) * kRun + 4 * group;
-        EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(w[c] + offset + kPrefetchBytes);
+        EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(w[c] + offset + ahead);
         integer_step<F, Rows, 0>(w, offset, x, span, run, 4 * group, sums);
         integer_step<F, Rows, 1>(w, offset, x, span, run, 4 * group, sums);
       } while (++run < runs);
       EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
-        const Floats scale = widen<Format::bfloat16>(w[c] + values + 2 * (span * kGroups + group));
+        const char* scales = w[c] + values + 2 * (span * kGroups + group);
+        __builtin_prefetch(scales + ahead);
+        const Floats scale = widen<Format::bfloat16>(scales);
         EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
           Ints whole;
           if constexpr (F == Format::int8) whole = sums[r * kTileCols + c];

@@ -14,6 +14,7 @@ namespace {
 constexpr int kStep = 2 * kLanes;        // columns of x in one turn of the inner loop
 constexpr int kChunk = 16 * kTileCols;   // outputs of a row in one task
 constexpr int kRowsPerTask = 16;         // for work that is linear in the row
+constexpr int kPrefetchBytes = 1024;
 
 // A packed row holds each step's even columns, then its odd ones, and is padded with zeros. The
 // spare cache line keeps the rows of a tile out of each other's cache sets.
@@ -76,9 +77,9 @@ EXPERTD_INLINE void half_step(const char* const* w, int64_t offset, const float*
   asm volatile("" ::: "memory");
 }
 
-// sums[r * kTileCols + c] = x[r] . w[c]
+// sums[r * kTileCols + c] = x[r] . w[c]. What lies `ahead` bytes after each weight is prefetched.
 template <Format F, int Rows>
-EXPERTD_INLINE void tile(const char* const* w, const float* const* x, int64_t width, float* sums) {
+EXPERTD_INLINE void tile(const char* const* w, const float* const* x, int64_t width, int64_t ahead, float* sums) {
   constexpr int64_t size = bytes_of(F);
   Floats acc[Rows * kTileCols];
   EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) acc[i] = Floats{};
@@ -95,7 +96,7 @@ EXPERTD_INLINE void tile(const char* const* w, const float* const* x, int64_t wi
     half_step<F, Rows, true>(tail, 0, x, whole, acc);
   }
   for (int64_t k = 0; k < whole; k += kStep) {
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(w[c] + k * size + kPrefetchBytes);
+    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(w[c] + k * size + ahead);
     half_step<F, Rows, false>(w, k * size, x, k, acc);
     half_step<F, Rows, true>(w, k * size, x, k, acc);
   }
@@ -122,23 +123,33 @@ EXPERTD_INLINE void each_tile(int64_t count, const Row& row, const Body& body) {
 
 using Products = float[kTileRows][kChunk];
 
-// out[r][n] = x[r] . w[first + n] + bias, for n below `count`. The columns of a tile lie far apart,
-// so that memory is read as kTileCols long streams.
-__attribute__((noinline)) void multiply(const RowTile& x, const Matrix& w, int64_t first, int64_t count,
-                                        Products& out) {
+// Rows [first, first + count) of a matrix. Its data is null if it lies in a file.
+Matrix chunk_of(const Matrix& w, int64_t first, int64_t count) {
+  return {w.data ? w.data + first * row_bytes(w) : nullptr, w.format, count, w.cols, w.bias ? w.bias + first : nullptr};
+}
+
+const char* end_of(const Matrix& w) { return w.data + w.rows * row_bytes(w); }
+
+// out[r][n] = x[r] . w[n] + bias, for a chunk w. The columns of a tile lie far apart, so that memory is
+// read as kTileCols streams. `next` is where this thread's next chunk is likely to start; it is only a hint.
+__attribute__((noinline)) void multiply(const RowTile& x, const Matrix& w, const char* next, Products& out) {
   const auto products = [&]<Format F>() {
     with_count<kTileRows>(x.count, [&]<int Rows>() {
-      const int64_t width = w.cols, apart = pieces(count, kTileCols), bytes = row_bytes(w);
+      const int64_t width = w.cols, count = w.rows, apart = pieces(count, kTileCols), bytes = row_bytes(w);
+      // Short rows make short streams. So they are fetched whole rows ahead, and on into the next chunk.
+      const int64_t lead = bytes > 2 * kPrefetchBytes ? 0 : pieces(kPrefetchBytes, bytes);
+      const int64_t within = lead ? lead * bytes : kPrefetchBytes, across = next - w.data + (lead - apart) * bytes;
       const float* rows[Rows];
       EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = x.rows[r];
       for (int64_t n = 0; n < apart; ++n) {
         const char* columns[kTileCols];
         EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
-          columns[c] = w.data + (first + least(n + c * apart, count - 1)) * bytes;
+          columns[c] = w.data + least(n + c * apart, count - 1) * bytes;
         }
+        const int64_t ahead = n + lead < apart ? within : across;
         float sums[round_up(Rows * kTileCols, kLanes)];
-        if constexpr (is_integer(F)) integer_tile<F, Rows>(columns, rows, width, sums);
-        else tile<F, Rows>(columns, rows, width, sums);
+        if constexpr (is_integer(F)) integer_tile<F, Rows>(columns, rows, width, ahead, sums);
+        else tile<F, Rows>(columns, rows, width, ahead, sums);
         EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) {
           out[i / kTileCols][n + i % kTileCols * apart] = sums[i];
         }
@@ -150,7 +161,7 @@ __attribute__((noinline)) void multiply(const RowTile& x, const Matrix& w, int64
   else with_format(w.format, products);
   if (!w.bias) return;
   for (int64_t r = 0; r < x.count; ++r) {
-    for (int64_t n = 0; n < count; ++n) out[r][n] += w.bias[first + n];
+    for (int64_t n = 0; n < w.rows; ++n) out[r][n] += w.bias[n];
   }
 }
 
@@ -162,10 +173,11 @@ void linear(Team& team, const LinearJob& job) {
   team.each(pieces(job.rows, kPanel) * chunks, [&](int64_t task) {
     const int64_t top = task / chunks * kPanel;
     const int64_t first = task % chunks * kChunk, count = least(kChunk, w.rows - first);
+    const Matrix chunk = chunk_of(w, first, count);
     const auto row = [&](int64_t i) { return packed[top + i]; };
     each_tile(least(kPanel, job.rows - top), row, [&](int64_t at, const RowTile& x) {
       Products y;
-      multiply(x, w, first, count, y);
+      multiply(x, chunk, end_of(chunk), y);
       for (int64_t r = 0; r < x.count; ++r) {
         float* out = job.out + (top + at + r) * w.rows + first;
         if (job.accumulate) {

@@ -1,67 +1,38 @@
 // The Python face of the kernels. Each function checks shapes and ids, then releases the GIL.
-// Arrays must already be packed and of the right type: nothing is converted or copied silently.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <memory>
 #include <span>
 #include <stdexcept>
 
+#include "arrays.h"
 #include "kernels.h"
 #include "routing.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace expertd {
 namespace {
 
-template <class T, int Dims>
-using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
 using Rows = Array<const float, 2>;
 using OutRows = Array<float, 2>;
 using Vector = std::optional<Array<const float, 1>>;
 using Ids = Array<const int32_t, 1>;
 using IdRows = Array<const int32_t, 2>;
+using OutIds = Array<int32_t, 2>;
+using GivenNorm = std::optional<std::pair<Array<const float, 1>, float>>;
 
-void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
-}
-
-template <class A>
-int64_t dim(const A& array, int axis) {
-  return static_cast<int64_t>(array.shape(axis));
-}
-
-template <class A>
-void require_shape(const A& array, const char* name, int64_t rows, int64_t cols) {
-  if (dim(array, 0) == rows && dim(array, 1) == cols) return;
-  const auto shape = [](int64_t r, int64_t c) { return "[" + std::to_string(r) + ", " + std::to_string(c) + "]"; };
-  throw std::invalid_argument(std::string(name) + " has shape " + shape(dim(array, 0), dim(array, 1)) +
-                              ", expected " + shape(rows, cols));
-}
-
-// A checked copy. The array itself may lie in memory that another process can write.
-template <class A>
-std::vector<int32_t> in_range(const A& ids, const char* name, int64_t low, int64_t end) {
-  require(ids.size() <= INT32_MAX, "too many ids for one call");
-  std::vector<int32_t> copy(ids.data(), ids.data() + ids.size());
-  for (int32_t id : copy) {
-    if (id >= low && id < end) continue;
-    throw std::invalid_argument(std::string(name) + " " + std::to_string(id) + " is outside [" +
-                                std::to_string(low) + ", " + std::to_string(end) + ")");
-  }
-  return copy;
-}
-
-Norm norm_of(const Vector& weight, float eps, int64_t width) {
-  require(!weight || dim(*weight, 0) == width, "the norm's width differs from the rows'");
-  return {weight ? weight->data() : nullptr, eps};
+Norm norm_of(const GivenNorm& norm, int64_t width) {
+  if (!norm) return {};
+  require(dim(norm->first, 0) == width, "the norm's width differs from the rows'");
+  return {norm->first.data(), norm->second};
 }
 
 bool quantised(Format format) { return format == Format::float8_e4m3fn || format == Format::mxfp4; }
@@ -161,19 +132,23 @@ struct Processor {
   Processor(const std::string& name, int threads, const std::vector<int>& cores)
       : build(build_named(name)), team(threads, cores) {}
 
-  void embed(const Bound& table, Ids tokens, float scale, OutRows out) {
-    require_shape(out, "out", dim(tokens, 0), table.cols);
+  OutRows embed(const Bound& table, const Ids& tokens, float scale) {
     const auto rows = in_range(tokens, "token", 0, table.rows);
+    OutRows out = OutRows::empty(dim(tokens, 0), table.cols);
     nb::gil_scoped_release release;
     for (size_t t = 0; t < rows.size(); ++t) build.widen_row(table.in_memory(), rows[t], scale, out.data() + t * table.cols);
+    return out;
   }
 
-  void linear(Rows x, const Bound& weight, Vector norm, float eps, float scale, bool accumulate, OutRows out) {
+  // Adds to `sum`, if there is one.
+  OutRows linear(const Rows& x, const Bound& weight, const GivenNorm& norm, float scale, const std::optional<OutRows>& sum) {
+    OutRows out = sum ? *sum : OutRows::empty(dim(x, 0), weight.rows);
     require_shape(x, "x", dim(x, 0), weight.cols);
     require_shape(out, "out", dim(x, 0), weight.rows);
-    const LinearJob job{x.data(), dim(x, 0), norm_of(norm, eps, weight.cols), weight.in_memory(), scale, accumulate, out.data()};
+    const LinearJob job{x.data(), dim(x, 0), norm_of(norm, weight.cols), weight.in_memory(), scale, sum.has_value(), out.data()};
     nb::gil_scoped_release release;
     build.linear(team, job);
+    return out;
   }
 
   // x[heads, T, in] gives out[heads, T, out].
@@ -205,19 +180,19 @@ struct Processor {
     for (size_t i = 0, size = x.size(); i < size; ++i) out.data()[i] += x.data()[i] * scale;
   }
 
-  void gate(Rows hidden, const Bound& weight, Vector norm, float eps, bool sigmoid, bool normalize, float scale,
-            int64_t groups, int64_t top_groups, Vector bias, OutRows x, Array<int32_t, 2> ids, OutRows weights) {
-    const int64_t tokens = dim(hidden, 0), width = weight.cols, top_k = dim(ids, 1);
+  std::tuple<OutRows, OutIds, OutRows> gate(const Rows& hidden, const Bound& weight, const GivenNorm& norm, int64_t top_k,
+                                            const std::tuple<bool, bool, float, int64_t, int64_t, Vector>& how) {
+    const auto& [sigmoid, normalize, scale, groups, top_groups, bias] = how;
+    const int64_t tokens = dim(hidden, 0), width = weight.cols;
     require(top_k >= 1 && top_k <= weight.rows, "top_k must be between 1 and the number of experts");
     require_shape(hidden, "hidden", tokens, width);
-    require_shape(x, "x", tokens, width);
-    require_shape(ids, "ids", tokens, top_k);
-    require_shape(weights, "weights", tokens, top_k);
     require(groups >= 1 && top_groups >= 1 && weight.rows % groups == 0, "the experts do not divide into these groups");
     require(top_groups >= groups || weight.rows >= 2 * groups, "a group needs two experts");
     require(!bias || dim(*bias, 0) == weight.rows, "the bias must have one value for each expert");
     const Scoring scoring{sigmoid, normalize, scale, groups, top_groups, bias ? bias->data() : nullptr};
-    const Norm checked = norm_of(norm, eps, width);
+    const Norm checked = norm_of(norm, width);
+    OutRows x = OutRows::empty(tokens, width), weights = OutRows::empty(tokens, top_k);
+    OutIds ids = OutIds::empty(tokens, top_k);
     nb::gil_scoped_release release;
     float* scores = scratch(Scratch::hidden, tokens * weight.rows);
     team.each(tokens, [&](int64_t t) {
@@ -229,6 +204,7 @@ struct Processor {
     for (int64_t t = 0; t < tokens; ++t) {
       choose(scores + t * weight.rows, weight.rows, top_k, scoring, ids.data() + t * top_k, weights.data() + t * top_k);
     }
+    return {std::move(x), std::move(ids), std::move(weights)};
   }
 
   // Returns the seconds that a thread spent reading files, on average.
@@ -264,20 +240,18 @@ struct Processor {
     return reading * 1e-9 / team.threads();
   }
 
-  void attend(Rows qkv, Rows cos, Rows sin, Ids starts, Ids lengths, IdRows blocks,
-              nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu> cache, int64_t head_dim, int64_t window,
-              float scale, Vector sinks, OutRows out) {
+  OutRows attend(const Rows& qkv, const std::tuple<Ids, Ids, IdRows, Rows, Rows>& batch, const Array<void, 4>& cache,
+                 int64_t head_dim, int64_t window, float scale, const Vector& sinks) {
+    const auto& [starts, lengths, blocks, cos, sin] = batch;
     const int64_t tokens = dim(qkv, 0), sequences = dim(lengths, 0), kv_heads = dim(cache, 1);
     require(head_dim >= 1 && head_dim <= kMaxHeadDim && window >= 0, "the head size or window is out of range");
-    const int64_t heads = dim(out, 1) / head_dim, padded = (head_dim + 15) / 16 * 16;
+    const int64_t heads = dim(qkv, 1) / head_dim - 2 * kv_heads, padded = (head_dim + 15) / 16 * 16;
     require(kv_heads >= 1 && heads >= 1 && heads % kv_heads == 0, "heads must be a multiple of key-value heads");
-    require(cache.dtype().code == uint8_t(nb::dlpack::dtype_code::Float) && (cache.itemsize() == 2 || cache.itemsize() == 4),
-            "the cache must be float16 or float32");
+    require(cache.type() == NPY_FLOAT16 || cache.type() == NPY_FLOAT32, "the cache must be float16 or float32");
     require(dim(cache, 2) == 2 && dim(cache, 3) == kBlockTokens * padded, "the cache was made for another head size");
     require(2 * dim(cos, 1) <= head_dim, "more dimensions are rotated than a head has");
     require(!sinks || dim(*sinks, 0) == heads, "there must be one sink for each head");
     require_shape(qkv, "qkv", tokens, (heads + 2 * kv_heads) * head_dim);
-    require_shape(out, "out", tokens, heads * head_dim);
     require_shape(cos, "cos", tokens, dim(cos, 1));
     require_shape(sin, "sin", tokens, dim(cos, 1));
     require_shape(blocks, "blocks", sequences, dim(blocks, 1));
@@ -288,17 +262,19 @@ struct Processor {
     for (int64_t s = 0; s < sequences; ++s) {
       require(start[s] <= start[s + 1] && start[s + 1] - start[s] <= length[s], "a sequence's rows do not fit its length");
     }
-    const Cache layer{static_cast<char*>(cache.data()), cache.itemsize() == 2 ? Format::float16 : Format::float32,
+    const Cache layer{static_cast<char*>(cache.data()), cache.type() == NPY_FLOAT16 ? Format::float16 : Format::float32,
                       kv_heads, head_dim, padded};
+    OutRows out = OutRows::empty(tokens, heads * head_dim);
     nb::gil_scoped_release release;
     build.attend(team, {qkv.data(), heads, cos.data(), sin.data(), dim(cos, 1), sequences, start.data(), length.data(),
                         table.data(), dim(blocks, 1), layer, window, scale, sinks ? sinks->data() : nullptr, out.data()});
+    return out;
   }
 
-  void combine(const std::vector<Rows>& parts, IdRows slots, Rows weights, OutRows out) {
-    const int64_t tokens = dim(slots, 0), top_k = dim(slots, 1), width = dim(out, 1);
+  OutRows combine(const std::vector<Rows>& parts, const IdRows& slots, const Rows& weights, int64_t width) {
+    const int64_t tokens = dim(slots, 0), top_k = dim(slots, 1);
     require_shape(weights, "weights", tokens, top_k);
-    require_shape(out, "out", tokens, width);
+    OutRows out = OutRows::empty(tokens, width);
     std::vector<const float*> rows, sources;
     for (const Rows& part : parts) {
       require_shape(part, "a part", dim(part, 0), width);
@@ -307,47 +283,43 @@ struct Processor {
     for (int32_t slot : in_range(slots, "slot", -1, rows.size())) sources.push_back(slot < 0 ? nullptr : rows[slot]);
     nb::gil_scoped_release release;
     build.combine(team, {sources.data(), weights.data(), tokens, top_k, width, out.data()});
+    return out;
   }
 };
 
-// Deals the pairs out to workers. Each worker's rows follow the last one's in `rows`, and its
-// [2, count] pairs in `pairs`. Returns each worker's number of rows and of pairs.
-std::vector<std::pair<int64_t, int64_t>> split(Rows x, IdRows ids, Ids owners, std::optional<IdRows> chosen,
-                                               uint16_t workers, OutRows rows, Array<int32_t, 1> pairs,
-                                               Array<int32_t, 2> slots) {
+// Deals the pairs out to workers. Returns each one's rows and [2, count] pairs, and the slots.
+std::pair<std::vector<std::pair<OutRows, OutIds>>, OutIds> split(const Rows& x, const IdRows& ids, const Ids& owners,
+                                                                 const std::optional<IdRows>& chosen, uint16_t workers) {
   const int64_t tokens = dim(x, 0), width = dim(x, 1), top_k = dim(ids, 1);
   require_shape(ids, "ids", tokens, top_k);
-  require_shape(slots, "slots", tokens, top_k);
-  require_shape(rows, "rows", tokens * std::min<int64_t>(top_k, workers), width);
-  require(dim(pairs, 0) == 2 * tokens * top_k, "pairs must hold two values for each id");
   const auto owner = in_range(owners, "worker", 0, workers);
   const auto expert = in_range(ids, "expert", -1, owner.size());
   if (chosen) require_shape(*chosen, "chosen", tokens, top_k);
   auto worker_of = chosen ? in_range(*chosen, "worker", 0, workers) : std::vector<int32_t>(expert.size());
-  nb::gil_scoped_release release;
-
   for (size_t pair = 0; pair < expert.size(); ++pair) {
     if (expert[pair] < 0) worker_of[pair] = -1;
     else if (!chosen) worker_of[pair] = owner[expert[pair]];
   }
   const Buckets by_worker(worker_of, workers);
+  OutIds slots = OutIds::empty(tokens, top_k);
   std::fill_n(slots.data(), slots.size(), -1);
-  std::vector<std::pair<int64_t, int64_t>> sizes;
-  float* next_row = rows.data();
-  for (int64_t w = 0; w < workers; ++w) {
+  std::vector<std::pair<OutRows, OutIds>> shares;
+  std::vector<int64_t> sent;  // the tokens whose rows one worker gets
+  for (int64_t w = 0; w < workers; ++w, sent.clear()) {
     const int64_t first = by_worker.starts[w], count = by_worker.size(w);
-    int32_t *share = pairs.data() + 2 * first, sent = 0;
-    for (int64_t i = 0, last_token = -1; i < count; ++i) {
-      const int64_t pair = by_worker.order[first + i], token = pair / top_k;
-      if (token != last_token) next_row = std::copy_n(x.data() + token * width, width, next_row), ++sent;
-      last_token = token;
-      share[i] = sent - 1;
-      share[count + i] = expert[pair];
+    OutIds pairs = OutIds::empty(2, count);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t pair = by_worker.order[first + i];
+      if (sent.empty() || sent.back() != pair / top_k) sent.push_back(pair / top_k);
+      pairs.data()[i] = static_cast<int32_t>(sent.size() - 1);
+      pairs.data()[count + i] = expert[pair];
       slots.data()[pair] = static_cast<int32_t>(first + i);
     }
-    sizes.emplace_back(sent, count);
+    OutRows rows = OutRows::empty(std::ssize(sent), width);
+    for (size_t r = 0; r < sent.size(); ++r) std::copy_n(x.data() + sent[r] * width, width, rows.data() + r * width);
+    shares.emplace_back(std::move(rows), std::move(pairs));
   }
-  return sizes;
+  return {std::move(shares), std::move(slots)};
 }
 
 auto exact(const char* name) { return nb::arg(name).noconvert(); }
@@ -357,6 +329,7 @@ auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
 NB_MODULE(_native, m) {
   using namespace expertd;
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   nb::set_leak_warnings(false);  // Daemon threads may hold objects at exit.
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
@@ -374,9 +347,9 @@ NB_MODULE(_native, m) {
       .value("relu2", Activation::relu2)
       .value("identity", Activation::identity);
   nb::class_<Bound>(m, "Matrix")
-      .def(nb::init<Bound::Values, uint32_t, Format, Vector>(), exact("values"), "cols"_a, "format"_a, exact("bias").none())
+      .def(nb::init<Bound::Values, uint32_t, Format, Vector>(), exact("values"), "cols"_a, "format"_a, "bias"_a.none())
       .def(nb::init<int, int64_t, uint32_t, uint32_t, Format, Vector>(), "fd"_a, "offset"_a, "rows"_a, "cols"_a,
-           "format"_a, exact("bias").none())
+           "format"_a, "bias"_a.none())
       .def("scale_by", &Bound::scale_by, exact("scales"), "block_rows"_a, "block_cols"_a)
       .def_prop_ro("rows", [](const Bound& matrix) { return matrix.rows; })
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
@@ -386,21 +359,16 @@ NB_MODULE(_native, m) {
       .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
   nb::class_<Processor>(m, "Processor")
       .def(nb::init<const std::string&, int, const std::vector<int>&>())
-      .def("embed", &Processor::embed, "table"_a, exact("tokens"), "scale"_a, exact("out"))
-      .def("linear", &Processor::linear, exact("x"), "weight"_a, exact("norm").none(), "eps"_a, "scale"_a,
-           "accumulate"_a, exact("out"))
-      .def("add", &Processor::add, exact("x"), "scale"_a, exact("out"))
-      .def("linear_heads", &Processor::linear_heads, exact("x"), "weight"_a, exact("out"))
-      .def("normalize", &Processor::normalize, exact("x"), exact("norm"), "eps"_a, exact("out"))
-      .def("gate", &Processor::gate, exact("hidden"), "weight"_a, exact("norm").none(), "eps"_a, "sigmoid"_a, "normalize"_a,
-           "scale"_a, "groups"_a, "top_groups"_a, exact("bias").none(), exact("x"), exact("ids"), exact("weights"))
-      .def("experts", &Processor::experts, exact("x"), exact("pairs"), "table"_a, exact("out"))
-      .def("attend", &Processor::attend, exact("qkv"), exact("cos"), exact("sin"), exact("starts"), exact("lengths"),
-           exact("blocks"), exact("cache"), "head_dim"_a, "window"_a, "scale"_a,
-           exact("sinks").none(), exact("out"))
-      .def("combine", &Processor::combine, exact("parts"), exact("slots"), exact("weights"), exact("out"));
-  m.def("split", &split, exact("x"), exact("ids"), exact("owners"), exact("chosen").none(), "workers"_a,
-        exact("rows"), exact("pairs"), exact("slots"));
+      .def("embed", &Processor::embed)
+      .def("linear", &Processor::linear)
+      .def("add", &Processor::add)
+      .def("linear_heads", &Processor::linear_heads)
+      .def("normalize", &Processor::normalize)
+      .def("gate", &Processor::gate)
+      .def("experts", &Processor::experts)
+      .def("attend", &Processor::attend)
+      .def("combine", &Processor::combine);
+  m.def("split", &split);
   m.def("builds", [] {
     std::vector<std::string> names;
     for (const auto& build : runnable_builds()) names.push_back(build.first);

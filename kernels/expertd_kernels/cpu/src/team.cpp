@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <memory>
@@ -15,6 +16,19 @@ namespace {
 // two kernels. It yields meanwhile, since a plain spin would starve the next process in line.
 constexpr auto kLinger = std::chrono::microseconds(200);
 
+// Before it yields, a thread spins for about as long as a small task takes. Where the system guards against
+// speculation, a call into it slows the code that follows too.
+constexpr auto kSpin = std::chrono::microseconds(20);
+
+template <class Condition>
+void spin_until(const Condition& done) {
+  for (const auto end = std::chrono::steady_clock::now() + kSpin; !done() && std::chrono::steady_clock::now() < end;) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
 void pin(pthread_t thread, int core) {
   cpu_set_t set;
   CPU_ZERO(&set);
@@ -24,7 +38,8 @@ void pin(pthread_t thread, int core) {
 
 }  // namespace
 
-Team::Team(int threads, const std::vector<int>& cores) : callers_core_(cores.empty() ? -1 : cores[0]) {
+Team::Team(int threads, const std::vector<int>& cores)
+    : threads_(std::max(threads, 1)), callers_core_(cores.empty() ? -1 : cores[0]) {
   for (int i = 1; i < threads; ++i) {
     helpers_.emplace_back([this] { help(); });
     if (!cores.empty()) pin(helpers_.back().native_handle(), cores[i % cores.size()]);
@@ -59,20 +74,22 @@ void Team::run(int64_t tasks, Call call, const void* body) {
     alarm_.notify_all();
   }
   drain();
+  spin_until([this] { return unfinished_ == 0; });
   while (unfinished_ > 0) sched_yield();
   if (failed_.exchange(false)) std::rethrow_exception(failure_);
 }
 
 void Team::drain() {
   for (int64_t left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    // The job cannot end while this task is unfinished, so its fields are safe to read.
+    const int64_t claimed = std::max<int64_t>(left / (2 * threads_), 1);
+    if (!unclaimed_.compare_exchange_weak(left, left - claimed)) continue;
+    // The job cannot end while these tasks are unfinished, so its fields are safe to read.
     try {
-      call_(body_, tasks_ - left);
+      for (int64_t i = 0; i < claimed; ++i) call_(body_, tasks_ - left + i);
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
-    --unfinished_;
+    unfinished_ -= claimed;
     left = unclaimed_;
   }
 }
@@ -84,6 +101,7 @@ void Team::help() {
   const auto wanted = [this] { return unclaimed_ > 0 || closing_; };
   while (!closing_) {
     drain();
+    spin_until([&] { return wanted() || resting_; });
     const auto bedtime = std::chrono::steady_clock::now() + kLinger;
     while (!wanted() && !resting_ && std::chrono::steady_clock::now() < bedtime) sched_yield();
     if (wanted()) continue;

@@ -11,9 +11,10 @@
 
 namespace expertd {
 
-// The caller and `threads - 1` helpers take tasks from one counter. A job ends when its tasks are
-// done, whether or not every helper came. So several processes can each keep a helper on every
-// core: the process that still has work gets the cores that the others have left.
+// The caller and `threads - 1` helpers take tasks from one counter, in runs that shrink towards the
+// end, so that a thread mostly goes on where it stopped. A job ends when its tasks are done, whether
+// or not every helper came. So several processes can each keep a helper on every core: the process
+// that still has work gets the cores that the others have left.
 class Team {
  public:
   // With `cores`, a thread that calls `each` is pinned to the first, and the helpers to the others.
@@ -21,7 +22,7 @@ class Team {
   Team(int threads, const std::vector<int>& cores);
   ~Team();
 
-  int threads() const { return static_cast<int>(helpers_.size()) + 1; }
+  int threads() const { return threads_; }
 
   template <class Body>
   void each(int64_t tasks, const Body& body) {
@@ -37,7 +38,7 @@ class Team {
   void drain();
   void help();
 
-  const int callers_core_;
+  const int threads_, callers_core_;
   std::vector<std::thread> helpers_;
   std::mutex one_job_, bed_;
   std::condition_variable alarm_;
