@@ -39,8 +39,8 @@ class Backend:
     device: str
     kernels: str  # auto, cpu or triton
     threads: int | None
-    # Numbers a host's processes from the router, so that their main threads are pinned to different cores.
-    # A worker on the router's core delays the router's posts to those after it, so it must be the last.
+    # Numbers a host's workers, so that their main threads are pinned to different cores. The first shares
+    # the router's, and would delay its posts to the others; so the router posts to it last.
     seat: int = 0
 
     def site(self) -> Site:

@@ -223,7 +223,7 @@ def worker(
             advertise=Address.parse(advertise) if advertise else None,
             trust=Trust(cluster_token, cluster_cert, cluster_key, cluster_ca),
             model_path=model_path,
-            backend=_backend(device, claim_gpu, kernels, threads, 0 if seat is None else seat + 1),
+            backend=_backend(device, claim_gpu, kernels, threads, seat or 0),
             seat=seat,
             wishes=Wishes(expert_memory=expert_memory, host_memory=host_memory),
             idle_offload=idle_offload,

@@ -9,6 +9,8 @@ from expertd_kernels import Array, ExpertShape, Host, Kernels, Share
 VERSION = 1
 _LAYOUT = struct.Struct("<IQQIII")
 HEADER_BYTES = _LAYOUT.size
+# How many sizes of share an end keeps its views for. Making them takes longer than sending a small share.
+KEPT_VIEWS = 256
 # A bound on what a header can make a worker allocate.
 _MOST_VALUES = 1 << 31
 

@@ -31,6 +31,10 @@ class Mailbox:
                 raise LinkError(self.reason or f"the other end sent no {key} in {MEETING_SECONDS:.0f} s")
             return self._received[key]
 
+    def take(self, key: str) -> bool:
+        """Whether that letter has come since this was last asked."""
+        return self._received.pop(key, None) is not None
+
     def outgoing(self) -> Iterator[tuple[str, bytes]]:
         """What must be delivered to the other end, until this one closes."""
         return iter(self._outgoing.get, None)

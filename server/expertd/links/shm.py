@@ -10,37 +10,50 @@ import mmap
 import os
 import secrets
 import socket
+import struct
 import weakref
-from typing import NamedTuple
+from functools import lru_cache, partial
 
 import numpy as np
 
-from expertd.links.base import HEADER_BYTES, Computer, Header, LinkError, Side
+from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Computer, Header, LinkError, Side
 from expertd.links.mailbox import MEETING_SECONDS, Mailbox
+from expertd.models.experts import aligned
 from expertd_kernels import Array, ExpertShape, Host, Share
 
 _FIRST_BYTES = 1 << 20
+_FD = struct.Struct("i")
+_ROOM_FOR_AN_FD = socket.CMSG_LEN(_FD.size)
 
 
-class _Layout(NamedTuple):
-    """Byte offsets of a call's arrays: `x[R, D]` at 0, then `pairs[2, P]`, then `out[P, O]`."""
+class _Memory:
+    """It holds a call's arrays: `x[R, D]`, then `pairs[2, P]`, then `out[P, O]`."""
 
-    pairs: int
-    out: int
-    end: int
+    def __init__(self, fd: int | None = None) -> None:
+        self._views = lru_cache(KEPT_VIEWS)(partial(_views, b"" if fd is None else mmap.mmap(fd, 0)))
 
-    @classmethod
-    def of(cls, header: Header, shape: ExpertShape) -> "_Layout":
-        pairs = 4 * header.rows * shape.width
-        out = (pairs + 8 * header.pairs + 63) & -64
-        return cls(pairs, out, out + 4 * header.pairs * shape.out_width)
+    def views(self, header: Header, shape: ExpertShape) -> tuple[Host, Host, Host] | None:
+        """None for a call that does not fit."""
+        return self._views(header.rows, header.pairs, shape.width, shape.out_width)
 
-    def views(self, memory: mmap.mmap, header: Header, shape: ExpertShape) -> tuple[Host, Host, Host]:
-        return (
-            np.ndarray((header.rows, shape.width), np.float32, memory),
-            np.ndarray((2, header.pairs), np.int32, memory, self.pairs),
-            np.ndarray((header.pairs, shape.out_width), np.float32, memory, self.out),
-        )
+
+def _offsets(rows: int, pairs: int, width: int, out_width: int) -> tuple[int, int, int]:
+    """Of `pairs`, of `out`, and of the end."""
+    out = aligned(4 * rows * width + 8 * pairs)
+    return 4 * rows * width, out, out + 4 * pairs * out_width
+
+
+def _views(
+    memory: mmap.mmap | bytes, rows: int, pairs: int, width: int, out_width: int
+) -> tuple[Host, Host, Host] | None:
+    pairs_at, out_at, end = _offsets(rows, pairs, width, out_width)
+    if end > len(memory):
+        return None
+    return (
+        np.ndarray((rows, width), np.float32, memory),
+        np.ndarray((2, pairs), np.int32, memory, pairs_at),
+        np.ndarray((pairs, out_width), np.float32, memory, out_at),
+    )
 
 
 def _shut(connection: socket.socket) -> None:
@@ -54,7 +67,7 @@ class ShmLink:
     def __init__(self, mailbox: Mailbox, epoch: int, side: Side) -> None:
         self._kernels, self._shapes = side.kernels, side.shapes
         self._header = Header.before_first(epoch)
-        self._memory: mmap.mmap | None = None
+        self._memory = _Memory()
         self._out: Host = np.empty((0, 0), np.float32)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._socket.close)  # not in `abort`: another thread may be using it
@@ -66,15 +79,15 @@ class ShmLink:
 
     def post(self, layer: int, share: Share) -> None:
         header = self._header = self._header.next(layer, share)
-        shape = self._shapes[layer]
-        layout, fresh = _Layout.of(header, shape), None
+        shape, fresh = self._shapes[layer], None
         try:
-            if self._memory is None or len(self._memory) < layout.end:
+            while not (views := self._memory.views(header, shape)):
+                *_, size = _offsets(header.rows, header.pairs, shape.width, shape.out_width)
                 fresh = os.memfd_create("expertd-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-                os.ftruncate(fresh, max(2 * layout.end, _FIRST_BYTES))
+                os.ftruncate(fresh, max(2 * size, _FIRST_BYTES))
                 fcntl.fcntl(fresh, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-                self._memory = mmap.mmap(fresh, 0)
-            x, pairs, self._out = layout.views(self._memory, header, shape)
+                self._memory = _Memory(fresh)
+            x, pairs, self._out = views
             x[:], pairs[:] = self._kernels.download(share.x), share.pairs
             if fresh is None:
                 self._socket.send(header.pack())
@@ -100,17 +113,15 @@ class ShmLink:
 def serve(mailbox: Mailbox, epoch: int, computer: Computer) -> None:
     """The worker's end. It ends by raising."""
     with _accept(mailbox) as connection:
-        header, memory = Header.before_first(epoch), None
+        header, memory = Header.before_first(epoch), _Memory()
         while True:
-            data, fds, _, _ = socket.recv_fds(connection, HEADER_BYTES + 1, 1)
-            if fds:
-                memory = _map(fds[0])
+            data, attached, _, _ = connection.recvmsg(HEADER_BYTES + 1, _ROOM_FOR_AN_FD)
+            if attached:
+                memory = _map(*_FD.unpack(attached[0][2]))
             header = header.read_next(data, computer.shapes)
-            shape = computer.shapes[header.layer]
-            layout = _Layout.of(header, shape)
-            if memory is None or len(memory) < layout.end:
+            if not (views := memory.views(header, computer.shapes[header.layer])):
                 raise LinkError(f"{header} does not fit the shared memory")
-            x, pairs, out = layout.views(memory, header, shape)
+            x, pairs, out = views
             computer.compute(header.layer, Share(computer.kernels.upload(x), pairs), out)
             connection.send(data)
 
@@ -133,10 +144,10 @@ def _accept(mailbox: Mailbox) -> socket.socket:
     return connection
 
 
-def _map(fd: int) -> mmap.mmap:
+def _map(fd: int) -> _Memory:
     try:
         if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise LinkError("the shared memory could shrink while in use")
-        return mmap.mmap(fd, 0)
+        return _Memory(fd)
     finally:
         os.close(fd)

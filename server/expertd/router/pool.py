@@ -88,7 +88,7 @@ class Pool:
         members, _, owners, on_host = self._members.plan()
         shares, slots = self.kernels.split(x, ids, owners[layer], len(members), on_host)
         posted, began = [], time.perf_counter()
-        for member, share in zip(members, shares, strict=True):
+        for member, share in zip(members[::-1], shares[::-1], strict=True):
             if len(share.x):
                 posted.append(member)
                 member.in_use.acquire()
@@ -104,7 +104,8 @@ class Pool:
                             other.lose(LinkError(f"a call could not be sent: {error}"))
                         other.in_use.release()
                     raise
-        return Call(self.kernels, posted, slots, weights, self.shapes[layer].out_width, began)
+        # The last to be posted is likely to end last, so a router that waits for it first wakes only once.
+        return Call(self.kernels, posted[::-1], slots, weights, self.shapes[layer].out_width, began)
 
 
 def _loss(member: Member) -> WorkerLost:

@@ -14,6 +14,7 @@ from expertd.worker.policy import Policy
 
 # The most loads under way. A long prompt on a GPU streams through this many of the coldest slots.
 _WINDOW = 8
+_CALM_HITS = 4096  # in a row
 
 # Takes experts that are resident, and experts to compute cold.
 Compute = Callable[[list[int], list[int]], None]
@@ -54,7 +55,12 @@ class ExpertCache:
         self._mover, self._policy = mover, policy
         self._free = list(range(capacity))  # a heap, so that memory is filled from the bottom
         self._ranking: deque[ExpertId] = deque()  # the residents, coldest first
-        self._ranked_at = 0
+        self._ranked_at = self._calm_at = 0
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether misses are so rare that the policy need not hear of calls which have none."""
+        return self.hits >= self._calm_at
 
     def run(self, layer: int, counts: Mapping[int, int], rows: int, compute: Compute) -> None:
         """Has each expert in `counts` computed once: resident and cold ones first, while the others load."""
@@ -62,7 +68,10 @@ class ExpertCache:
         ready = [expert for expert in counts if (layer, expert) in self.slots]
         self.hits += len(ready)
         self.misses += len(counts) - len(ready)
-        queue, cold = self._sort_misses(layer, counts, rows) if len(ready) < len(counts) else (deque(), [])
+        queue, cold = deque[ExpertId](), list[int]()
+        if len(ready) < len(counts):
+            self._calm_at = self.hits + _CALM_HITS
+            queue, cold = self._sort_misses(layer, counts, rows)
         loads: deque[_Load] = deque()
         try:
             while ready or cold or queue or loads:

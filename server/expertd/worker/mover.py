@@ -24,7 +24,7 @@ class TableMover(ABC):
         self.tables = [kernels.expert_table(layer.shape, layer.format) for layer in layers]
         for table in self.tables:
             table.warm_up()
-        self.resident = [0] * len(layers)
+        self.resident = [set[int]() for _ in layers]
         self.resident_bytes = self.bytes_loaded = 0
         self.pinned: dict[ExpertId, Host] = {}
         self._checkpoint, self._layers, self._slot_bytes = checkpoint, layers, slot_bytes(layers)
@@ -36,13 +36,13 @@ class TableMover(ABC):
     def install(self, key: ExpertId, slot: int) -> None:
         regions = self._regions(key)
         self.tables[key[0]].put(key[1], self._expert(slot, regions))
-        self.resident[key[0]] += 1
+        self.resident[key[0]].add(key[1])
         self.resident_bytes += regions.nbytes
         self.bytes_loaded += regions.nbytes
 
     def remove(self, key: ExpertId) -> None:
         self.tables[key[0]].drop(key[1])
-        self.resident[key[0]] -= 1
+        self.resident[key[0]].remove(key[1])
         self.resident_bytes -= self._regions(key).nbytes
 
     @abstractmethod

@@ -77,12 +77,17 @@ class Worker:
 
     def compute(self, layer: int, share: Share, out: Host | None = None) -> Array:
         with self._busy:
-            if (
-                not isinstance(share.pairs, np.ndarray)
-                and self.mover.resident[layer] == self.shapes[layer].experts
-            ):
-                self._tallied = True  # the device counts this call, and the host never waits to see it
-                return self.kernels.experts(share, self.mover.tables[layer], out)
+            table, resident = self.mover.tables[layer], self.mover.resident[layer]
+            if not isinstance(share.pairs, np.ndarray):
+                if len(resident) == table.shape.experts:
+                    self._tallied = True  # the device counts this call, and the host never waits to see it
+                    return self.kernels.experts(share, table, out)
+            elif self._cache.is_calm and (needed := set(ids := share.pairs[1].tolist())) <= resident:
+                y, rows = self.kernels.experts(share, table, out), self._rows[layer]
+                self._cache.hits += len(needed)
+                for expert in ids:
+                    rows[expert] += 1
+                return y
             call = Call(self.kernels, self.mover, layer, share, out)
             self._cache.run(layer, call.counts, len(share.x), call.compute)
             for expert, count in call.counts.items():
