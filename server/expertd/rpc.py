@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+import grpc._common
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -42,6 +43,9 @@ _CHANNEL = [
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
 _SECURE_CHANNEL = [*_CHANNEL, ("grpc.ssl_target_name_override", CERTIFIED_NAME)]
+# A thread that waits on a stream wakes this often to look for signals, by default ten times a second.
+# That is private, but nothing else depends on it: messages wake the thread themselves.
+grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0
 
 
 def channel(address: Address, trust: Trust) -> grpc.Channel:

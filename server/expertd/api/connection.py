@@ -17,6 +17,7 @@ from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
 _RETRY_SECONDS, _POLL_SECONDS, _ANSWER_SECONDS = 0.2, 1.0, 3.0
+_RESTING_POLLS = 4  # while nothing is open here or there, only every so many is made
 _FROZEN_SECONDS = 5.0  # without an answer to a poll
 
 
@@ -115,7 +116,10 @@ class Connection(Generic[T]):
         log.info("serving %s from the router at %s", model.name, self.address)
         receiving = asyncio.create_task(self._receive())
         try:
+            turns = itertools.cycle(range(_RESTING_POLLS))
             while not (await asyncio.wait([receiving], timeout=_POLL_SECONDS))[0]:
+                if next(turns) and not self.load and self.state and self.state.ready:
+                    continue
                 try:
                     await self._poll()
                 except grpc.aio.AioRpcError as error:

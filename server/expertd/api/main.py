@@ -1,6 +1,7 @@
 """`expertd api`: serves HTTP at once, with 503 until a router is ready."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import socket
@@ -36,11 +37,22 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, router: RouterClient) -> None:
         super().__init__(config)
         self._router, self._loop = router, asyncio.get_running_loop()
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._loop.call_soon_threadsafe(self._stopping.set)
+
+    async def main_loop(self) -> None:
+        """It renews the Date header each second. uvicorn's own wakes ten times as often."""
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), 1)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         grace = 0 if sig == signal.SIGINT or self.should_exit else DRAIN_SECONDS
         self._loop.call_soon_threadsafe(self._loop.call_later, grace, self._end_requests)
-        self.should_exit = True
+        self.stop()
 
     def _end_requests(self) -> None:
         self._router.fail_all("it is stopping")
@@ -70,7 +82,7 @@ async def _serve(listener: socket.socket, options: ApiOptions) -> None:
 
     connection = asyncio.create_task(connect())
     server = _Server(config, router)
-    connection.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    connection.add_done_callback(lambda _: server.stop())
     await server.serve([listener])
     if connection.done():
         connection.result()

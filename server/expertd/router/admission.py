@@ -20,6 +20,7 @@ from expertd_protos import model_pb2, router_pb2
 
 log = logging.getLogger("expertd.router")
 _HEARTBEAT_SECONDS = 0.5
+_RESTING_BEATS = 8  # an idle router asks only at every so many, unless the worker has news
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,13 @@ class Admission:
 
     def watch(self, member: Member) -> None:
         """Returns when the worker has left or is lost."""
+        skipped, round_trips = 0, member.round_trips
         while not member.mailbox.wait_closed(_HEARTBEAT_SECONDS):
-            self.members.refresh(member)
+            resting = self.is_idle() and member.round_trips == round_trips and member.state == "ready"
+            skipped, round_trips = skipped + 1, member.round_trips
+            if member.mailbox.take("news") or not resting or skipped == _RESTING_BEATS:
+                self.members.refresh(member)
+                skipped = 0
             if self._has_drained(member) and member.in_use.acquire(blocking=False):
                 member.mailbox.close("it has drained")
                 member.in_use.release()

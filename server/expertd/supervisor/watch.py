@@ -14,6 +14,7 @@ log = logging.getLogger("expertd.serve")
 POLL_SECONDS = 0.25
 # Silence is counted in looks and not in seconds, since the whole host may have been suspended.
 _POLLS_A_LOOK, _MOST_SILENT_LOOKS = 8, 5
+_POLLS_AFTER_A_GOOD_LOOK = 24  # a look wakes every process
 
 
 def require_alive(children: Sequence[Child]) -> None:
@@ -27,7 +28,7 @@ def watch(client: expertd_client.Client, front: Child, router: Child, workers: S
     replaceable = [router, *workers]
     silence = Counter({child.pid: 0 for child in replaceable})  # of those that have once answered
     while True:
-        for _ in range(_POLLS_A_LOOK):
+        for _ in range(_POLLS_A_LOOK if silence.total() else _POLLS_AFTER_A_GOOD_LOOK):
             time.sleep(POLL_SECONDS)
             require_alive([front])
             for child in replaceable:

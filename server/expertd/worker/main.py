@@ -110,7 +110,7 @@ def _drain(server: rpc.Server, service: WorkerService) -> None:
     """Each router ends its link once other workers are warm with this one's experts."""
     log.info("draining")
     server.set_serving(False)
-    service.leaving.set()
+    service.leave()
     deadline = time.monotonic() + DRAIN_SECONDS
     while service.routers.oldest and time.monotonic() < deadline:
         time.sleep(0.05)

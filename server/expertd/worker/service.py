@@ -25,6 +25,11 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self.leaving, self.routers = threading.Event(), Routers()
         self._worker, self._host, self._on_fatal = worker, host, on_fatal
         self._obeying = threading.Lock()
+        self._mailboxes: set[Mailbox] = set()
+
+    def leave(self) -> None:
+        self.leaving.set()
+        self._announce()
 
     def OpenLink(
         self, request_iterator: Iterator[worker_pb2.Letter], context: grpc.ServicerContext
@@ -46,6 +51,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         except ExpertdError as error:
             self._on_fatal(error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        self._announce()
         return worker_pb2.LoadReply()
 
     def Measure(
@@ -69,12 +75,21 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     ) -> worker_pb2.ExpertStats:
         return worker_pb2.ExpertStats(**vars(self._worker.experts()))
 
+    def _announce(self) -> None:
+        """Has every router ask for the statistics soon, since an idle one seldom does."""
+        for mailbox in list(self._mailboxes):
+            mailbox.put("news", b"")
+
     def _serve_link(self, mailbox: Mailbox, host: str) -> None:
+        self._mailboxes.add(mailbox)
         try:
             with self.routers.linked(mailbox.get("router").decode()):
+                self._announce()
                 meeting.serve(mailbox, self._worker, host)
         except ExpertdError as error:
             self._on_fatal(error)
             mailbox.close(str(error))
         except Exception as error:  # it costs this link and no other, and the router is told why
             mailbox.close(str(error) or type(error).__name__)
+        self._mailboxes.remove(mailbox)
+        self._announce()
