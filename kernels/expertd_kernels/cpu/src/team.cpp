@@ -39,9 +39,9 @@ void pin(pthread_t thread, int core) {
 }  // namespace
 
 Team::Team(int threads, const std::vector<int>& cores)
-    : threads_(std::max(threads, 1)), callers_core_(cores.empty() ? -1 : cores[0]) {
+    : threads_(std::max(threads, 1)), callers_core_(cores.empty() ? -1 : cores[0]), parts_(threads_) {
   for (int i = 1; i < threads; ++i) {
-    helpers_.emplace_back([this] { help(); });
+    helpers_.emplace_back([this, i] { help(i); });
     if (!cores.empty()) pin(helpers_.back().native_handle(), cores[i % cores.size()]);
   }
 }
@@ -68,39 +68,45 @@ void Team::run(int64_t tasks, Call call, const void* body) {
   body_ = body;
   tasks_ = tasks;
   unfinished_ = tasks;
-  unclaimed_ = tasks;
+  for (int part = 0; part < threads_; ++part) parts_[part].unclaimed = start_of(part + 1) - start_of(part);
+  ++jobs_;
   if (sleepers_ > 0) {
     { std::lock_guard lock(bed_); }  // A helper on its way to sleep has now got there.
     alarm_.notify_all();
   }
-  drain();
+  drain(0);
   spin_until([this] { return unfinished_ == 0; });
   while (unfinished_ > 0) sched_yield();
   if (failed_.exchange(false)) std::rethrow_exception(failure_);
 }
 
-void Team::drain() {
-  for (int64_t left = unclaimed_; left > 0;) {
-    const int64_t claimed = std::max<int64_t>(left / (2 * threads_), 1);
-    if (!unclaimed_.compare_exchange_weak(left, left - claimed)) continue;
-    // The job cannot end while these tasks are unfinished, so its fields are safe to read.
-    try {
-      for (int64_t i = 0; i < claimed; ++i) call_(body_, tasks_ - left + i);
-    } catch (...) {
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
+void Team::drain(int seat) {
+  for (int turn = 0; turn < threads_; ++turn) {
+    const int part = (seat + turn) % threads_;
+    std::atomic<int64_t>& unclaimed = parts_[part].unclaimed;
+    int64_t done = 0;
+    for (int64_t left = unclaimed; left > 0;) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      // The job cannot end while this task is unfinished, so its fields are safe to read.
+      try {
+        call_(body_, start_of(part + 1) - left);
+      } catch (...) {
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+      }
+      ++done;
+      left = unclaimed;
     }
-    unfinished_ -= claimed;
-    left = unclaimed_;
+    if (done) unfinished_ -= done;
   }
 }
 
-void Team::help() {
+void Team::help(int seat) {
   // So that a helper that wakes takes an idle core, but does not push another process off a busy one.
   const sched_param none{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
-  const auto wanted = [this] { return unclaimed_ > 0 || closing_; };
   while (!closing_) {
-    drain();
+    const auto wanted = [this, seen = jobs_.load()] { return jobs_ != seen || closing_; };
+    drain(seat);
     spin_until([&] { return wanted() || resting_; });
     const auto bedtime = std::chrono::steady_clock::now() + kLinger;
     while (!wanted() && !resting_ && std::chrono::steady_clock::now() < bedtime) sched_yield();

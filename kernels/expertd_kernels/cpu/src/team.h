@@ -11,8 +11,8 @@
 
 namespace expertd {
 
-// The caller and `threads - 1` helpers take tasks from one counter, in runs that shrink towards the
-// end, so that a thread mostly goes on where it stopped. A job ends when its tasks are done, whether
+// The caller and `threads - 1` helpers each take tasks from their own part of a job, so that they go on in
+// memory where they stopped, and then from the others' parts. A job ends when its tasks are done, whether
 // or not every helper came. So several processes can each keep a helper on every core: the process
 // that still has work gets the cores that the others have left.
 class Team {
@@ -35,10 +35,16 @@ class Team {
  private:
   using Call = void (*)(const void*, int64_t);
   void run(int64_t tasks, Call call, const void* body);
-  void drain();
-  void help();
+  void drain(int seat);
+  void help(int seat);
+  int64_t start_of(int part) const { return (tasks_ * part + threads_ - 1) / threads_; }
+
+  struct alignas(64) Part {
+    std::atomic<int64_t> unclaimed{0};
+  };
 
   const int threads_, callers_core_;
+  std::vector<Part> parts_;
   std::vector<std::thread> helpers_;
   std::mutex one_job_, bed_;
   std::condition_variable alarm_;
@@ -48,7 +54,7 @@ class Team {
   std::atomic<int> sleepers_{0};
   std::atomic<bool> closing_{false}, resting_{false}, failed_{false};
   std::exception_ptr failure_;  // the first that a task of this job threw
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  alignas(64) std::atomic<uint64_t> jobs_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};
 };
 
