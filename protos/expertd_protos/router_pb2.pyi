@@ -481,6 +481,7 @@ class JoinRequest(_message.Message):
     LOCALITY_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    PARCELS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """of the worker's own service"""
     pid: _builtins.int
@@ -492,6 +493,8 @@ class JoinRequest(_message.Message):
     """its GPU's UUID, if it has one"""
     name: _builtins.str
     """its id at every router"""
+    parcels: _builtins.bool
+    """whether it takes a share over gloo as one message with its header"""
     @_builtins.property
     def identity(self) -> _model_pb2.Identity: ...
     def __init__(
@@ -505,10 +508,11 @@ class JoinRequest(_message.Message):
         locality: _builtins.str = ...,
         gpu: _builtins.str = ...,
         name: _builtins.str = ...,
+        parcels: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "gpu", b"gpu", "host", b"host", "identity", b"identity", "locality", b"locality", "name", b"name", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "gpu", b"gpu", "host", b"host", "identity", b"identity", "locality", b"locality", "name", b"name", "parcels", b"parcels", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,63 +1,138 @@
-"""A small share, or its reply, as one gloo message with its header. Each message costs several wake-ups."""
+"""The gloo link: a share is one message with its header, and so is its reply.
 
+gloo announces each receive to the sender, and each message wakes two threads. So receives for small parcels
+are posted many at a time, all into one buffer, which is safe because the two ends take turns. A large
+parcel follows its header alone, on a tag of its own.
+"""
+
+from collections import deque
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Header
+from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Computer, Header, LinkError, Side
+from expertd.links.groups import DATA_TAG, LARGE_TAG, ROUTER, WORKER, GlooPair
+from expertd.links.mailbox import Mailbox
 from expertd.models.experts import aligned
-from expertd_kernels import ExpertShape, Host
+from expertd_kernels import Array, ExpertShape, Host, Share
 
-PARCEL_BYTES = 1 << 20  # for both directions together
-# A parcel starts with its header and then a byte that is 1, which tells it from a header alone.
-_HEAD_BYTES = aligned(HEADER_BYTES + 1)
+SMALL_BYTES = 1 << 20  # each way
+_HEAD_BYTES = aligned(HEADER_BYTES)
+_POSTED_AHEAD = 32
 
 
-class Parcel(NamedTuple):
-    """Views of one buffer."""
-
-    request: torch.Tensor  # the head, `x` and `pairs`
+class _Parcel(NamedTuple):
+    request: torch.Tensor  # bytes, of which the next three are views
+    request_header: memoryview
     x: Host
     pairs: Host
-    reply: torch.Tensor  # the head and `out`
+    reply: torch.Tensor  # and the next two
     reply_header: memoryview
     out: Host
 
 
-class Parcels:
-    """One end's buffer."""
-
-    def __init__(self) -> None:
-        memory = np.zeros(PARCEL_BYTES, np.uint8)
-        self.whole, self._bytes = torch.from_numpy(memory), memory.data
-        self._views = lru_cache(KEPT_VIEWS)(partial(_views, memory))
-
-    def of(self, header: Header, shape: ExpertShape) -> Parcel | None:
-        """None for a share that is too large."""
-        return self._views(header.rows, header.pairs, shape.width, shape.out_width)
-
-    def address(self, header: Header) -> None:
-        self._bytes[: HEADER_BYTES + 1] = header.pack() + b"\1"
-
-    def open(self) -> tuple[bytes, bool]:
-        """The header that `whole` has received, and whether it came in a parcel."""
-        joined, self._bytes[HEADER_BYTES] = self._bytes[HEADER_BYTES], 0
-        return bytes(self._bytes[:HEADER_BYTES]), bool(joined)
+def _sizes(rows: int, pairs: int, width: int, out_width: int) -> tuple[int, int]:
+    return _HEAD_BYTES + 4 * rows * width + 8 * pairs, _HEAD_BYTES + 4 * pairs * out_width
 
 
-def _views(memory: Host, rows: int, pairs: int, width: int, out_width: int) -> Parcel | None:
-    pairs_at = _HEAD_BYTES + 4 * rows * width
-    reply_at = aligned(pairs_at + 8 * pairs)
-    end = reply_at + _HEAD_BYTES + 4 * pairs * out_width
-    if end > len(memory):
+def _lay_out(request: Host, reply: Host, rows: int, pairs: int, width: int, out_width: int) -> _Parcel | None:
+    """None if it does not fit."""
+    request_bytes, reply_bytes = _sizes(rows, pairs, width, out_width)
+    if request_bytes > len(request) or reply_bytes > len(reply):
         return None
-    return Parcel(
-        request=torch.from_numpy(memory[:reply_at]),
-        x=np.ndarray((rows, width), np.float32, memory, _HEAD_BYTES),
-        pairs=np.ndarray((2, pairs), np.int32, memory, pairs_at),
-        reply=torch.from_numpy(memory[reply_at:end]),
-        reply_header=memory.data[reply_at : reply_at + HEADER_BYTES],
-        out=np.ndarray((pairs, out_width), np.float32, memory, reply_at + _HEAD_BYTES),
+    return _Parcel(
+        request=torch.from_numpy(request[:request_bytes]),
+        request_header=request.data[:HEADER_BYTES],
+        x=np.ndarray((rows, width), np.float32, request, _HEAD_BYTES),
+        pairs=np.ndarray((2, pairs), np.int32, request, request_bytes - 8 * pairs),
+        reply=torch.from_numpy(reply[:reply_bytes]),
+        reply_header=reply.data[:HEADER_BYTES],
+        out=np.ndarray((pairs, out_width), np.float32, reply, _HEAD_BYTES),
     )
+
+
+class _End:
+    def __init__(self, mailbox: Mailbox, rank: int, host: str) -> None:
+        self.pair = GlooPair(mailbox, rank, host)
+        mailbox.on_close(self.pair.abort)
+        request, reply = np.zeros(SMALL_BYTES, np.uint8), np.zeros(SMALL_BYTES, np.uint8)
+        self._small = lru_cache(KEPT_VIEWS)(partial(_lay_out, request, reply))
+        inbox = reply if rank == ROUTER else request
+        self._inbox, self._header = torch.from_numpy(inbox), inbox.data[:HEADER_BYTES]
+        self._posted: deque[Any] = deque()
+
+    def parcel(self, header: Header, shape: ExpertShape) -> tuple[_Parcel, int]:
+        """With the tag that it takes."""
+        counts = header.rows, header.pairs, shape.width, shape.out_width
+        if small := self._small(*counts):
+            return small, DATA_TAG
+        request, reply = (np.empty(size, np.uint8) for size in _sizes(*counts))
+        large = _lay_out(request, reply, *counts)
+        assert large
+        request[:_HEAD_BYTES] = reply[:_HEAD_BYTES] = 0
+        return large, LARGE_TAG
+
+    def receive_small(self) -> bytes:
+        """Waits for the next message, and returns its header."""
+        if not self._posted:
+            self._posted.extend(self.pair.receive(self._inbox) for _ in range(_POSTED_AHEAD))
+        self.pair.finish([self._posted.popleft()])
+        return bytes(self._header)
+
+
+class ParcelLink:
+    kind, on_host, deferred = "gloo", True, False
+
+    def __init__(self, mailbox: Mailbox, epoch: int, side: Side, host: str) -> None:
+        self._kernels, self._shapes = side.kernels, side.shapes
+        self._header = Header.before_first(epoch)
+        self._open: list[tuple[_Parcel, int, list[Any]]] = []
+        try:
+            self._end = _End(mailbox, ROUTER, host)
+        except RuntimeError as error:
+            raise LinkError(str(error)) from error
+
+    def post(self, layer: int, share: Share) -> None:
+        header = self._header = self._header.next(layer, share)
+        parcel, tag = self._end.parcel(header, self._shapes[layer])
+        download, pair = self._kernels.download, self._end.pair
+        parcel.request_header[:], parcel.x[:], parcel.pairs[:] = header.pack(), *map(download, share)
+        try:
+            transfers = [pair.send(parcel.request, tag)]
+            if tag == LARGE_TAG:
+                transfers += pair.send(parcel.request[:HEADER_BYTES]), pair.receive(parcel.reply, tag)
+        except RuntimeError as error:
+            raise LinkError(str(error)) from error
+        self._open = [(parcel, tag, transfers)]
+
+    def collect(self) -> Array:
+        if not self._open:
+            raise LinkError("the share was not sent")
+        parcel, tag, transfers = self._open.pop()
+        try:
+            self._end.pair.finish(transfers)
+            if tag == DATA_TAG:
+                self._end.receive_small()
+        except RuntimeError as error:
+            raise LinkError(str(error)) from error
+        self._header.check_reply(bytes(parcel.reply_header))
+        return self._kernels.upload(parcel.out)
+
+    def abort(self) -> None:
+        self._end.pair.abort()
+
+
+def serve(mailbox: Mailbox, epoch: int, computer: Computer, host: str) -> None:
+    """The worker's end. It ends by raising."""
+    end, header = _End(mailbox, WORKER, host), Header.before_first(epoch)
+    while True:
+        data = end.receive_small()
+        header = header.read_next(data, computer.shapes)
+        parcel, tag = end.parcel(header, computer.shapes[header.layer])
+        if tag == LARGE_TAG:
+            end.pair.finish([end.pair.receive(parcel.request, tag)])
+        computer.compute(header.layer, Share(computer.kernels.upload(parcel.x), parcel.pairs), parcel.out)
+        parcel.reply_header[:] = data
+        end.pair.finish([end.pair.send(parcel.reply, tag)])

@@ -51,7 +51,9 @@ class Admission:
             control = RemoteControl(channel, self.router, self.trust)
             mailbox = control.open_mailbox()
             try:
-                link = meeting.connect(kind, mailbox, self.side, own_host_towards(address))
+                link = meeting.connect(
+                    kind, mailbox, self.side, own_host_towards(address), parcels=request.parcels
+                )
                 where = request.pid, request.host, request.device
                 member = Member(name, *where, link, control, mailbox, site.processor)
                 member.refresh()

@@ -82,6 +82,7 @@ def main(options: WorkerOptions) -> None:
                 locality=site.locality,
                 gpu=site.gpu,
                 name=name,
+                parcels=True,
             )
 
         try:
