@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from expertd_protos import model_pb2, router_pb2
 
 log = logging.getLogger("expertd.router")
 _HEARTBEAT_SECONDS = 0.5
-_RESTING_BEATS = 8  # an idle router asks only at every so many, unless the worker has news
+_RESTING_SECONDS = 6.5  # between those of an idle router, unless the worker has news
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,12 @@ class Admission:
 
     def watch(self, member: Member) -> None:
         """Returns when the worker has left or is lost."""
-        skipped, round_trips = 0, member.round_trips
+        round_trips = member.round_trips
         while not member.mailbox.wait_closed(_HEARTBEAT_SECONDS):
             resting = self.is_idle() and member.round_trips == round_trips and member.state == "ready"
-            skipped, round_trips = skipped + 1, member.round_trips
-            if member.mailbox.take("news") or not resting or skipped == _RESTING_BEATS:
+            round_trips, silent = member.round_trips, time.monotonic() - member.refreshed
+            if member.mailbox.take("news") or not resting or silent > _RESTING_SECONDS:
                 self.members.refresh(member)
-                skipped = 0
             if self._has_drained(member) and member.in_use.acquire(blocking=False):
                 member.mailbox.close("it has drained")
                 member.in_use.release()

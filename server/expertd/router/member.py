@@ -1,6 +1,7 @@
 """A worker as the router sees it."""
 
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -44,6 +45,7 @@ class Member:
     processor: str = ""  # equal for workers that share their cores
     speed: Speed | None = None  # as placement takes it, once it has been compared with others
     stats: WorkerStats = field(default_factory=WorkerStats)
+    refreshed: float = 0.0  # when `stats` came
     placed: Host | None = None  # bool [N], by its own account; None until it is warm
     placement: int = 0  # the version of `placed`
     experts: int = 0  # how many it is sent rows for, or is loading
@@ -65,6 +67,7 @@ class Member:
         """Asks the worker how it is. True if the answer bears on the plan."""
         with self._updating:
             before, self.stats = self.stats, self.control.stats()
+            self.refreshed = time.monotonic()
             if moved := self.stats.placement != self.placement:
                 report = self.control.experts()
                 self.placed, self.placement = np.array(report.placed), report.placement
