@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
 import shlex
@@ -37,7 +38,7 @@ def calls_of(server: Running, folder: Path) -> list[Call]:
 def tokens(calls: list[Call]) -> Iterator[Counter[str]]:
     """The seconds of each part. A token runs from one embedding to the next."""
     parts, (_, now, last) = Counter[str](), calls[0]
-    for (began, ended, name), (*_, following) in zip(calls, calls[1:], strict=False):
+    for (began, ended, name), (*_, following) in itertools.pairwise(calls):
         if name == "embed":
             parts["Sampling and scheduling"] += began - now
             yield parts

@@ -72,7 +72,7 @@ def worker(pipe, folder: Path) -> None:
 
 
 def exercise(parts: Parts, mailbox: Mailbox) -> None:
-    link, kernels = meeting.connect(KIND, mailbox, parts.pool, "127.0.0.1"), parts.kernels
+    link, kernels = meeting.connect(KIND, mailbox, parts.pool, "127.0.0.1", parcels=False), parts.kernels
 
     def share(rows: int) -> Share:
         return Share(torch.randn(rows, 60, device=DEVICE), np.int32([range(rows), np.arange(rows) % 8]))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from expertd.errors import ExpertdError
+from expertd.sizes import format_size
 
 
 def root(name: str) -> Path:
@@ -39,13 +40,21 @@ def building(target: Path, is_built: Callable[[Path], bool]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def turn(folder: Path) -> Iterator[None]:
-    """One process at a time has this folder."""
+    """One process at a time has this folder. The lock is on a file, which NFS shares between hosts."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        lock = folder.with_name(f"{folder.name}.lock").open("a")
     except OSError as error:
         raise ExpertdError(f"cannot write {folder}: {error.strerror}; XDG_CACHE_HOME moves it") from error
-    with _locked(folder, fcntl.LOCK_EX):
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def require_room(folder: Path, size: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        sizes = f"{format_size(size)} are needed, and {format_size(free)} are free"
+        raise ExpertdError(f"cannot write to {folder}: {sizes}; XDG_CACHE_HOME moves it")
 
 
 def remove_unless_in_use(folders: Iterable[Path]) -> None:

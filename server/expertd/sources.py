@@ -10,9 +10,17 @@ from expertd.layers.reading.ranks import Files, matching
 from expertd.models import hub
 from expertd.models.checkpoint import read_json
 from expertd.models.choice import require_servable
+from expertd_kernels import Format
 
 
-def locate(model: str, revision: str | None = None, backend: str = "auto", *, weights: bool = True) -> Path:
+def locate(
+    model: str,
+    revision: str | None = None,
+    backend: str = "auto",
+    quantize: Format | None = None,
+    *,
+    weights: bool = True,
+) -> Path:
     """The folder to serve."""
     path = Path(model).expanduser()
     if revision and (path.exists() or matching(model)):
@@ -40,7 +48,7 @@ def locate(model: str, revision: str | None = None, backend: str = "auto", *, we
     ):
         raise ExpertdError(f"no file matches {model}")
     return hub.locate(
-        model, revision, weights=weights, check=lambda folder: require_servable(folder, backend)
+        model, revision, weights=weights, check=lambda folder: require_servable(folder, backend, quantize)
     )
 
 

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from expertd_kernels import (
     Activation,
@@ -123,6 +124,31 @@ def test_bad_shapes_strides_and_ids_are_refused():
                 Batch(np.int32([0, 1]), np.int32([length]), np.int32([[block]]), angles, angles),
                 1.0,
             )
+
+
+def test_an_input_of_any_layout_gives_the_bits_of_a_packed_one():
+    rng, kernels = np.random.default_rng(0), CpuKernels()
+    x, w = floats(rng, 3, 60), kernels.matrix(weight(rng, 5, 60))
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    for given in [np.asfortranarray(x), x.astype(">f4"), x.astype(np.float64), unaligned, torch.tensor(x)]:
+        assert (kernels.linear(given, w) == kernels.linear(x, w)).all()
+    for wrong in [x[0], "text", None]:
+        with pytest.raises(TypeError):
+            kernels.linear(wrong, w)
+    with pytest.raises(TypeError):
+        kernels.add(np.frombuffer(x.tobytes(), np.float32).reshape(x.shape), x, 1.0)  # it is read-only
+
+
+@pytest.mark.parametrize("threads", [2, 3, 9])
+def test_each_task_runs_once_however_few_there_are(threads):
+    rng, alone, team = np.random.default_rng(0), CpuKernels(1), CpuKernels(threads)
+    for rows in range(1, 1400, 47):
+        x, w = floats(rng, 1, 8), alone.matrix(weight(rng, rows, 8))
+        total, expected = np.zeros((2, 1, rows), np.float32)
+        for _ in range(50):
+            team.linear_add(total, x, w, 1.0)
+            alone.linear_add(expected, x, w, 1.0)
+        assert (total == expected).all()
 
 
 def test_a_kernel_releases_the_gil():

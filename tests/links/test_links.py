@@ -13,7 +13,7 @@ import pytest
 from expertd import rpc
 from expertd.addresses import Address
 from expertd.errors import Unavailable
-from expertd.links import groups, meeting
+from expertd.links import groups, meeting, parcels
 from expertd.links.base import Header, LinkError
 from expertd.router.member import Member
 from expertd.router.members import Members
@@ -39,7 +39,7 @@ def parts(tiny):
     return Parts(tiny)
 
 
-@pytest.fixture(params=["shm", "gloo"])
+@pytest.fixture(params=["shm", "gloo", "gloo without parcels"])
 def connect(request, parts):
     """Makes a member, whose worker has loaded nothing."""
 
@@ -52,7 +52,8 @@ def connect(request, parts):
         control = RemoteControl(stack.enter_context(rpc.channel(server.address, Trust())), "", Trust())
         mailbox = control.open_mailbox()
         stack.callback(mailbox.close, "the test is over")
-        link = meeting.connect(request.param, mailbox, parts.pool, "127.0.0.1")
+        kind, *older = request.param.split()
+        link = meeting.connect(kind, mailbox, parts.pool, "127.0.0.1", parcels=not older)
         return Member(f"worker-{next(numbers)}", 0, "", "cpu", link, control, mailbox)
 
     numbers = itertools.count()
@@ -76,7 +77,7 @@ def test_any_routing_gives_the_local_result(parts, connect):
     for ids in [[], [[-1, -1]], [[2, 2]] * 50, *[[[0, 4]]] * 100]:
         assert (call(pool, ids) == call(parts.pool, ids)).all()
     assert idle.control.stats().rows == 0
-    for tokens in (9000, 1):  # more than any buffer so far, and then less
+    for tokens in (9000, 1, 9000, 9000, 2):  # more than any buffer so far, and then less
         ids = np.random.default_rng(0).integers(-1, 8, (tokens, 2))
         assert (call(pool, ids) == call(parts.pool, ids)).all()
 
@@ -91,6 +92,22 @@ def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
     assert (stats.resident_experts, stats.hits, stats.misses, stats.rows) == (3, 1, 1, 2)
     member.control.load([(1, 1)])
     assert member.control.stats().resident_experts == 1
+
+
+def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, connect):
+    member, most = connect(), (parcels.SMALL_BYTES - 64) // (60 * 4)
+    for pairs in [most - 1, most, most + 1, 3] * 20:  # and past the receives that were posted ahead
+        share = Share(X[:3], np.int32([np.arange(pairs) % 3, np.arange(pairs) % 8]))
+        member.link.post(1, share)
+        assert (member.link.collect() == parts.workers[0].compute(1, share)).all()
+
+
+def test_a_worker_tells_its_routers_when_its_placement_changes(connect):
+    member = connect()
+    wait_for(lambda: member.mailbox.take("news"))  # of the link itself
+    assert not member.mailbox.take("news")
+    member.control.load([(0, 1)])
+    wait_for(lambda: member.mailbox.take("news"))
 
 
 def test_a_link_outlasts_a_silence_longer_than_its_timeouts(parts, connect, monkeypatch):

@@ -117,9 +117,9 @@ def located(environment, *models):
     """The folder or the error for each (model, revision). The hub's client reads its settings on import."""
     script = f"""
 from expertd import errors, sources
-for model, revision in {models}:
+for model, revision, *options in {models}:
     try:
-        print(sources.locate(model, revision))
+        print(sources.locate(model, revision, *options))
     except errors.ExpertdError as error:
         print(error)
 """
@@ -136,6 +136,7 @@ def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(h
         ("some/custom", None): "own code is never run",
         ("some/awq", None): "quantis",
         ("some/fp8", None): "quantised checkpoints do not run through transformers",
+        ("some/model", None, "transformers", "int8"): "--quantize is for",
         ("some/llamacpp", None): "is GGUF",
         ("some/llamacpp-with-config", None): "is GGUF",
         ("some/llamacpp/model-Q4.gguf", None): "is GGUF",

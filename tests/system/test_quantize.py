@@ -2,12 +2,16 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
+from expertd.errors import ExpertdError
+from expertd.memory import Limits
 from expertd.models.checkpoint import Checkpoint
+from expertd.models.choice import require_servable
 from expertd.models.experts import slot_bytes
 from expertd.models.needs import needs_of
 from expertd.models.requantised import requantised
@@ -15,8 +19,9 @@ from expertd.models.spec import read_spec
 from expertd.models.tensors import find_tensors
 from expertd.router.sequence import Request
 from expertd_kernels import Format
-from tests.support import models
+from tests.support import models, quantised
 from tests.support.engines import Parts, generate
+from tests.support.kernels import triton_kernels
 from tests.support.servers import Command, Server
 from tests.support.waiting import wait_for
 
@@ -73,6 +78,37 @@ def test_the_cache_is_reused_mended_and_replaced(tiny, tmp_path, monkeypatch):
     assert opened()[2] == first[2]
     models.save(models.build("granitemoe", seed=1), folder)
     assert opened()[2] != first[2]
+
+
+def test_a_full_disk_is_named_before_any_work(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1024))
+    with pytest.raises(ExpertdError, match=r"KiB are needed, and 1.* are free; XDG_CACHE_HOME"):
+        Parts(tiny, quantize=Format.INT8)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_budget_keeps_latent_attentions_unquantised_matrix_at_its_size(tmp_path):
+    spec = read_spec(models.save(models.build("deepseek_v3"), tmp_path), Format.INT8)
+    sizes, (narrow, wide) = spec.attention.latent, (Format.BFLOAT16, Format.FLOAT32)
+    kept = sum(sizes.rank * layer.heads * (sizes.plain + sizes.value) for layer in spec.layers)
+    small = sum((2 + (layer.experts.experts if layer.experts else 0)) * spec.width for layer in spec.layers)
+    assert needs_of(spec, wide, 1).dense - needs_of(spec, narrow, 1).dense == 2 * (kept + small)
+
+
+@pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+def test_a_triton_decoder_and_its_offloading_worker_agree_with_the_cpu(tiny, format):
+    cpu = Parts(tiny, quantize=format)
+    triton = Parts(tiny, triton_kernels(), limits=Limits(3 * slot_bytes(cpu.layers)), quantize=format)
+    expected, actual = (parts.logits(PROMPTS[0][:6]) for parts in (cpu, triton))
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.median(errors) < 0.02  # Triton multiplies integer weights in bfloat16
+    assert triton.workers[0].stats().misses
+
+
+def test_a_quantised_checkpoint_is_refused(tmp_path):
+    with pytest.raises(ExpertdError, match="already in float8_e4m3fn; leave out --quantize"):
+        require_servable(quantised.save("qwen3_moe", tmp_path)[0], "auto", Format.INT4)
 
 
 def test_what_cannot_be_quantised_is_named(tiny):

@@ -9,8 +9,10 @@ from expertd_kernels.weights import Host
 def floats(values: Array) -> Host:
     if not isinstance(values, np.ndarray):
         values = values.detach().float().numpy()
-    return np.require(values, np.float32, "CA")
+    return np.require(values, np.float32, ["C", "A"])
 
 
 def ints(values: Array) -> Host:
-    return np.require(np.asarray(values).clip(-(2**31), 2**31 - 1), np.int32, "CA")  # no wrap into range
+    return np.require(
+        np.asarray(values).clip(-(2**31), 2**31 - 1), np.int32, ["C", "A"]
+    )  # no wrap into range

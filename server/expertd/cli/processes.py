@@ -92,7 +92,6 @@ def serve(
         }
         router = {"failover_wait": failover_wait, "link": link, "max_batch_tokens": max_batch_tokens}
         router |= {
-            "quantize": quantize,
             "set": set,
             "preset": preset,
             "replicas": replicas,
@@ -105,6 +104,7 @@ def serve(
             model=model,
             revision=revision,
             backend=backend.value,
+            quantize=_format(quantize),
             http=Address(host, port),
             listen=Address.parse(listen or "127.0.0.1:0"),
             invite=listen is not None,

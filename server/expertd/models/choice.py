@@ -16,13 +16,14 @@ def is_native(folder: Path, backend: str) -> bool:
     return backend == "native"
 
 
-def require_servable(folder: Path, backend: str) -> None:
+def require_servable(folder: Path, backend: str, quantize: Format | None = None) -> None:
     """Needs no weights."""
     if is_native(folder, backend):
-        read_spec(folder)
+        read_spec(folder, quantize)
     else:
         from expertd.models.borrowed.skeleton import Skeleton
 
+        refuse_to_quantize(quantize, "one that runs through transformers")
         Skeleton(folder)
 
 

@@ -34,15 +34,15 @@ def needs_of(spec: ModelSpec, format: Format, step_tokens: int) -> Needs:
     large = integers.row_bytes(8, width) / width if spec.quantize else size  # the bytes of one dense weight
 
     def dense(layer: LayerSpec) -> int:
-        attention = 2 * (layer.heads + layer.kv.kv_heads) * layer.kv.head_dim * width
+        attention, unquantised = 2 * (layer.heads + layer.kv.kv_heads) * layer.kv.head_dim * width, 2 * width
         if latent := spec.attention.latent:
             queries = layer.heads * (latent.plain + latent.rotated)
             attention = (width + queries) * latent.query_rank if latent.query_rank else width * queries
             attention += width * (layer.kv.head_dim + layer.heads * latent.value)
-            attention += latent.rank * layer.heads * (latent.plain + latent.value)
+            unquantised += latent.rank * layer.heads * (latent.plain + latent.value)
         gate = layer.experts.experts * width * (size + 4) if layer.experts else 0
         shared = 3 * layer.dense.inner * width if layer.dense else 0
-        return round((attention + shared) * large) + 2 * width * size + gate
+        return round((attention + shared) * large) + unquantised * size + gate
 
     def matrix(rows: int, columns: int, *, biased: bool) -> int:
         bias, how = aligned(rows * size) * biased, spec.quantisation

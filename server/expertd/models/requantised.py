@@ -1,5 +1,6 @@
 """Experts in int8 or int4: a checkpoint of our own in the cache, which workers read like any other."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -19,6 +20,7 @@ from expertd_kernels import Format, integers
 
 log = logging.getLogger("expertd")
 VERSION = 1  # raise it with any change to the bytes, and `wire.PROTOCOL` too
+_SOURCE_BYTES_AT_ONCE = 48 << 20  # unless one matrix is larger. Each takes about five times that meanwhile.
 
 
 class _Stack(NamedTuple):
@@ -57,22 +59,28 @@ def requantised(
     family = caches.root("experts") / f"{caches.digest(source.folder.resolve())}-{format}"
     folder = family / f"v{VERSION}-{caches.digest([source.fingerprint, states, layers])}"
 
-    def found(stack: _Stack) -> Region:
-        expected = stack.region
-        stored = copy.region(stack.name, *expected.shape, format=format if expected.columns else None)
-        return replace(stored, columns=expected.columns)
+    def opened() -> tuple[Checkpoint, Sequence[ExpertLayer]]:
+        def found(stack: _Stack) -> Region:
+            expected = stack.region
+            stored = copy.region(stack.name, *expected.shape, format=format if expected.columns else None)
+            return replace(stored, columns=expected.columns)
 
-    with caches.turn(family):
-        try:
-            copy = Checkpoint(folder, disposable=True)
-            return copy, _layers(layers, format, found)
-        except ExpertdError:  # absent, or damaged
-            caches.remove_unless_in_use(family.glob("*"))
-        log.warning("quantising the experts into %s; later starts reuse that", folder)
-        with caches.building(folder, Path.exists) as building:
-            _write(building / SINGLE_FILE, source, list(_stacks(layers, format)))
         copy = Checkpoint(folder, disposable=True)
         return copy, _layers(layers, format, found)
+
+    # A whole copy needs no turn, so the cache may then be read-only.
+    with contextlib.suppress(ExpertdError):  # absent, or damaged
+        return opened()
+    with caches.turn(family):
+        with contextlib.suppress(ExpertdError):
+            return opened()
+        caches.remove_unless_in_use(family.glob("*"))
+        stacks = list(_stacks(layers, format))
+        caches.require_room(family, sum(stack.region.nbytes for stack in stacks))
+        log.warning("quantising the experts into %s; later starts reuse that", folder)
+        with caches.building(folder, Path.exists) as building:
+            _write(building / SINGLE_FILE, source, stacks)
+        return opened()
 
 
 def _stacks(layers: Sequence[ExpertLayer], format: Format) -> Iterator[_Stack]:
@@ -118,6 +126,9 @@ def _write(path: Path, source: Checkpoint, stacks: list[_Stack]) -> None:
     with path.open("wb") as file, ThreadPoolExecutor(usable_cores()) as threads:
         file.write(len(header).to_bytes(8, "little") + header)
         for stack in stacks:
-            file.writelines(threads.map(converted, stack.sources, itertools.repeat(stack.format)))
+            count = max(_SOURCE_BYTES_AT_ONCE // stack.sources[0].nbytes, 1)
+            for first in range(0, len(stack.sources), count):
+                some = stack.sources[first : first + count]
+                file.writelines(threads.map(converted, some, itertools.repeat(stack.format)))
         file.flush()
         os.fsync(file.fileno())

@@ -71,7 +71,9 @@ class RouterOptions:
 def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
     server = rpc.Server(options.listen, "expertd.v1.Router", options.trust)
     id, site = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}", options.backend.site()
-    folder = options.model_path or sources.locate(options.model, options.revision, options.model_backend)
+    folder = options.model_path or sources.locate(
+        options.model, options.revision, options.model_backend, options.quantize
+    )
     source = open_source(
         folder, options.given, options.max_batch_tokens, options.model_backend, options.quantize
     )

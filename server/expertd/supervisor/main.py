@@ -22,6 +22,7 @@ from expertd.supervisor.children import Child, flags, stop
 from expertd.supervisor.progress import loading
 from expertd.supervisor.watch import POLL_SECONDS, require_alive, watch
 from expertd.topology import HostState, has_local_worker, seat_name
+from expertd_kernels import Format
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class ServeOptions:
     model: str
     revision: str | None
     backend: str
+    quantize: Format | None
     http: Address
     listen: Address
     invite: bool  # whether to say how a worker joins
@@ -64,7 +66,7 @@ def main(options: ServeOptions) -> None:
         workers: list[Child] = []
         stack.callback(stop, workers)
         stack.callback(stop, [front])
-        folder = sources.locate(options.model, options.revision, options.backend)
+        folder = sources.locate(options.model, options.revision, options.backend, options.quantize)
         began = time.monotonic()
         settings = {
             "listen": listen,
@@ -73,6 +75,7 @@ def main(options: ServeOptions) -> None:
             "workers": len(layout.workers),
             "model_path": folder,
             "backend": options.backend,
+            "quantize": options.quantize,
             **options.router,
         }
         router = Child("the router", [*command("router", settings), "--", options.model], cluster_secret)
