@@ -51,15 +51,18 @@ def test_a_budget_changes_no_bit(tiny, unlimited, monkeypatch, slots):
     assert stats.loaded_bytes == (stats.evictions + slots) * parts.layers[0].experts[0].nbytes
 
 
-def test_calls_that_skip_the_policy_are_counted_alike_and_end_at_a_miss(tiny, unlimited):
+def test_calls_that_skip_the_policy_are_counted_alike_and_end_at_a_miss(tiny, unlimited, monkeypatch):
     (worker,) = limited(tiny, unlimited, 2).workers
     worker.load([(0, 1), (0, 2)])
+    policy, heard = worker._cache._policy, []
+    observe = policy.observe
+    monkeypatch.setattr(policy, "observe", lambda *call: (heard.append(call), observe(*call)))
     resident, missing = (Share(EVERY_EXPERT.x, np.int32([[0, 1, 2], [1, e, 1]])) for e in (2, 3))
     for share in [resident] * 50 + [missing] + [resident] * 50 + [missing]:
         assert (worker.compute(0, share) == unlimited.workers[0].compute(0, share)).all()
     stats, experts = worker.stats(), worker.experts()
     assert experts.rows[:4] == [0, 204, 100, 2] and stats.hits + stats.misses == 204
-    assert experts.tiers[:4] == ["disk", "ram", "ram", "disk"]  # the policy has seen the second fifty
+    assert experts.tiers[:4] == ["disk", "ram", "ram", "disk"] and len(heard) == 52
 
 
 def test_eviction_during_compute_changes_no_bit(tiny, unlimited):

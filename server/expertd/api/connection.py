@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Generic, NoReturn, Protocol, TypeVar
 
@@ -17,7 +18,7 @@ from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
 _RETRY_SECONDS, _POLL_SECONDS, _ANSWER_SECONDS = 0.2, 1.0, 3.0
-_RESTING_POLLS = 4  # while nothing is open here or there, only every so many is made
+_RESTING_SECONDS = 3.5  # between the polls of a router that is ready and has no work, until it is given some
 _FROZEN_SECONDS = 5.0  # without an answer to a poll
 
 
@@ -44,6 +45,7 @@ class Connection(Generic[T]):
         self.open: dict[int, T] = {}
         self._foreign = 0  # requests of other front ends
         self._inferring = 0
+        self._resting_until = 0.0
         self._commands: asyncio.Queue[router_pb2.Command] = asyncio.Queue()
         self._ids = itertools.count(1)
 
@@ -56,7 +58,7 @@ class Connection(Generic[T]):
         return len(self.open) + self._inferring
 
     def start(self, entry: T, generation: router_pb2.Generation) -> int:
-        id = next(self._ids)
+        id, self._resting_until = next(self._ids), 0.0
         self.open[id] = entry
         self._commands.put_nowait(router_pb2.Command(id=id, start=generation))
         return id
@@ -75,7 +77,7 @@ class Connection(Generic[T]):
 
     async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
         """Raises ConnectionError if the router is lost meanwhile."""
-        self._inferring += 1
+        self._inferring, self._resting_until = self._inferring + 1, 0.0
         call = self._stub.Infer(request)
         try:
             return await call
@@ -116,9 +118,8 @@ class Connection(Generic[T]):
         log.info("serving %s from the router at %s", model.name, self.address)
         receiving = asyncio.create_task(self._receive())
         try:
-            turns = itertools.cycle(range(_RESTING_POLLS))
             while not (await asyncio.wait([receiving], timeout=_POLL_SECONDS))[0]:
-                if next(turns) and not self.load and self.state and self.state.ready:
+                if not self.load and time.monotonic() < self._resting_until:
                     continue
                 try:
                     await self._poll()
@@ -132,6 +133,7 @@ class Connection(Generic[T]):
     async def _poll(self) -> None:
         self.state = await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=_FROZEN_SECONDS)
         self._foreign = max(self.state.router.running + self.state.router.waiting - self._own, 0)
+        self._resting_until = time.monotonic() + _RESTING_SECONDS * self.state.ready
         self._owner.on_state()
 
     async def _receive(self) -> None:

@@ -3,6 +3,11 @@
 gloo announces each receive to the sender, and each message wakes two threads. So receives for small parcels
 are posted many at a time, all into one buffer, which is safe because the two ends take turns. A large
 parcel follows its header alone, on a tag of its own.
+
+When a pair fails, gloo wakes those who wait for a message that has not begun, and never those whose message
+is under way. So an empty message, the seal, follows a parcel, and only that is awaited. Nobody waits for a
+send, which the other end's next message shows to be over. Small requests go unsealed to save time: at worst
+that strands the thread of a link that is already lost.
 """
 
 from collections import deque
@@ -21,6 +26,7 @@ from expertd_kernels import Array, ExpertShape, Host, Share
 SMALL_BYTES = 1 << 20  # each way
 _HEAD_BYTES = aligned(HEADER_BYTES)
 _POSTED_AHEAD = 32
+_SEAL = torch.empty(0)
 
 
 class _Parcel(NamedTuple):
@@ -54,14 +60,16 @@ def _lay_out(request: Host, reply: Host, rows: int, pairs: int, width: int, out_
 
 
 class _End:
+    """A transfer's handle is kept until it is known to be over, since gloo drops one that has none."""
+
     def __init__(self, mailbox: Mailbox, rank: int, host: str) -> None:
         self.pair = GlooPair(mailbox, rank, host)
         mailbox.on_close(self.pair.abort)
         request, reply = np.zeros(SMALL_BYTES, np.uint8), np.zeros(SMALL_BYTES, np.uint8)
         self._small = lru_cache(KEPT_VIEWS)(partial(_lay_out, request, reply))
-        inbox = reply if rank == ROUTER else request
-        self._inbox, self._header = torch.from_numpy(inbox), inbox.data[:HEADER_BYTES]
-        self._posted: deque[Any] = deque()
+        self.request_header = request.data[:HEADER_BYTES]
+        self._inbox = [torch.from_numpy(reply), _SEAL] if rank == ROUTER else [torch.from_numpy(request)]
+        self._posted: deque[list[Any]] = deque()
 
     def parcel(self, header: Header, shape: ExpertShape) -> tuple[_Parcel, int]:
         """With the tag that it takes."""
@@ -74,12 +82,17 @@ class _End:
         request[:_HEAD_BYTES] = reply[:_HEAD_BYTES] = 0
         return large, LARGE_TAG
 
-    def receive_small(self) -> bytes:
-        """Waits for the next message, and returns its header."""
+    def expect_small(self) -> list[Any]:
+        """The receives for the next small parcel, of which the last is to be awaited."""
         if not self._posted:
-            self._posted.extend(self.pair.receive(self._inbox) for _ in range(_POSTED_AHEAD))
-        self.pair.finish([self._posted.popleft()])
-        return bytes(self._header)
+            self._posted.extend(list(map(self.pair.receive, self._inbox)) for _ in range(_POSTED_AHEAD))
+        return self._posted.popleft()
+
+    def expect_large(self, parcel: torch.Tensor) -> list[Any]:
+        return [self.pair.receive(parcel, LARGE_TAG), self.pair.receive(_SEAL, LARGE_TAG)]
+
+    def send_sealed(self, parcel: torch.Tensor, tag: int) -> list[Any]:
+        return [self.pair.send(parcel, tag), self.pair.send(_SEAL, tag)]
 
 
 class ParcelLink:
@@ -88,7 +101,7 @@ class ParcelLink:
     def __init__(self, mailbox: Mailbox, epoch: int, side: Side, host: str) -> None:
         self._kernels, self._shapes = side.kernels, side.shapes
         self._header = Header.before_first(epoch)
-        self._open: list[tuple[_Parcel, int, list[Any]]] = []
+        self._open: list[tuple[_Parcel, list[Any]]] = []
         try:
             self._end = _End(mailbox, ROUTER, host)
         except RuntimeError as error:
@@ -97,24 +110,24 @@ class ParcelLink:
     def post(self, layer: int, share: Share) -> None:
         header = self._header = self._header.next(layer, share)
         parcel, tag = self._end.parcel(header, self._shapes[layer])
-        download, pair = self._kernels.download, self._end.pair
+        download, end = self._kernels.download, self._end
         parcel.request_header[:], parcel.x[:], parcel.pairs[:] = header.pack(), *map(download, share)
         try:
-            transfers = [pair.send(parcel.request, tag)]
-            if tag == LARGE_TAG:
-                transfers += pair.send(parcel.request[:HEADER_BYTES]), pair.receive(parcel.reply, tag)
+            if tag == DATA_TAG:
+                transfers = [end.pair.send(parcel.request), *end.expect_small()]
+            else:
+                transfers = [end.pair.send(parcel.request[:HEADER_BYTES])]
+                transfers += *end.send_sealed(parcel.request, tag), *end.expect_large(parcel.reply)
         except RuntimeError as error:
             raise LinkError(str(error)) from error
-        self._open = [(parcel, tag, transfers)]
+        self._open = [(parcel, transfers)]
 
     def collect(self) -> Array:
         if not self._open:
             raise LinkError("the share was not sent")
-        parcel, tag, transfers = self._open.pop()
+        parcel, transfers = self._open.pop()
         try:
-            self._end.pair.finish(transfers)
-            if tag == DATA_TAG:
-                self._end.receive_small()
+            self._end.pair.finish(transfers[-1:])
         except RuntimeError as error:
             raise LinkError(str(error)) from error
         self._header.check_reply(bytes(parcel.reply_header))
@@ -127,12 +140,16 @@ class ParcelLink:
 def serve(mailbox: Mailbox, epoch: int, computer: Computer, host: str) -> None:
     """The worker's end. It ends by raising."""
     end, header = _End(mailbox, WORKER, host), Header.before_first(epoch)
+    sends: list[Any] = []
     while True:
-        data = end.receive_small()
+        end.pair.finish(end.expect_small())
+        sends.clear()
+        data = bytes(end.request_header)
         header = header.read_next(data, computer.shapes)
         parcel, tag = end.parcel(header, computer.shapes[header.layer])
         if tag == LARGE_TAG:
-            end.pair.finish([end.pair.receive(parcel.request, tag)])
+            receives = end.expect_large(parcel.request)
+            end.pair.finish(receives[-1:])
         computer.compute(header.layer, Share(computer.kernels.upload(parcel.x), parcel.pairs), parcel.out)
         parcel.reply_header[:] = data
-        end.pair.finish([end.pair.send(parcel.reply, tag)])
+        sends += end.send_sealed(parcel.reply, tag)

@@ -74,11 +74,12 @@ class Admission:
 
     def watch(self, member: Member) -> None:
         """Returns when the worker has left or is lost."""
-        round_trips = member.round_trips
+        round_trips, announces = member.round_trips, False  # an older worker sends no news
         while not member.mailbox.wait_closed(_HEARTBEAT_SECONDS):
-            resting = self.is_idle() and member.round_trips == round_trips and member.state == "ready"
-            round_trips, silent = member.round_trips, time.monotonic() - member.refreshed
-            if member.mailbox.take("news") or not resting or silent > _RESTING_SECONDS:
+            news, unused = member.mailbox.take("news"), member.round_trips == round_trips
+            round_trips, announces = member.round_trips, announces or news
+            resting = announces and not news and unused and self.is_idle() and member.state == "ready"
+            if not resting or time.monotonic() > member.refreshed + _RESTING_SECONDS:
                 self.members.refresh(member)
             if self._has_drained(member) and member.in_use.acquire(blocking=False):
                 member.mailbox.close("it has drained")

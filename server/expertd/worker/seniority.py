@@ -1,8 +1,5 @@
 """The routers that a worker serves. The oldest places its experts, so that they never work at odds."""
 
-import contextlib
-from collections.abc import Iterator
-
 
 class Routers:
     def __init__(self) -> None:
@@ -13,11 +10,8 @@ class Routers:
         """An older router's id sorts first."""
         return min(list(self._links.values()), default="")
 
-    @contextlib.contextmanager
-    def linked(self, router: str) -> Iterator[None]:
-        link = object()
+    def add(self, link: object, router: str) -> None:
         self._links[link] = router
-        try:
-            yield
-        finally:
-            del self._links[link]
+
+    def remove(self, link: object) -> None:
+        del self._links[link]

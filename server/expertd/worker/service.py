@@ -81,15 +81,19 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             mailbox.put("news", b"")
 
     def _serve_link(self, mailbox: Mailbox, host: str) -> None:
-        self._mailboxes.add(mailbox)
+        def forget() -> None:
+            self._mailboxes.remove(mailbox)
+            self.routers.remove(mailbox)
+            self._announce()
+
         try:
-            with self.routers.linked(mailbox.get("router").decode()):
-                self._announce()
-                meeting.serve(mailbox, self._worker, host)
+            self.routers.add(mailbox, mailbox.get("router").decode())
+            self._mailboxes.add(mailbox)
+            mailbox.on_close(forget)  # not when this thread ends, which gloo may keep waiting
+            self._announce()
+            meeting.serve(mailbox, self._worker, host)
         except ExpertdError as error:
             self._on_fatal(error)
             mailbox.close(str(error))
         except Exception as error:  # it costs this link and no other, and the router is told why
             mailbox.close(str(error) or type(error).__name__)
-        self._mailboxes.remove(mailbox)
-        self._announce()

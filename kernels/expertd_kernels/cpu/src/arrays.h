@@ -92,7 +92,8 @@ struct nanobind::detail::type_caster<expertd::Array<T, Dims>> {
     if (!std::is_const_v<T>) return false;
     try {
       value.object = module_::import_("expertd_kernels.cpu.packing").attr(Array::ints ? "ints" : "floats")(given);
-    } catch (const python_error&) {
+    } catch (const python_error& error) {  // which a caster cannot pass on
+      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
       return false;
     }
     return Array::fits(value.object);

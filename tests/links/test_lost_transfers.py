@@ -1,0 +1,72 @@
+"""A gloo link whose worker process goes while a message is under way, far too large for the sockets."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+
+import numpy as np
+import psutil
+import pytest
+
+from expertd import rpc
+from expertd.addresses import Address
+from expertd.links import meeting
+from expertd.links.base import LinkError
+from expertd.router.remote import RemoteControl
+from expertd.trust import Trust
+from expertd_kernels import Share
+from tests.support.engines import Parts
+from tests.support.waiting import wait_for
+
+WORKER = """
+import os, pathlib, signal, sys, time
+from expertd import rpc
+from expertd.addresses import Address
+from expertd.links import parcels
+from expertd.trust import Trust
+from expertd.worker.service import WorkerService
+from expertd_protos import worker_pb2_grpc
+from tests.support.engines import Parts
+
+folder, method, name = sys.argv[1:]
+start = getattr(parcels._End, method)
+
+def start_and_go(*arguments):
+    transfers = start(*arguments)
+    time.sleep(0.002)
+    os.kill(os.getpid(), signal.Signals[name])
+    return transfers
+
+setattr(parcels._End, method, start_and_go)
+server = rpc.Server(Address("127.0.0.1", 0), "expertd.v1.Worker", Trust())
+service = WorkerService(Parts(pathlib.Path(folder)).workers[0], "127.0.0.1", print)
+worker_pb2_grpc.add_WorkerServicer_to_server(service, server.grpc)
+server.grpc.start()
+print(server.address, flush=True)
+sys.stdin.read()
+"""
+ROWS = 500_000
+
+
+@pytest.mark.parametrize(("method", "name"), [("expect_large", "SIGSTOP"), ("send_sealed", "SIGKILL")])
+def test_the_router_wakes(tiny, request, method, name):
+    def collect():
+        try:
+            outcome.set_result(link.collect())
+        except LinkError as error:
+            outcome.set_exception(error)
+
+    command = [sys.executable, "-c", WORKER, tiny, method, name]
+    worker = psutil.Popen(
+        command, cwd=request.config.rootpath, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+    request.addfinalizer(lambda: (worker.kill(), worker.communicate()))
+    with rpc.channel(Address.parse(worker.stdout.readline().strip()), Trust()) as channel:
+        mailbox, outcome = RemoteControl(channel, "", Trust()).open_mailbox(), Future()
+        link = meeting.connect("gloo", mailbox, Parts(tiny).pool, "127.0.0.1")
+        link.post(0, Share(np.zeros((ROWS, 60), np.float32), np.int32([range(ROWS), [-1] * ROWS])))
+        threading.Thread(target=collect, daemon=True).start()
+        wait_for(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+        mailbox.close("no heartbeat")
+        assert isinstance(outcome.exception(20), LinkError)
