@@ -5,6 +5,7 @@ import copy
 import itertools
 import threading
 import time
+from datetime import timedelta
 
 import numpy as np
 import psutil
@@ -94,12 +95,30 @@ def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
     assert member.control.stats().resident_experts == 1
 
 
-def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, connect):
-    member, most = connect(), (parcels.SMALL_BYTES - 64) // (60 * 4)
+def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, connect, monkeypatch):
+    monkeypatch.setattr(parcels, "QUICK_CALLS", 4)
+    member, most = connect(), (parcels.EXPRESS_BYTES - 64) // (60 * 4)
     for pairs in [most - 1, most, most + 1, 3] * 20:  # and past the receives that were posted ahead
         share = Share(X[:3], np.int32([np.arange(pairs) % 3, np.arange(pairs) % 8]))
         member.link.post(1, share)
         assert (member.link.collect() == parts.workers[0].compute(1, share)).all()
+
+
+@pytest.mark.parametrize("connect", ["gloo"], indirect=True)
+def test_only_a_link_that_has_been_quick_gives_a_call_a_deadline(parts, connect, monkeypatch):
+    def trip(seconds):
+        monkeypatch.setattr(worker, "compute", lambda *call: time.sleep(seconds) or compute(*call))
+        link.post(0, ONE_PAIR)
+        return link.collect()
+
+    monkeypatch.setattr(parcels, "QUICK_CALLS", 2)
+    monkeypatch.setattr(parcels, "EXPRESS_DEADLINE", timedelta(seconds=0.5))
+    worker = Worker(parts.checkpoint, parts.layers, parts.kernels)
+    link, compute = connect(worker).link, worker.compute
+    for seconds in (0, 1.1, 0, 1.1, 0, 0):
+        assert (trip(seconds) == compute(0, ONE_PAIR)).all()
+    with pytest.raises(LinkError, match="Timed out"):
+        trip(2)
 
 
 def test_a_worker_tells_its_routers_when_its_placement_changes(connect):

@@ -49,7 +49,7 @@ sys.stdin.read()
 ROWS = 500_000
 
 
-@pytest.mark.parametrize(("method", "name"), [("expect_large", "SIGSTOP"), ("send_sealed", "SIGKILL")])
+@pytest.mark.parametrize(("method", "name"), [("expect_sealed", "SIGSTOP"), ("send_sealed", "SIGKILL")])
 def test_the_router_wakes(tiny, request, method, name):
     def collect():
         try:

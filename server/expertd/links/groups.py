@@ -20,7 +20,7 @@ from expertd.links.mailbox import MEETING_SECONDS, Mailbox
 ROUTER, WORKER = 0, 1
 # A wait that times out closes the group for good, even an idle one. Heartbeats decide who is dead.
 _FOR_EVER = timedelta(days=3650)
-DATA_TAG, _ABORT_TAG, LARGE_TAG = 0, 1, 2
+_DATA_TAG, _ABORT_TAG, SEALED_TAG = 0, 1, 2
 # By default torch ends a process whose NCCL peer has failed, and polls the store for a request to dump.
 _NCCL_SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -62,10 +62,10 @@ class Pair(ABC):
     _group: Any
     _peer: int
 
-    def send(self, tensor: torch.Tensor, tag: int = DATA_TAG) -> Any:
+    def send(self, tensor: torch.Tensor, tag: int = _DATA_TAG) -> Any:
         return self._group.send([tensor], self._peer, tag)
 
-    def receive(self, tensor: torch.Tensor, tag: int = DATA_TAG) -> Any:
+    def receive(self, tensor: torch.Tensor, tag: int = _DATA_TAG) -> Any:
         """The message must be no larger than `tensor`, or gloo ends the process."""
         return self._group.recv([tensor], self._peer, tag)
 
@@ -135,11 +135,11 @@ class NcclPair(Pair):
                 self.finish([transfer(probe)])
             probe.item()
 
-    def send(self, tensor: torch.Tensor, tag: int = DATA_TAG) -> Any:
+    def send(self, tensor: torch.Tensor, tag: int = _DATA_TAG) -> Any:
         with self._usable():
             return super().send(tensor, tag)
 
-    def receive(self, tensor: torch.Tensor, tag: int = DATA_TAG) -> Any:
+    def receive(self, tensor: torch.Tensor, tag: int = _DATA_TAG) -> Any:
         with self._usable():
             return super().receive(tensor, tag)
 
