@@ -9,6 +9,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -55,6 +56,13 @@ class MailboxStore(Store):
             self.get(key)
 
 
+def _stop_preempting() -> None:
+    """gloo's thread wakes at each of a message's writes, and would push the writer off its core each time."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 class Pair(ABC):
     """One rank of a group. Failures raise RuntimeError."""
 
@@ -87,7 +95,8 @@ class GlooPair(Pair):
         self._store = MailboxStore(mailbox, "gloo/")  # C++ does not keep the Python object alive
         group: Any = ProcessGroupGloo
         options = group._Options()  # private, but the only way to choose the address
-        options._devices = [group.create_device(hostname=host)]
+        with ThreadPoolExecutor(1, initializer=_stop_preempting) as thread:  # the device's own inherits that
+            options._devices = [thread.submit(group.create_device, hostname=host).result()]
         options._threads = 1
         options._timeout = timedelta(seconds=MEETING_SECONDS)
         self._group = group(self._store, rank, 2, options)
