@@ -1,10 +1,12 @@
-"""What this machine can do at best, by torch: bytes read a second, and float32 products."""
+"""What this machine can do at best: bytes read a second, by torch or by us, and torch's float32 products."""
 
 import time
 from collections.abc import Callable
 
 import torch
 
+from expertd.backends import Backend
+from expertd_kernels import Format, Weight
 from expertd_kernels.memory import reserve
 
 
@@ -21,8 +23,11 @@ def main() -> None:
     memory = torch.from_numpy(reserve(1 << 30, huge_pages=True)).view(torch.float32).fill_(1).view(-1, 1024)
     row, square = torch.ones(1024), torch.ones(2048, 2048)
     reading = min(best_seconds(memory.sum), best_seconds(lambda: memory @ row))
-    print(f"{memory.nbytes / reading / 1e9:.1f} GB/s")
-    print(f"{2 * len(square) ** 3 / best_seconds(lambda: square @ square) / 1e9:.0f} GFLOP/s")
+    flops = 2 * len(square) ** 3 / best_seconds(lambda: square @ square)
+    kernels = Backend("cpu", "cpu", None).load()  # last, since it pins this thread
+    matrix = kernels.matrix(Weight(memory.numpy(), Format.FLOAT32))
+    reading = min(reading, best_seconds(lambda: kernels.linear(row[None], matrix)))
+    print(f"{memory.nbytes / reading / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
