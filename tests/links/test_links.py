@@ -97,25 +97,29 @@ def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
 
 def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, connect, monkeypatch):
     monkeypatch.setattr(parcels, "QUICK_CALLS", 4)
-    member, most = connect(), (parcels.EXPRESS_BYTES - 64) // (60 * 4)
-    for pairs in [most - 1, most, most + 1, 3] * 20:  # and past the receives that were posted ahead
-        share = Share(X[:3], np.int32([np.arange(pairs) % 3, np.arange(pairs) % 8]))
+    member, room = connect(), parcels.EXPRESS_BYTES - 64
+    replies = [(3, room // (60 * 4) + more) for more in (-1, 0, 1)]
+    requests = [(room // (60 * 4 + 8) + more,) * 2 for more in (-1, 0, 1)]
+    for rows, pairs in [*replies, *requests, (3, 3)] * 12:  # and past the receives that were posted ahead
+        share = Share(X[:rows], np.int32([np.arange(pairs) % rows, np.arange(pairs) % 8]))
         member.link.post(1, share)
         assert (member.link.collect() == parts.workers[0].compute(1, share)).all()
 
 
 @pytest.mark.parametrize("connect", ["gloo"], indirect=True)
 def test_only_a_link_that_has_been_quick_gives_a_call_a_deadline(parts, connect, monkeypatch):
-    def trip(seconds):
+    def trip(seconds, share=ONE_PAIR):
         monkeypatch.setattr(worker, "compute", lambda *call: time.sleep(seconds) or compute(*call))
-        link.post(0, ONE_PAIR)
+        link.post(0, share)
         return link.collect()
 
     monkeypatch.setattr(parcels, "QUICK_CALLS", 2)
     monkeypatch.setattr(parcels, "EXPRESS_DEADLINE", timedelta(seconds=0.5))
     worker = Worker(parts.checkpoint, parts.layers, parts.kernels)
     link, compute = connect(worker).link, worker.compute
-    for seconds in (0, 1.1, 0, 1.1, 0, 0):
+    for _ in range(3):
+        trip(0, Share(X[:1], np.int32([[0], [-1]])))  # probes do not count
+    for seconds in (1.1, 0, 1.1, 0, 0):
         assert (trip(seconds) == compute(0, ONE_PAIR)).all()
     with pytest.raises(LinkError, match="Timed out"):
         trip(2)
@@ -143,7 +147,17 @@ def test_a_link_listens_only_on_the_address_it_was_given(connect):
     assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets} == {"127.0.0.1"}
 
 
-def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(parts, connect):
+@pytest.mark.parametrize(
+    ("connect", "express"),
+    [("shm", False), ("gloo", False), ("gloo", True), ("gloo without parcels", False)],
+    indirect=["connect"],
+)
+def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(
+    parts, connect, express, monkeypatch
+):
+    if express:
+        monkeypatch.setattr(parcels, "QUICK_CALLS", 0)
+        monkeypatch.setattr(parcels, "EXPRESS_DEADLINE", timedelta(days=1))  # only the abort can wake it
     stuck, release = Worker(parts.checkpoint, parts.layers, parts.kernels), threading.Event()
     stuck.compute = lambda *_: release.wait()
     lost, sound = connect(stuck), connect()

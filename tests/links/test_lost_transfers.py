@@ -11,7 +11,7 @@ import pytest
 
 from expertd import rpc
 from expertd.addresses import Address
-from expertd.links import meeting
+from expertd.links import distributed, meeting
 from expertd.links.base import LinkError
 from expertd.router.remote import RemoteControl
 from expertd.trust import Trust
@@ -23,14 +23,15 @@ WORKER = """
 import os, pathlib, signal, sys, time
 from expertd import rpc
 from expertd.addresses import Address
-from expertd.links import parcels
+from expertd.links import distributed, parcels
 from expertd.trust import Trust
 from expertd.worker.service import WorkerService
 from expertd_protos import worker_pb2_grpc
 from tests.support.engines import Parts
 
 folder, method, name = sys.argv[1:]
-start = getattr(parcels._End, method)
+end = distributed._End if method == "send_rows" else parcels._End
+start = getattr(end, method)
 
 def start_and_go(*arguments):
     transfers = start(*arguments)
@@ -38,7 +39,7 @@ def start_and_go(*arguments):
     os.kill(os.getpid(), signal.Signals[name])
     return transfers
 
-setattr(parcels._End, method, start_and_go)
+setattr(end, method, start_and_go)
 server = rpc.Server(Address("127.0.0.1", 0), "expertd.v1.Worker", Trust())
 service = WorkerService(Parts(pathlib.Path(folder)).workers[0], "127.0.0.1", print)
 worker_pb2_grpc.add_WorkerServicer_to_server(service, server.grpc)
@@ -49,14 +50,18 @@ sys.stdin.read()
 ROWS = 500_000
 
 
-@pytest.mark.parametrize(("method", "name"), [("expect_sealed", "SIGSTOP"), ("send_sealed", "SIGKILL")])
-def test_the_router_wakes(tiny, request, method, name):
+@pytest.mark.parametrize(
+    ("method", "name"), [("expect_sealed", "SIGSTOP"), ("send_sealed", "SIGKILL"), ("send_rows", "SIGKILL")]
+)
+def test_the_router_wakes(tiny, request, monkeypatch, method, name):
     def collect():
         try:
             outcome.set_result(link.collect())
         except LinkError as error:
             outcome.set_exception(error)
 
+    monkeypatch.setattr(distributed, "ROWS_SECONDS", 2)
+    monkeypatch.setattr(distributed, "SLOWEST_BYTES_A_SECOND", 1e9)
     command = [sys.executable, "-c", WORKER, tiny, method, name]
     worker = psutil.Popen(
         command, cwd=request.config.rootpath, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -64,7 +69,7 @@ def test_the_router_wakes(tiny, request, method, name):
     request.addfinalizer(lambda: (worker.kill(), worker.communicate()))
     with rpc.channel(Address.parse(worker.stdout.readline().strip()), Trust()) as channel:
         mailbox, outcome = RemoteControl(channel, "", Trust()).open_mailbox(), Future()
-        link = meeting.connect("gloo", mailbox, Parts(tiny).pool, "127.0.0.1")
+        link = meeting.connect("gloo", mailbox, Parts(tiny).pool, "127.0.0.1", parcels=method != "send_rows")
         link.post(0, Share(np.zeros((ROWS, 60), np.float32), np.int32([range(ROWS), [-1] * ROWS])))
         threading.Thread(target=collect, daemon=True).start()
         wait_for(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))

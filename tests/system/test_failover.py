@@ -1,6 +1,7 @@
 """What the supervisor and the front end do when a failover cannot be quick."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -11,6 +12,21 @@ from tests.support.servers import Server, alive
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
+
+# Every process imports this. Its expert kernel hangs while there is a file named after its pid.
+HANGING = """
+import datetime, os, pathlib, time
+from expertd.links import parcels
+from expertd_kernels.cpu import CpuKernels
+
+def hanging(*arguments, experts=CpuKernels.experts):
+    while pathlib.Path(__file__).with_name(str(os.getpid())).exists():
+        time.sleep(0.05)
+    return experts(*arguments)
+
+CpuKernels.experts = hanging
+parcels.QUICK_CALLS, parcels.EXPRESS_DEADLINE = 8, datetime.timedelta(seconds=3)
+"""
 
 
 def test_with_nothing_left_a_request_waits_and_then_gets_503(tiny):
@@ -54,3 +70,23 @@ def test_three_router_crashes_fail_a_request_and_sigterm_lets_one_finish(tiny):
         server.process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 1500
         assert server.process.wait(20) == 0
+
+
+def test_a_gloo_worker_whose_call_hangs_stays_out_until_the_call_ends(tiny, tmp_path):
+    def answer():
+        return server.sdk.complete("a", max_tokens=60, temperature=0, ignore_eos=True).text
+
+    def serving():
+        return {worker.pid for worker in server.sdk.cluster().workers if worker.state == "ready"}
+
+    (tmp_path / "sitecustomize.py").write_text(HANGING)
+    with Server(tiny, "--workers=2", "--link=gloo", env={"PYTHONPATH": str(tmp_path)}) as server:
+        server.ready()
+        expected, (hung, sound) = answer(), serving()
+        (tmp_path / str(hung)).touch()
+        assert answer() == expected
+        time.sleep(2)  # it would have joined again by now
+        assert serving() == {sound} and answer() == expected
+        (tmp_path / str(hung)).unlink()
+        wait_for(lambda: serving() == {hung, sound})
+        assert answer() == expected

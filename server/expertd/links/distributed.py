@@ -4,6 +4,7 @@ Headers and pairs travel between the hosts over gloo, since both ends need them 
 same group, or from GPU to GPU over NCCL. So a peer's death is seen on the host, in the wait for a header.
 """
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,10 +14,14 @@ from expertd.links.groups import ROUTER, WORKER, GlooPair, NcclPair, Pair
 from expertd.links.mailbox import Mailbox
 from expertd_kernels import Array, Kernels, Share
 
+# gloo never wakes one who waits for a message that is under way. A reply's rows follow its header at once, so
+# they can have a deadline: this long, and their time on a very slow network.
+ROWS_SECONDS, SLOWEST_BYTES_A_SECOND = 10.0, 1e6
+
 
 class _End:
     def __init__(self, mailbox: Mailbox, rank: int, kind: str, host: str, kernels: Kernels) -> None:
-        self._kernels = kernels
+        self._kernels, self._rank = kernels, rank
         self.control = GlooPair(mailbox, rank, host)
         self.rows: Pair = self.control
         mailbox.on_close(self.control.abort)
@@ -40,8 +45,15 @@ class _End:
 
     def receive_rows(self, count: int, width: int) -> Array:
         rows = torch.empty(count, width, dtype=torch.float32, device=self.rows.device)
-        self.rows.finish([self.rows.receive(rows)])
-        return self._kernels.upload(rows.numpy()) if self.rows is self.control else rows
+        transfer = self.rows.receive(rows)
+        if self.rows is not self.control:
+            self.rows.finish([transfer])
+            return rows
+        if self._rank == ROUTER:
+            transfer.wait(timedelta(seconds=ROWS_SECONDS + rows.nbytes / SLOWEST_BYTES_A_SECOND))
+        else:
+            self.control.finish([transfer])
+        return self._kernels.upload(rows.numpy())
 
     def abort(self) -> None:
         self.control.abort()

@@ -106,7 +106,7 @@ class _Call(NamedTuple):
     parcel: _Parcel
     transfers: list[Any]  # the last is awaited
     express: bool
-    began: float | None  # if it is small enough to count
+    began: float | None  # if it counts towards the quick calls
 
 
 class ParcelLink:
@@ -136,7 +136,8 @@ class ParcelLink:
                 transfers += end.expect_sealed(parcel.reply)
         except RuntimeError as error:
             raise LinkError(str(error)) from error
-        self._call = _Call(parcel, transfers, parcel is small, time.monotonic() if small else None)
+        counts = small and parcel.pairs[1, 0] >= 0  # a probe needs no expert, and proves nothing
+        self._call = _Call(parcel, transfers, parcel is small, time.monotonic() if counts else None)
 
     def collect(self) -> Array:
         call, self._call = self._call, None

@@ -73,6 +73,7 @@ def main(options: WorkerOptions) -> None:
 
     def be_member(router: Address) -> None:
         def request() -> router_pb2.JoinRequest:
+            worker.wait_for_calls()  # a worker that was dropped for a hung call would hang the next one
             return router_pb2.JoinRequest(
                 address=str(_advertised(server.address, options.advertise, router)),
                 identity=identity,

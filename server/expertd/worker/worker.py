@@ -94,6 +94,11 @@ class Worker:
                 self._rows[layer][expert] += count
             return call.result()
 
+    def wait_for_calls(self) -> None:
+        """Returns once the call that is under way, if there is one, has ended."""
+        with self._busy:
+            pass
+
     def load(self, experts: Sequence[ExpertId]) -> None:
         """Holds as many of these as fit, and no others. Calls go on meanwhile."""
         placed = frozenset(experts)
