@@ -31,6 +31,7 @@ add_build(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_build(avx2 -mavx2 -mfma -mf16c)
   add_build(avx512 -mavx512f -mavx512bw -mavx2 -mfma -mf16c)
+  add_build(avx512_vnni -mavx512vnni -mavx512f -mavx512bw -mavx2 -mfma -mf16c)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION expertd_kernels/cpu)

@@ -96,3 +96,13 @@ def test_a_row_has_the_same_bits_in_any_batch_and_beside_a_nan(build, format):
         == [n == 5 for n in range(23)]
     )
     np.testing.assert_array_equal(together, np.concatenate([run(1, row[None]) for row in x]))
+
+
+@pytest.mark.skipif("avx512_vnni" not in implementations(), reason="this processor has no VNNI")
+@pytest.mark.parametrize("format", FORMATS)
+def test_vnni_changes_no_bit(format):
+    rng, shape = np.random.default_rng(0), ExpertShape(1, 700, 130, 700, True, Activation.SILU)
+    expert = Expert(*(stored(rng, *size, format) for size in [(130, 700), (130, 700), (700, 130)]))
+    work = floats(rng, 23, 700), [range(23), [0] * 23]
+    builds = (implementations()[name]() for name in ("avx512", "avx512_vnni"))
+    np.testing.assert_array_equal(*(run_experts(one, shape, [expert], *work) for one in builds))

@@ -38,6 +38,33 @@ EXPERTD_INLINE Shorts dot_bytes(Pairs a, Pairs b) {
 #endif
 }
 
+// Running sums of a format's products. They are exact, so VNNI, which adds as it multiplies, changes no bit.
+#ifdef __AVX512VNNI__
+template <Format F>
+struct Sums {
+  Ints lanes;
+  EXPERTD_INLINE void add(Pairs w, Pairs x) {
+    if constexpr (F == Format::int8) lanes = (Ints)_mm512_dpwssd_epi32((__m512i)lanes, (__m512i)w, (__m512i)x);
+    else lanes = (Ints)_mm512_dpbusd_epi32((__m512i)lanes, (__m512i)w, (__m512i)x);
+  }
+  EXPERTD_INLINE Ints whole() const { return lanes; }
+};
+#else
+template <Format F>
+struct Sums {
+  Ints lanes;
+  EXPERTD_INLINE void add(Pairs w, Pairs x) { lanes += dot_shorts((Shorts)w, (Shorts)x); }
+  EXPERTD_INLINE Ints whole() const { return lanes; }
+};
+
+template <>
+struct Sums<Format::int4> {
+  Shorts lanes;  // 16 products of 15 by 127 fit
+  EXPERTD_INLINE void add(Pairs w, Pairs x) { lanes += dot_bytes(w, x); }
+  EXPERTD_INLINE Ints whole() const { return dot_shorts(lanes, Shorts{} + 1); }
+};
+#endif
+
 // A span of a quantised row of x.
 struct Span {
   float scales[kGroups];
@@ -97,9 +124,9 @@ void quantise_row(const float* row, int64_t width, float* out) {
 }
 
 // Adds one run's products. `at` is the byte of the run at which this vector's lanes start.
-template <Format F, int Rows, int Half, class Sums>
+template <Format F, int Rows, int Half>
 EXPERTD_INLINE void integer_step(const char* const* w, int64_t offset, const Span* const* x, int64_t span, int run,
-                                 int at, Sums (&sums)[Rows * kTileCols]) {
+                                 int at, Sums<F> (&sums)[Rows * kTileCols]) {
   Pairs weights[kTileCols];
   EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
     const Pairs stored = load<Pairs>(w[c] + offset);
@@ -110,19 +137,15 @@ EXPERTD_INLINE void integer_step(const char* const* w, int64_t offset, const Spa
     const Span& own = x[r][span];
     const Pairs v = F == Format::int8 ? load<Pairs>(own.wide[run][Half] + at / 2) : load<Pairs>(own.narrow[2 * run + Half] + at);
     EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
-      Sums& sum = sums[r * kTileCols + c];
-      if constexpr (F == Format::int8) sum += dot_shorts((Shorts)weights[c], (Shorts)v);
-      else sum += dot_bytes(weights[c], v);
+      Sums<F>& sum = sums[r * kTileCols + c];
+      sum.add(weights[c], v);
 #ifdef __AVX2__
-      asm("" : "+v"(sum));  // or the compiler reorders these exact sums, and runs out of registers
+      asm("" : "+v"(sum.lanes));  // or the compiler reorders these exact sums, and runs out of registers
 #endif
     }
   }
   asm volatile("" ::: "memory");
 }
-
-template <Format F> struct SumsOf { using Type = Ints; };
-template <> struct SumsOf<Format::int4> { using Type = Shorts; };  // 16 products of 15 by 127 fit
 
 // sums[r * kTileCols + c] = x[r] . w[c]
 template <Format F, int Rows>
@@ -138,8 +161,8 @@ EXPERTD_INLINE void integer_tile(const char* const* w, const float* const* rows,
   for (int64_t span = 0; span * kRuns < all_runs; ++span) {
     const int runs = least(kRuns, all_runs - span * kRuns);
     for (int group = 0; group < kGroups; group += kLanes) {
-      typename SumsOf<F>::Type sums[Rows * kTileCols];
-      EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) sums[i] = typename SumsOf<F>::Type{};
+      Sums<F> sums[Rows * kTileCols];
+      EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) sums[i] = Sums<F>{};
       int run = 0;
       do {
         const int64_t offset = (span * kRuns + run) * kRun + 4 * group;
@@ -152,9 +175,8 @@ EXPERTD_INLINE void integer_tile(const char* const* w, const float* const* rows,
         __builtin_prefetch(scales + ahead);
         const Floats scale = widen<Format::bfloat16>(scales);
         EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
-          Ints whole;
-          if constexpr (F == Format::int8) whole = sums[r * kTileCols + c];
-          else whole = dot_shorts(sums[r * kTileCols + c], Shorts{} + 1) - load<Ints>(x[r][span].offsets + group);
+          Ints whole = sums[r * kTileCols + c].whole();
+          if constexpr (F == Format::int4) whole -= load<Ints>(x[r][span].offsets + group);
           Floats& total = acc[r * kTileCols + c];
           total = fma(__builtin_convertvector(whole, Floats) * load(x[r][span].scales + group), scale, total);
         }

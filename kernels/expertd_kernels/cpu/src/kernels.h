@@ -123,6 +123,6 @@ struct Build {
   void (*combine)(Team&, const CombineJob&);
 };
 
-extern const Build portable, avx2, avx512;
+extern const Build portable, avx2, avx512, avx512_vnni;
 
 }  // namespace expertd

@@ -111,7 +111,9 @@ std::vector<std::pair<std::string, const Build*>> runnable_builds() {
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C too.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512bw")) builds.emplace_back("avx512", &avx512);
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw");
+  if (has_avx512 && __builtin_cpu_supports("avx512vnni")) builds.emplace_back("avx512_vnni", &avx512_vnni);
+  if (has_avx512) builds.emplace_back("avx512", &avx512);
   if (has_avx2) builds.emplace_back("avx2", &avx2);
 #endif
   builds.emplace_back("portable", &portable);
