@@ -17,7 +17,7 @@ import expertd_client
 CASES = json.loads((Path(__file__).parent.parent / "tests/data/granite-reference.json").read_text())["cases"]
 TIMED_TOKENS = 32
 PRECISION = next((name for name in ("int8", "int4") if name in " ".join(sys.argv[1:])), "stored")
-MOST_ERROR, LEAST_AGREEMENT = {"stored": (0.02, 0.97), "int8": (0.035, 0.97), "int4": (0.16, 0.88)}[PRECISION]
+MAX_ERROR, MIN_AGREEMENT = {"stored": (0.02, 0.97), "int8": (0.035, 0.97), "int4": (0.16, 0.88)}[PRECISION]
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
     print(f"mean error {error:.5f}, same best token {agreement:.2%}, {len(errors)} tokens")
     print(f"router: {held >> 20} MiB of PSS, {peak >> 10} MiB of RSS at its peak")
     print(f"one stream: {speed:.1f} tokens/s on {processor()}")
-    if error > MOST_ERROR or agreement < LEAST_AGREEMENT:
+    if error > MAX_ERROR or agreement < MIN_AGREEMENT:
         sys.exit("that misses the accuracy bar")
 
 

@@ -15,7 +15,7 @@ from tests.support.chaos import CLIENTS, Chaos, traffic
 from tests.support.waiting import wait_for
 
 FAULTS = ["kill", "kill", "freeze", "join", "drain"]
-WARMING_FAULTS, MOST_MIB, MOST_DESCRIPTORS = 8, 16, 8
+WARMING_FAULTS, MAX_MIB, MAX_DESCRIPTORS = 8, 16, 8
 
 
 def footprint(chaos: Chaos, pid: int) -> tuple[float, int]:
@@ -44,7 +44,7 @@ def run(model: Path, link: str, seed: int, count: int) -> bool:
             for name, pid in watched.items():
                 (mib, fds), (mib_after, fds_after) = before[name], footprint(chaos, pid)
                 print(f"{link}, {name}: {mib:.0f} to {mib_after:.0f} MiB, {fds} to {fds_after} fds")
-                flat &= mib_after <= mib + MOST_MIB and fds_after <= fds + MOST_DESCRIPTORS
+                flat &= mib_after <= mib + MAX_MIB and fds_after <= fds + MAX_DESCRIPTORS
     print(f"{link}: {len(answered)} answers, none failed or changed; {faults.total()} faults: {dict(faults)}")
     return flat
 

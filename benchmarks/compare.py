@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import load
 from servers import MODEL, expertd, processor, running
 
-from expertd.host import usable_cores
+from expertd.hardware.host import usable_cores
 
 Workload = Callable[[str], Awaitable[Sequence[float]]]  # it gives one rate for each of its columns
 

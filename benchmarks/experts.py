@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from expertd.backends import Backend
+from expertd.hardware.devices import Device
 from expertd_kernels import Activation, Expert, ExpertShape, Format, Share, Weight, integers
 from expertd_kernels.memory import reserve
 
@@ -24,10 +24,10 @@ def weights(format: Format, rows: int, columns: int) -> list[Weight]:
 
 def main() -> None:
     kernels, sizes = (
-        Backend("cpu", "cpu", None).load(),
-        [(SHAPE.inner, SHAPE.width)] * 2 + [(SHAPE.width, SHAPE.inner)],
+        Device("cpu", "cpu", None).load(),
+        [(SHAPE.intermediate_size, SHAPE.hidden_size)] * 2 + [(SHAPE.hidden_size, SHAPE.intermediate_size)],
     )
-    x = rng.standard_normal((512, SHAPE.width), np.float32)
+    x = rng.standard_normal((512, SHAPE.hidden_size), np.float32)
     print(f"| GB/s of weights, and GFLOP/s | {' | '.join(CALLS)} |\n{'|---' * (len(CALLS) + 1)}|")
     for format in (Format.BFLOAT16, Format.INT8, Format.INT4):
         table, cells = kernels.expert_table(SHAPE, format), []
@@ -37,7 +37,7 @@ def main() -> None:
             seconds, rows, out = (
                 [],
                 4 * each if each > 1 else 1,
-                np.ones((experts * each, SHAPE.width), np.float32),
+                np.ones((experts * each, SHAPE.hidden_size), np.float32),
             )
             for first in [*range(0, SHAPE.experts, experts)] * 2:
                 pairs = np.array(
@@ -47,7 +47,10 @@ def main() -> None:
                 kernels.experts(Share(x[:rows], pairs), table, out)
                 seconds.append(time.perf_counter() - began)
             rate = experts / statistics.median(seconds) / 1e9
-            size, flops = sum(part.values.nbytes for part in parts), 6 * each * SHAPE.width * SHAPE.inner
+            size, flops = (
+                sum(part.values.nbytes for part in parts),
+                6 * each * SHAPE.hidden_size * SHAPE.intermediate_size,
+            )
             cells.append(f"{rate * size:.1f}, {rate * flops:.0f}")
         print(f"| {format} | {' | '.join(cells)} |")
 

@@ -17,10 +17,10 @@ import load
 from matplotlib.figure import Figure
 from servers import MODEL, expertd, processor, running
 
-from expertd.models import hub
-from expertd.models.checkpoint import weight_files
-from expertd.sizes import parse_size
+from expertd.runtime.sizes import parse_size
 from expertd.terminal.load import TOPICS
+from expertd.weights import hub
+from expertd.weights.checkpoint import weight_files
 from expertd_client import Client, Completion
 
 

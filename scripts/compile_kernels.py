@@ -136,7 +136,7 @@ def check(capability: int) -> tuple[str, list[str]]:
         for index in range(EXPERTS):
             table.put(index, Expert(*(Weight(values, format) for values in (up, up, up.view(WIDTH, INNER)))))
         table.warm_up()
-        for sizes in [(1, 3, 1), (1, 1, 1), (1, 1, 256)]:  # as in `expertd.router.warmup`
+        for sizes in [(1, 3, 1), (1, 1, 1), (1, 1, 256)]:  # as in `expertd.router.engine.warmup`
             step(kernels, format, None, *sizes)
         warm = set(chip.compiled)
         for sizes in [
@@ -183,8 +183,8 @@ def check(capability: int) -> tuple[str, list[str]]:
 def main() -> None:
     with ProcessPoolExecutor(
         min(len(os.sched_getaffinity(0)), 5), multiprocessing.get_context("spawn")
-    ) as pool:
-        rows, faults = zip(*pool.map(check, SHARED_KIB), strict=True)
+    ) as dispatcher:
+        rows, faults = zip(*dispatcher.map(check, SHARED_KIB), strict=True)
     print("| Chip | Kernels | Shared memory | Most registers | Worst spill, 16-bit | Worst spill, float32 |")
     print("|---" * 6 + "|", *rows, sep="\n")
     sys.exit("\n".join(fault for some in faults for fault in some) or None)

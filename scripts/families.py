@@ -11,10 +11,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from expertd.errors import ExpertdError
-from expertd.models.borrowed.skeleton import Skeleton
 from expertd.models.families import FAMILIES
-from tests.support import borrowed
+from expertd.models.hf.meta_model import MetaModel
+from expertd.runtime.errors import ExpertdError
+from tests.support import hf
 
 DOC = Path(__file__).parent.parent / "docs/models.md"
 MARKER, TOLERANCE = "<!-- table -->", 1e-4
@@ -36,7 +36,7 @@ def untried(family: str, folder: Path, why: str) -> tuple[str, str]:
     print(f"{family}: {' '.join(why.split())}", file=sys.stderr)
     (folder / "config.json").write_text(json.dumps({"model_type": family}))
     try:
-        Skeleton(folder)
+        MetaModel(folder)
     except ExpertdError as refusal:
         if reason := reason_of(refusal):
             return "refused", reason
@@ -54,11 +54,11 @@ def verdict(family: str, folder: Path) -> tuple[str, str]:
     if family in FAMILIES:
         return "native", ""
     try:
-        borrowed.tiny_config(family).save_pretrained(folder)
-        Skeleton(folder)
-        model = borrowed.build(family)
+        hf.tiny_config(family).save_pretrained(folder)
+        MetaModel(folder)
+        model = hf.build(family)
         model.save_pretrained(folder)
-        error = borrowed.logit_error(model, folder)
+        error = hf.logit_error(model, folder)
     except ExpertdError as refusal:
         return (
             ("refused", reason_of(refusal)) if reason_of(refusal) else untried(family, folder, str(refusal))

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from timing import DEVICE, REHEARSAL
 
-from expertd.links import distributed, meeting
+from expertd.links import nccl, rendezvous
 from expertd.links.base import LinkError
-from expertd.links.mailbox import Mailbox
+from expertd.links.store import RendezvousStore
 from expertd_kernels import Share
 from expertd_kernels.triton import TritonKernels
 from tests.support import models
@@ -29,24 +29,24 @@ FATAL_ROWS = 7
 ONE_GPU = torch.cuda.device_count() < 2
 
 
-def mailbox_over(pipe) -> Mailbox:
-    """The servers carry a mailbox over gRPC, which this host need not have."""
-    mailbox = Mailbox()
+def mailbox_over(pipe) -> RendezvousStore:
+    """The servers carry a store over gRPC, which this host need not have."""
+    store = RendezvousStore()
 
     def send() -> None:
-        for letter in mailbox.outgoing():
+        for letter in store.outgoing():
             pipe.send(letter)
 
     def receive() -> None:
         try:
             while True:
-                mailbox.deliver(*pipe.recv())
+                store.deliver(*pipe.recv())
         except (EOFError, OSError):
-            mailbox.close("the other process ended")
+            store.close("the other process ended")
 
     for carrier in (send, receive):
         threading.Thread(target=carrier, daemon=True).start()
-    return mailbox
+    return store
 
 
 def pose_as_host(name: str) -> None:
@@ -58,7 +58,7 @@ def pose_as_host(name: str) -> None:
 def worker(pipe, folder: Path) -> None:
     pose_as_host("worker")
     parts = Parts(folder, TritonKernels(DEVICE if ONE_GPU else "cuda:1"))
-    send_rows = distributed._End.send_rows
+    send_rows = nccl._End.send_rows
 
     def freeze_before_the_rows(end, rows):
         """The hard case: the router has the header, and its device is waiting for the rest."""
@@ -67,12 +67,15 @@ def worker(pipe, folder: Path) -> None:
             os.kill(os.getpid(), signal.SIGSTOP)
         return send_rows(end, rows)
 
-    distributed._End.send_rows = freeze_before_the_rows
-    meeting.serve(mailbox_over(pipe), parts.workers[0], "127.0.0.1")
+    nccl._End.send_rows = freeze_before_the_rows
+    rendezvous.serve(mailbox_over(pipe), parts.workers[0], "127.0.0.1")
 
 
-def exercise(parts: Parts, mailbox: Mailbox) -> None:
-    link, kernels = meeting.connect(KIND, mailbox, parts.pool, "127.0.0.1", parcels=False), parts.kernels
+def exercise(parts: Parts, store: RendezvousStore) -> None:
+    link, kernels = (
+        rendezvous.connect(KIND, store, parts.dispatcher, "127.0.0.1", parcels=False),
+        parts.kernels,
+    )
 
     def share(rows: int) -> Share:
         return Share(torch.randn(rows, 60, device=DEVICE), np.int32([range(rows), np.arange(rows) % 8]))
@@ -90,11 +93,11 @@ def exercise(parts: Parts, mailbox: Mailbox) -> None:
     median = statistics.median(trip(work) for _ in range(TRIPS))
     print(f"{KIND} on {'one device' if ONE_GPU else 'two GPUs'}: right results; {median * 1e6:.0f} µs a trip")
 
-    threading.Timer(3, mailbox.close, ["no heartbeat"]).start()
+    threading.Timer(3, store.close, ["no heartbeat"]).start()
     began = time.perf_counter()
     with contextlib.suppress(LinkError):  # over NCCL it returns garbage, which `Pool.confirm` catches
         trip(share(FATAL_ROWS))
-    assert mailbox.reason, "a frozen worker answered"
+    assert store.reason, "a frozen worker answered"
     kernels.download(parts.workers[0].compute(0, work))
     print(f"Aborted a frozen link, and computed again {time.perf_counter() - began - 3:.2f} s later")
 
@@ -122,7 +125,7 @@ def main() -> None:
         finally:
             child.kill()
     sys.stdout.flush()
-    os._exit(0)  # as the servers end: see `expertd.process`
+    os._exit(0)  # as the servers end: see `expertd.runtime.process`
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ import torch
 from timing import DEVICE, REHEARSAL
 from torch.profiler import ProfilerActivity, profile
 
-from expertd.router.engine import Client
-from expertd.router.sequence import Request
-from expertd.router.warmup import warm_up
+from expertd.router.engine.core import RequestStream
+from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.warmup import warm_up
 from expertd_kernels.triton import TritonKernels
 from tests.support import models
 from tests.support.engines import Parts
@@ -34,15 +34,15 @@ seeds = itertools.count()
 def decoding(parts: Parts, streams: int, prompt: int):
     """An engine whose streams have their first token, and the seconds that took."""
     engine, client = (
-        parts.engine(blocks=streams * (prompt + STEPS + 32) // 16, step_tokens=4096, running=streams),
-        Client(),
+        parts.engine(blocks=streams * (prompt + STEPS + 32) // 16, max_batch_tokens=4096, running=streams),
+        RequestStream(),
     )
     for id in range(streams):
-        engine.start(client, id, Request(models.random_tokens(next(seeds), prompt), STEPS + 9))
+        engine.start(client, id, GenerationRequest(models.random_tokens(next(seeds), prompt), STEPS + 9))
     return engine, steps(engine, client, 1), client
 
 
-def steps(engine, client: Client, count: int) -> float:
+def steps(engine, client: RequestStream, count: int) -> float:
     began = time.perf_counter()
     for _ in range(count):
         engine.step()

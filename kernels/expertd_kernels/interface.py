@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from expertd_kernels.compatibility import renamed_fields
 from expertd_kernels.weights import Format, Host, Weight
 
 BLOCK_TOKENS = 16
@@ -58,14 +59,15 @@ class Clamp(NamedTuple):
     alpha: float
 
 
+@renamed_fields(width="hidden_size", inner="intermediate_size", out_width="output_size")
 @dataclass(frozen=True)
 class ExpertShape:
     """A layer's experts: `down(activation(gate x) * up x)` if gated, else `down(activation(up x))`."""
 
     experts: int
-    width: int
-    inner: int
-    out_width: int
+    hidden_size: int
+    intermediate_size: int
+    output_size: int
     gated: bool
     activation: Activation
     clamp: Clamp | None = None  # takes the place of a gated expert's activation

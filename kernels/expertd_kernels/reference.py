@@ -200,19 +200,21 @@ class ReferenceKernels:
         assert isinstance(table, Table)
         rows, ids = torch.as_tensor(share.pairs)
         activation = ACTIVATIONS[table.shape.activation]
-        y = torch.zeros(len(ids), table.shape.out_width) if out is None else torch.from_numpy(out).zero_()
+        y = torch.zeros(len(ids), table.shape.output_size) if out is None else torch.from_numpy(out).zero_()
         for index in ids[ids >= 0].unique().tolist():
             gate, up, down = table.experts[index]
             x = share.x[rows[ids == index]]
             if gate and table.shape.clamp:
                 limit, alpha = table.shape.clamp
                 bounded = Dense.of(gate)(x).clamp(max=limit)
-                inner = bounded * (alpha * bounded).sigmoid() * (Dense.of(up)(x).clamp(-limit, limit) + 1)
+                intermediate = (
+                    bounded * (alpha * bounded).sigmoid() * (Dense.of(up)(x).clamp(-limit, limit) + 1)
+                )
             else:
-                inner = (
+                intermediate = (
                     activation(Dense.of(gate)(x)) * Dense.of(up)(x) if gate else activation(Dense.of(up)(x))
                 )
-            y[ids == index] = Dense.of(down)(inner)
+            y[ids == index] = Dense.of(down)(intermediate)
         return y
 
     def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from expertd.layers.gates import sparse
 from expertd.layers.gates.maths import places_in_queue
-from expertd.memory import Limits
+from expertd.planner.plan import WorkerLimits
 from tests.support.kernels import triton_kernels
 from tests.support.layers import CASES, Local, distance, tutel_formula
 
@@ -79,7 +79,9 @@ def test_a_masked_image_and_an_all_masked_sequence_match_the_library(dynamic, tm
 @pytest.mark.parametrize("name", ["scattermoe-glumlp-bias", "tutel-top1-one-expert"])
 def test_biases_and_the_identity_work_on_the_triton_kernels(name):
     case = CASES[name]
-    layer = Local(case.files, *case.settings, kernels=triton_kernels(), limits=Limits(expert_memory=16 << 10))
+    layer = Local(
+        case.files, *case.settings, kernels=triton_kernels(), limits=WorkerLimits(expert_memory=16 << 10)
+    )
     assert distance(layer(case.io["input"], **case.extras), case.io["output"]) <= 1e-4
 
 
@@ -89,7 +91,7 @@ def test_an_offloaded_expert_keeps_its_biases_and_its_bits():
         case.io["input"].repeat(4, 1, 1),
         {name: values.repeat(4, 1) for name, values in case.extras.items()},
     )
-    small = Local(case.files, limits=Limits(expert_memory=8 << 10))
+    small = Local(case.files, limits=WorkerLimits(expert_memory=8 << 10))
     assert small(x, **extras).equal(Local(case.files)(x, **extras)) and small.worker.stats().cold_bytes
 
 

@@ -15,12 +15,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from expertd import sources
-from expertd.errors import ExpertdError
 from expertd.layers import conversion
 from expertd.layers.reading.ranks import Files, matching
-from expertd.layers.settings import Given
-from expertd.models.checkpoint import Checkpoint
+from expertd.layers.settings import SettingOverrides
+from expertd.models import locate
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import Checkpoint
 from tests.support.layers import CASES, DATA, Local, distance
 from tests.support.servers import Command
 
@@ -222,7 +222,7 @@ def test_a_missing_or_doubled_rank_is_an_error(case, copies, cause, tmp_path):
     for name, rank in copies.items():
         shutil.copy(CASES[case].files[rank], tmp_path / name)
     with pytest.raises(ExpertdError, match=cause):
-        sources.locate(str(tmp_path / "*"))
+        locate.locate(str(tmp_path / "*"))
 
 
 def test_identical_experts_get_a_warning_at_every_start(tmp_path, caplog):
@@ -257,7 +257,7 @@ def test_a_bad_file_gets_a_message_and_leaves_nothing_behind(content, cause, tmp
     else:
         torch.save(content if "weight" in content else SOFT.state() | content, tmp_path / "bad.pt")
     with pytest.raises(ExpertdError, match=cause):
-        conversion.convert(Files.of([tmp_path / "bad.pt"]), tmp_path / "out", Given())
+        conversion.convert(Files.of([tmp_path / "bad.pt"]), tmp_path / "out", SettingOverrides())
     assert [path.name for path in tmp_path.iterdir()] == ["bad.pt"]
 
 
@@ -284,10 +284,10 @@ def test_a_bad_or_absent_setting_is_named(case, settings, cause):
 def test_a_changed_file_is_converted_anew_and_a_copy_in_use_stays(tmp_path):
     path, state = tmp_path / "last.pt", SOFT.state()
     torch.save(state, path)
-    first = sources.locate(str(path))
+    first = locate.locate(str(path))
     (abandoned := first.with_name(f"{first.name}-x.part")).mkdir()
     torch.save(state | {"norm.gamma": 2 * state["norm.gamma"]}, path)
-    assert Checkpoint(sources.locate(str(path))).fingerprint != Checkpoint(first).fingerprint
+    assert Checkpoint(locate.locate(str(path))).fingerprint != Checkpoint(first).fingerprint
     assert not abandoned.exists()
 
 
@@ -306,9 +306,9 @@ def test_convert_writes_the_folder_that_version_1_did(tmp_path):
     with Command("convert", *arguments) as command:
         assert "exists already" in command.failure()
 
-    (entry,) = conversion.settled(stored, Given.parse(["top_k=1"], None))
+    (entry,) = conversion.settled(stored, SettingOverrides.parse(["top_k=1"], None))
     assert (entry.settings["top_k"], entry.settings["activation"]) == (1, "relu")
     manifest = tmp_path / "out/expertd.json"
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(ExpertdError, match="format version 2; this expertd reads 1"):
-        conversion.settled(tmp_path / "out", Given())
+        conversion.settled(tmp_path / "out", SettingOverrides())

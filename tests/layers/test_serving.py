@@ -15,9 +15,10 @@ import torch
 import tritonclient.http as triton
 
 import expertd_client
-from expertd import rpc, tensors
-from expertd.addresses import Address
-from expertd.trust import Trust
+from expertd.rpc import tensors
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import open_channel
+from expertd.runtime.addresses import Address
 from expertd_client._torch import Twin, attach
 from expertd_protos import layers_pb2, router_pb2_grpc
 from tests.support.layers import CASES, distance, gather, tutel_formula
@@ -112,7 +113,7 @@ def test_the_routers_grpc_service_offers_the_same_call(server):
     request = layers_pb2.InferRequest(
         layer=case.name, inputs=[tensors.encode("input", case.io["input"].numpy(), "FP32")]
     )
-    with rpc.channel(Address.parse(server.router().address), Trust()) as channel:
+    with open_channel(Address.parse(server.router().address), ClusterAuth()) as channel:
         infer = router_pb2_grpc.RouterStub(channel).Infer
         assert distance(tensors.decode(infer(request).output), case.io["output"].numpy()) <= 1e-4
         request.inputs[0].shape[0] = 3

@@ -11,18 +11,19 @@ import numpy as np
 import psutil
 import pytest
 
-from expertd import rpc
-from expertd.addresses import Address
-from expertd.errors import Unavailable
-from expertd.links import groups, meeting, parcels
+from expertd.links import gloo, groups, rendezvous
 from expertd.links.base import Header, LinkError
-from expertd.router.member import Member
-from expertd.router.members import Members
-from expertd.router.placer import Placer
-from expertd.router.remote import RemoteControl
-from expertd.router.shares import Speed, shares
-from expertd.router.speeds import compare
-from expertd.trust import Trust
+from expertd.router.cluster.member import Member
+from expertd.router.cluster.membership import Membership
+from expertd.router.cluster.placer import Placer
+from expertd.router.cluster.remote import RemoteControl
+from expertd.router.cluster.speeds import compare
+from expertd.router.placement.quotas import Speed, quotas
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import open_channel
+from expertd.rpc.server import RpcServer
+from expertd.runtime.addresses import Address
+from expertd.runtime.errors import Unavailable
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
 from expertd_kernels import Share
@@ -46,16 +47,18 @@ def connect(request, parts):
 
     def make(worker=None):
         worker = worker or Worker(parts.checkpoint, parts.layers, parts.kernels)
-        server = rpc.Server(Address("127.0.0.1", 0), "expertd.v1.Worker", Trust())
+        server = RpcServer(Address("127.0.0.1", 0), "expertd.v1.Worker", ClusterAuth())
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(worker, "127.0.0.1", print), server.grpc)
         server.grpc.start()
         stack.callback(server.stop)
-        control = RemoteControl(stack.enter_context(rpc.channel(server.address, Trust())), "", Trust())
-        mailbox = control.open_mailbox()
-        stack.callback(mailbox.close, "the test is over")
+        control = RemoteControl(
+            stack.enter_context(open_channel(server.address, ClusterAuth())), "", ClusterAuth()
+        )
+        store = control.open_store()
+        stack.callback(store.close, "the test is over")
         kind, *older = request.param.split()
-        link = meeting.connect(kind, mailbox, parts.pool, "127.0.0.1", parcels=not older)
-        return Member(f"worker-{next(numbers)}", 0, "", "cpu", link, control, mailbox)
+        link = rendezvous.connect(kind, store, parts.dispatcher, "127.0.0.1", parcels=not older)
+        return Member(f"worker-{next(numbers)}", 0, "", "cpu", link, control, store)
 
     numbers = itertools.count()
     with contextlib.ExitStack() as stack:
@@ -67,20 +70,20 @@ def pool_of(parts, *present):
     return placed(parts.kernels, parts.layers, present)[0]
 
 
-def call(pool, ids):
+def call(dispatcher, ids):
     ids = np.int32(ids).reshape(-1, 2)
-    return pool.submit(1, X[: len(ids)], ids, np.full(ids.shape, 0.5, np.float32)).result()
+    return dispatcher.submit(1, X[: len(ids)], ids, np.full(ids.shape, 0.5, np.float32)).result()
 
 
 def test_any_routing_gives_the_local_result(parts, connect):
     busy, idle = connect(), connect()
-    pool = pool_of(parts, busy, idle)
+    dispatcher = pool_of(parts, busy, idle)
     for ids in [[], [[-1, -1]], [[2, 2]] * 50, *[[[0, 4]]] * 100]:
-        assert (call(pool, ids) == call(parts.pool, ids)).all()
+        assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
     assert idle.control.stats().rows == 0
     for tokens in (9000, 1, 9000, 9000, 2):  # more than any buffer so far, and then less
         ids = np.random.default_rng(0).integers(-1, 8, (tokens, 2))
-        assert (call(pool, ids) == call(parts.pool, ids)).all()
+        assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
 
 
 def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
@@ -96,8 +99,8 @@ def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
 
 
 def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, connect, monkeypatch):
-    monkeypatch.setattr(parcels, "QUICK_CALLS", 4)
-    member, room = connect(), parcels.EXPRESS_BYTES - 64
+    monkeypatch.setattr(gloo, "QUICK_CALLS", 4)
+    member, room = connect(), gloo.EAGER_BYTES - 64
     replies = [(3, room // (60 * 4) + more) for more in (-1, 0, 1)]
     requests = [(room // (60 * 4 + 8) + more,) * 2 for more in (-1, 0, 1)]
     for rows, pairs in [*replies, *requests, (3, 3)] * 12:  # and past the receives that were posted ahead
@@ -113,8 +116,8 @@ def test_only_a_link_that_has_been_quick_gives_a_call_a_deadline(parts, connect,
         link.post(0, share)
         return link.collect()
 
-    monkeypatch.setattr(parcels, "QUICK_CALLS", 2)
-    monkeypatch.setattr(parcels, "EXPRESS_DEADLINE", timedelta(seconds=0.5))
+    monkeypatch.setattr(gloo, "QUICK_CALLS", 2)
+    monkeypatch.setattr(gloo, "EAGER_TIMEOUT", timedelta(seconds=0.5))
     worker = Worker(parts.checkpoint, parts.layers, parts.kernels)
     link, compute = connect(worker).link, worker.compute
     for _ in range(3):
@@ -127,18 +130,18 @@ def test_only_a_link_that_has_been_quick_gives_a_call_a_deadline(parts, connect,
 
 def test_a_worker_tells_its_routers_when_its_placement_changes(connect):
     member = connect()
-    wait_for(lambda: member.mailbox.take("news"))  # of the link itself
-    assert not member.mailbox.take("news")
+    wait_for(lambda: member.store.take("news"))  # of the link itself
+    assert not member.store.take("news")
     member.control.load([(0, 1)])
-    wait_for(lambda: member.mailbox.take("news"))
+    wait_for(lambda: member.store.take("news"))
 
 
 def test_a_link_outlasts_a_silence_longer_than_its_timeouts(parts, connect, monkeypatch):
-    for module in (groups, meeting.shm):
-        monkeypatch.setattr(module, "MEETING_SECONDS", 1.0)
-    pool = pool_of(parts, connect())
+    for module in (groups, rendezvous.shm):
+        monkeypatch.setattr(module, "RENDEZVOUS_TIMEOUT", 1.0)
+    dispatcher = pool_of(parts, connect())
     time.sleep(2)
-    assert (call(pool, [[0, 1]]) == call(parts.pool, [[0, 1]])).all()
+    assert (call(dispatcher, [[0, 1]]) == call(parts.dispatcher, [[0, 1]])).all()
 
 
 def test_a_link_listens_only_on_the_address_it_was_given(connect):
@@ -148,28 +151,28 @@ def test_a_link_listens_only_on_the_address_it_was_given(connect):
 
 
 @pytest.mark.parametrize(
-    ("connect", "express"),
+    ("connect", "eager"),
     [("shm", False), ("gloo", False), ("gloo", True), ("gloo without parcels", False)],
     indirect=["connect"],
 )
 def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(
-    parts, connect, express, monkeypatch
+    parts, connect, eager, monkeypatch
 ):
-    if express:
-        monkeypatch.setattr(parcels, "QUICK_CALLS", 0)
-        monkeypatch.setattr(parcels, "EXPRESS_DEADLINE", timedelta(days=1))  # only the abort can wake it
+    if eager:
+        monkeypatch.setattr(gloo, "QUICK_CALLS", 0)
+        monkeypatch.setattr(gloo, "EAGER_TIMEOUT", timedelta(days=1))  # only the abort can wake it
     stuck, release = Worker(parts.checkpoint, parts.layers, parts.kernels), threading.Event()
     stuck.compute = lambda *_: release.wait()
     lost, sound = connect(stuck), connect()
-    pool = pool_of(parts, lost, sound)
-    threading.Timer(0.2, lost.mailbox.close, ["no heartbeat"]).start()
+    dispatcher = pool_of(parts, lost, sound)
+    threading.Timer(0.2, lost.store.close, ["no heartbeat"]).start()
     ids = [[0, 1], [2, 7]]
-    assert (call(pool, ids) == call(parts.pool, ids)).all()
+    assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
     release.set()  # its late reply goes nowhere
-    assert (call(pool, ids) == call(parts.pool, ids)).all()
-    sound.mailbox.close("killed")
+    assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
+    sound.store.close("killed")
     with pytest.raises(Unavailable, match="killed"):
-        call(pool, ids)
+        call(dispatcher, ids)
 
 
 @pytest.mark.parametrize(("pairs", "cause"), [([[0], [8]], "no expert 8"), ([[1], [0]], "row 1 is outside")])
@@ -178,7 +181,7 @@ def test_a_bad_share_ends_the_link_with_its_cause(connect, pairs, cause):
     member.link.post(0, Share(X[:1], np.int32(pairs)))
     with pytest.raises(LinkError):
         member.link.collect()
-    assert member.mailbox.wait_closed(10) and cause in member.mailbox.reason
+    assert member.store.wait_closed(10) and cause in member.store.reason
 
 
 @pytest.mark.parametrize(
@@ -188,9 +191,9 @@ def test_a_bad_share_ends_the_link_with_its_cause(connect, pairs, cause):
 def test_a_bad_header_is_refused(parts, change):
     before = Header.before_first(7)
     header = before.next(0, ONE_PAIR)
-    assert before.read_next(header.pack(), parts.pool.shapes) == header
+    assert before.read_next(header.pack(), parts.dispatcher.shapes) == header
     with pytest.raises(LinkError):
-        before.read_next(header._replace(**change).pack(), parts.pool.shapes)
+        before.read_next(header._replace(**change).pack(), parts.dispatcher.shapes)
 
 
 def test_measuring_finds_a_slow_worker_and_changes_no_count(parts, connect, monkeypatch):
@@ -201,16 +204,16 @@ def test_measuring_finds_a_slow_worker_and_changes_no_count(parts, connect, monk
     members = [connect(), connect(slow)]
     before = [member.control.stats() for member in members]
 
-    def shares_at(pace):
-        return shares(pace, [16, 16], 16, 0)
+    def quotas_at(speeds):
+        return quotas(speeds, [16, 16], 16, 0)
 
-    assert shares_at(compare(members, parts.pool, shares_at, afresh=False)).tolist() == [16, 0]
+    assert quotas_at(compare(members, parts.dispatcher, quotas_at, afresh=False)).tolist() == [16, 0]
     assert [member.control.stats() for member in members] == before
 
 
 def test_a_new_router_moves_nothing_while_a_warm_pool_finds_it(parts, connect):
-    present, members = [connect(), connect()], Members([8, 8], 1)
-    placer = Placer(members, parts.pool)
+    present, members = [connect(), connect()], Membership([8, 8], 1)
+    placer = Placer(members, parts.dispatcher)
     for layer, member in enumerate(present):
         member.control.load([(n, expert) for n in range(2) for expert in range(layer, 8, 2)])
         member.refresh()

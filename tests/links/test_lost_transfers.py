@@ -9,28 +9,29 @@ import numpy as np
 import psutil
 import pytest
 
-from expertd import rpc
-from expertd.addresses import Address
-from expertd.links import distributed, meeting
+from expertd.links import nccl, rendezvous
 from expertd.links.base import LinkError
-from expertd.router.remote import RemoteControl
-from expertd.trust import Trust
+from expertd.router.cluster.remote import RemoteControl
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import open_channel
+from expertd.runtime.addresses import Address
 from expertd_kernels import Share
 from tests.support.engines import Parts
 from tests.support.waiting import wait_for
 
 WORKER = """
 import os, pathlib, signal, sys, time
-from expertd import rpc
-from expertd.addresses import Address
-from expertd.links import distributed, parcels
-from expertd.trust import Trust
+from expertd.runtime.addresses import Address
+from expertd.links import nccl
+from expertd.links import gloo
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.server import RpcServer
 from expertd.worker.service import WorkerService
 from expertd_protos import worker_pb2_grpc
 from tests.support.engines import Parts
 
 folder, method, name = sys.argv[1:]
-end = distributed._End if method == "send_rows" else parcels._End
+end = nccl._End if method == "send_rows" else gloo._End
 start = getattr(end, method)
 
 def start_and_go(*arguments):
@@ -40,7 +41,7 @@ def start_and_go(*arguments):
     return transfers
 
 setattr(end, method, start_and_go)
-server = rpc.Server(Address("127.0.0.1", 0), "expertd.v1.Worker", Trust())
+server = RpcServer(Address("127.0.0.1", 0), "expertd.v1.Worker", ClusterAuth())
 service = WorkerService(Parts(pathlib.Path(folder)).workers[0], "127.0.0.1", print)
 worker_pb2_grpc.add_WorkerServicer_to_server(service, server.grpc)
 server.grpc.start()
@@ -51,7 +52,8 @@ ROWS = 500_000
 
 
 @pytest.mark.parametrize(
-    ("method", "name"), [("expect_sealed", "SIGSTOP"), ("send_sealed", "SIGKILL"), ("send_rows", "SIGKILL")]
+    ("method", "name"),
+    [("expect_two_phase", "SIGSTOP"), ("send_two_phase", "SIGKILL"), ("send_rows", "SIGKILL")],
 )
 def test_the_router_wakes(tiny, request, monkeypatch, method, name):
     def collect():
@@ -60,18 +62,20 @@ def test_the_router_wakes(tiny, request, monkeypatch, method, name):
         except LinkError as error:
             outcome.set_exception(error)
 
-    monkeypatch.setattr(distributed, "ROWS_SECONDS", 2)
-    monkeypatch.setattr(distributed, "SLOWEST_BYTES_A_SECOND", 1e9)
+    monkeypatch.setattr(nccl, "ROWS_SECONDS", 2)
+    monkeypatch.setattr(nccl, "SLOWEST_BYTES_A_SECOND", 1e9)
     command = [sys.executable, "-c", WORKER, tiny, method, name]
     worker = psutil.Popen(
         command, cwd=request.config.rootpath, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
     request.addfinalizer(lambda: (worker.kill(), worker.communicate()))
-    with rpc.channel(Address.parse(worker.stdout.readline().strip()), Trust()) as channel:
-        mailbox, outcome = RemoteControl(channel, "", Trust()).open_mailbox(), Future()
-        link = meeting.connect("gloo", mailbox, Parts(tiny).pool, "127.0.0.1", parcels=method != "send_rows")
+    with open_channel(Address.parse(worker.stdout.readline().strip()), ClusterAuth()) as channel:
+        store, outcome = RemoteControl(channel, "", ClusterAuth()).open_store(), Future()
+        link = rendezvous.connect(
+            "gloo", store, Parts(tiny).dispatcher, "127.0.0.1", parcels=method != "send_rows"
+        )
         link.post(0, Share(np.zeros((ROWS, 60), np.float32), np.int32([range(ROWS), [-1] * ROWS])))
         threading.Thread(target=collect, daemon=True).start()
         wait_for(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
-        mailbox.close("no heartbeat")
+        store.close("no heartbeat")
         assert isinstance(outcome.exception(20), LinkError)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from expertd.errors import Unavailable
-from expertd.links import groups, meeting
-from expertd.links.mailbox import Mailbox
-from expertd.router.member import Member
+from expertd.links import groups, rendezvous
+from expertd.links.store import RendezvousStore
+from expertd.router.cluster.member import Member
+from expertd.runtime.errors import Unavailable
 from tests.support.engines import Parts, placed
 from tests.support.kernels import floats, triton_kernels
 
@@ -52,11 +52,11 @@ def test_rows_take_the_second_group_and_an_abort_fails_the_step(tiny, monkeypatc
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", StandIn, raising=False)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(groups, "_nccl_groups", made := [])
-    parts, ours, theirs = Parts(tiny, triton_kernels()), Mailbox(), Mailbox()
+    parts, ours, theirs = Parts(tiny, triton_kernels()), RendezvousStore(), RendezvousStore()
 
     def serve():
         with contextlib.suppress(RuntimeError):
-            meeting.serve(theirs, parts.workers[0], "127.0.0.1")
+            rendezvous.serve(theirs, parts.workers[0], "127.0.0.1")
 
     threads = [
         threading.Thread(target=carry, args=pair, daemon=True) for pair in [(ours, theirs), (theirs, ours)]
@@ -64,8 +64,8 @@ def test_rows_take_the_second_group_and_an_abort_fails_the_step(tiny, monkeypatc
     threads.append(threading.Thread(target=serve, daemon=True))
     for thread in threads:
         thread.start()
-    link = meeting.connect("nccl", ours, parts.pool, "127.0.0.1")
-    pool, _ = placed(
+    link = rendezvous.connect("nccl", ours, parts.dispatcher, "127.0.0.1")
+    dispatcher, _ = placed(
         parts.kernels, parts.layers, [Member("far", 0, "", "cuda:1", link, parts.workers[0], ours)]
     )
     rng = np.random.default_rng(0)
@@ -74,14 +74,14 @@ def test_rows_take_the_second_group_and_an_abort_fails_the_step(tiny, monkeypatc
         for values in (floats(rng, 2, 60), np.int32([[0, 5], [7, -1]]), floats(rng, 2, 2))
     ]
 
-    assert pool.submit(0, *call).result().equal(parts.pool.submit(0, *call).result())
-    pool.confirm()
+    assert dispatcher.submit(0, *call).result().equal(parts.dispatcher.submit(0, *call).result())
+    dispatcher.confirm()
     assert sorted(group.sent for group in made) == [[(1,), (2, 60)], [(1,), (4, 60)]]
 
-    pool.submit(0, *call).result()
+    dispatcher.submit(0, *call).result()
     ours.close("no heartbeat")  # on a GPU, the reply could still have been on its way
     with pytest.raises(Unavailable, match="no heartbeat"):
-        pool.confirm()
+        dispatcher.confirm()
     for thread in threads:
         thread.join()
     assert [group.aborted for group in made] == [True, True]

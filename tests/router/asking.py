@@ -2,18 +2,18 @@
 
 import functools
 
-from expertd.models.hub import read_tokenizer_files
 from expertd.models.spec import read_spec
-from expertd.router.grammars import Grammars
-from expertd.router.messages import decode_generation
-from expertd.router.served import Language
+from expertd.router.codec import decode_generation
+from expertd.router.sampling.grammars import Grammars
+from expertd.router.served import ServedLanguageModel
+from expertd.weights.hub import read_tokenizer_files
 from expertd_protos import router_pb2
 
 
 @functools.cache
 def _language(folder):
     spec, files = read_spec(folder), read_tokenizer_files(folder)
-    return Language(spec, None, files, 4096, Grammars(files, spec.end_tokens))
+    return ServedLanguageModel(spec, None, files, 4096, Grammars(files, spec.end_tokens))
 
 
 def asked(folder, **fields):

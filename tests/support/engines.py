@@ -3,21 +3,21 @@
 import numpy as np
 
 from expertd.links.local import LocalLink
-from expertd.links.mailbox import Mailbox
-from expertd.models.checkpoint import Checkpoint
+from expertd.links.store import RendezvousStore
 from expertd.models.decoder import Decoder
-from expertd.models.requantised import requantised
 from expertd.models.spec import read_spec
-from expertd.models.tensors import find_tensors
-from expertd.router.blocks import Blocks
-from expertd.router.engine import Client, Engine
-from expertd.router.member import Member
-from expertd.router.members import Members
-from expertd.router.placer import Placer
-from expertd.router.pool import Pool
-from expertd.router.runner import Runner
-from expertd.router.scheduler import Scheduler
-from expertd.router.shares import Speed
+from expertd.models.tensor_map import find_tensors
+from expertd.router.cluster.member import Member
+from expertd.router.cluster.membership import Membership
+from expertd.router.cluster.placer import Placer
+from expertd.router.dispatch.dispatcher import Dispatcher
+from expertd.router.engine.block_pool import BlockPool
+from expertd.router.engine.core import Engine, RequestStream
+from expertd.router.engine.runner import ModelRunner
+from expertd.router.engine.scheduler import Scheduler
+from expertd.router.placement.quotas import Speed
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.quantized_cache import open_quantized
 from expertd.worker.worker import Worker
 from expertd_kernels import BLOCK_TOKENS, Batch
 from tests.support.kernels import cpu_kernels
@@ -26,15 +26,15 @@ from tests.support.waiting import wait_for
 
 def placed(kernels, layers, present):
     """A pool whose members have got their experts, and those members."""
-    members = Members([layer.shape.experts for layer in layers], len(present))
-    pool = Pool(kernels, [layer.shape for layer in layers], members)
-    placer = Placer(members, pool)
+    members = Membership([layer.shape.experts for layer in layers], len(present))
+    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], members)
+    placer = Placer(members, dispatcher)
     for member in present:
         member.speed = Speed()  # so that none is measured
         member.refresh()
         members.add(member)
     wait_for(lambda: placer.placements)
-    return pool, members
+    return dispatcher, members
 
 
 class Parts:
@@ -42,13 +42,14 @@ class Parts:
         self.kernels = kernels or cpu_kernels()
         self.spec, self.checkpoint = read_spec(folder, quantize), Checkpoint(folder)
         tensors = find_tensors(self.spec, self.checkpoint)
-        experts, self.layers = requantised(self.checkpoint, tensors.experts, quantize)
+        experts, self.layers = open_quantized(self.checkpoint, tensors.experts, quantize)
         self.decoder = Decoder(self.spec, tensors, self.checkpoint, self.kernels)
         self.workers = [Worker(experts, self.layers, self.kernels, limits) for _ in range(workers)]
         local = [
-            Member(f"w{n}", 0, "", "cpu", LocalLink(w), w, Mailbox()) for n, w in enumerate(self.workers)
+            Member(f"w{n}", 0, "", "cpu", LocalLink(w), w, RendezvousStore())
+            for n, w in enumerate(self.workers)
         ]
-        self.pool, self.members = placed(self.kernels, self.layers, local)
+        self.dispatcher, self.members = placed(self.kernels, self.layers, local)
 
     def logits(self, tokens):
         blocks = -(-len(tokens) // BLOCK_TOKENS)
@@ -57,17 +58,17 @@ class Parts:
         ]
         batch = Batch(*map(self.kernels.upload, [*indices, *self.spec.rope.at(np.arange(len(tokens)))]))
         tokens = self.kernels.upload(np.array(tokens, np.int32))
-        hidden = self.decoder.forward(tokens, batch, self.decoder.new_caches(blocks), self.pool)
+        hidden = self.decoder.forward(tokens, batch, self.decoder.new_caches(blocks), self.dispatcher)
         return self.kernels.download(self.decoder.logits(hidden))
 
-    def engine(self, blocks=256, step_tokens=512, running=64):
-        scheduler = Scheduler(Blocks(blocks, blocks), step_tokens, running)
-        return Engine(scheduler, Runner(self.decoder, self.pool, blocks))
+    def engine(self, blocks=256, max_batch_tokens=512, running=64):
+        scheduler = Scheduler(BlockPool(blocks, blocks), max_batch_tokens, running)
+        return Engine(scheduler, ModelRunner(self.decoder, self.dispatcher, blocks))
 
 
 def generate(engine, requests):
     """Each request's outputs."""
-    client, outputs = Client(), [[] for _ in requests]
+    client, outputs = RequestStream(), [[] for _ in requests]
     for id, request in enumerate(requests):
         engine.start(client, id, request)
     while not all(own and own[-1].finish for own in outputs):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from expertd.api.formats import Arguments, Ask, Call, Content, Event, Format, Reasoning, Tool, detect
+from expertd.api.parsers import Arguments, Ask, Call, Content, Event, Format, Reasoning, Tool, detect
 
 WEATHER = Tool(
     "weather",
@@ -139,12 +139,12 @@ class Vocabulary:
         """A random text of the grammar. It leans to what closes things, and to spelling out marks."""
         matcher, chance, text, wish = self._matcher(grammar), random.Random(seed), b"", b""
         weights = dict.fromkeys([*b'"}],\n', *self.special_token_ids], 30)
-        wishes = [*marks, "\n</parameter>", "</think>", "</arg_value>", "<tool_call>"]
+        memory = [*marks, "\n</parameter>", "</think>", "</arg_value>", "<tool_call>"]
         for _ in range(20_000):
             allowed = self._allowed(matcher)
             assert not matcher.is_error(), (text, matcher.get_error())
             if not wish and chance.random() < 0.2:
-                wish = chance.choice(wishes).encode()
+                wish = chance.choice(memory).encode()
             if wish and wish[0] in allowed:
                 token, wish = wish[0], wish[1:]
             else:

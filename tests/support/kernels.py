@@ -74,9 +74,11 @@ def weight(rng, rows, cols, dtype=torch.float32, bias=False):
 
 def experts(rng, shape, dtype=torch.float32, bias=False):
     def one():
-        gate, up = (weight(rng, shape.inner, shape.width, dtype, bias) for _ in range(2))
+        gate, up = (weight(rng, shape.intermediate_size, shape.hidden_size, dtype, bias) for _ in range(2))
         return Expert(
-            gate if shape.gated else None, up, weight(rng, shape.out_width, shape.inner, dtype, bias)
+            gate if shape.gated else None,
+            up,
+            weight(rng, shape.output_size, shape.intermediate_size, dtype, bias),
         )
 
     return [one() for _ in range(shape.experts)]

@@ -12,12 +12,12 @@ from expertd.layers.folder import write_layers, write_manifest
 from expertd.layers.loading import load_layers
 from expertd.layers.reading.finding import find_layers
 from expertd.layers.reading.ranks import Files
-from expertd.layers.settings import Given
+from expertd.layers.settings import SettingOverrides
 from expertd.links.local import LocalLink
-from expertd.links.mailbox import Mailbox
-from expertd.models.checkpoint import Checkpoint
-from expertd.router.batcher import Batcher
-from expertd.router.member import Member
+from expertd.links.store import RendezvousStore
+from expertd.router.cluster.member import Member
+from expertd.router.engine.layer_batcher import LayerBatcher
+from expertd.weights.checkpoint import Checkpoint
 from expertd.worker.worker import Worker
 from tests.support.engines import placed
 from tests.support.kernels import cpu_kernels
@@ -48,7 +48,7 @@ CASES = {folder.name: Case(folder.name) for folder in sorted(DATA.iterdir())}
 def gather(folder):
     """All the cases as one converted folder, each layer under its case's name."""
     write_layers(folder, [(name, next(find_layers(Files.of(case.files)))[1]) for name, case in CASES.items()])
-    given = Given.parse(
+    given = SettingOverrides.parse(
         [f"{name}:{setting}" for name, case in CASES.items() for setting in case.settings], None
     )
     write_manifest(folder, conversion.settled(folder, given))
@@ -60,16 +60,21 @@ class Local:
 
     def __init__(self, files, *settings, preset=None, kernels=None, limits=None):
         folder, kernels = conversion.cached(Files.of(files)), kernels or cpu_kernels()
-        entries, checkpoint = conversion.settled(folder, Given.parse(settings, preset)), Checkpoint(folder)
+        entries, checkpoint = (
+            conversion.settled(folder, SettingOverrides.parse(settings, preset)),
+            Checkpoint(folder),
+        )
         experts = [entry.experts(checkpoint) for entry in entries]
         self.worker = Worker(checkpoint, experts, kernels, limits)
-        pool, _ = placed(
-            kernels, experts, [Member("w", 0, "", "cpu", LocalLink(self.worker), self.worker, Mailbox())]
+        dispatcher, _ = placed(
+            kernels,
+            experts,
+            [Member("w", 0, "", "cpu", LocalLink(self.worker), self.worker, RendezvousStore())],
         )
         self.layers = {
             layer.name: layer for layer in load_layers(entries, experts, checkpoint, kernels.device)
         }
-        self._batcher = Batcher(kernels, pool, self._serve)
+        self._batcher = LayerBatcher(kernels, dispatcher, self._serve)
 
     def _serve(self):
         while not self._batcher.idle:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertd.router.placement import place, spans
-from expertd.router.replicas import owners_of
-from expertd.worker.cache import ExpertCache
-from expertd.worker.policy import Policy
+from expertd.router.placement.assignment import place, spans
+from expertd.router.placement.replicas import owners_of
+from expertd.worker.offload.cache import ExpertCache
+from expertd.worker.offload.policy import EvictionPolicy
 
 with np.load(Path(__file__).parent.parent / "data/granite-routes.npz") as _routes:
     CHATS = [(_routes[f"prefill_{n}"], _routes[f"decode_{n}"]) for n in range(6)]
@@ -49,7 +49,7 @@ def step(cache, ids):
 def replay(capacity, settings=None, chats=CHATS):
     """One chat after another from an empty cache, prefills included. Only decode is counted."""
     mover, counted = NoMover(), np.zeros(3)
-    cache = ExpertCache(capacity, mover, Policy(chats[0][1].shape[1], settings))
+    cache = ExpertCache(capacity, mover, EvictionPolicy(chats[0][1].shape[1], settings))
     for prefill, decode in chats:
         step(cache, prefill)
         counted -= cache.hits, cache.misses, mover.loads
@@ -66,14 +66,14 @@ def busiest_shares(workers, tokens, spare=0.25):
     """
     ids = np.concatenate([np.concatenate(chat) for chat in CHATS]).astype(np.int32)
     seen, unseen = ids[::2], np.random.default_rng(0).permutation(ids[1::2])
-    layers, shares = [32] * 24, np.full(workers, 768 / workers)
+    layers, quotas = [32] * 24, np.full(workers, 768 / workers)
     load = np.concatenate([np.bincount(seen[:, n].ravel(), minlength=32) for n in range(24)]).astype(float)
-    even = place(layers, shares, np.zeros((workers, 768), bool))
+    even = place(layers, quotas, np.zeros((workers, 768), bool))
 
     def busiest(placed, layer):
         owners = owners_of(placed[:, spans(layers)[layer]], np.ones(workers))
         calls = [unseen[n : n + tokens, layer] for n in range(0, len(unseen) - tokens + 1, tokens)]
         return np.mean([np.bincount(owners.of(call).ravel()).max() / call.size for call in calls])
 
-    placed = place(layers, shares, even, load, (shares * spare).astype(int))
+    placed = place(layers, quotas, even, load, (quotas * spare).astype(int))
     return [np.array([busiest(one, layer) for layer in range(24)]) for one in (even, placed)]

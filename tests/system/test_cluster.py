@@ -11,9 +11,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from expertd import rpc
-from expertd.addresses import Address
-from expertd.trust import Trust
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import check_health, open_channel
+from expertd.rpc.server import LIVE
+from expertd.runtime.addresses import Address
 from expertd_client import Client
 from expertd_protos import router_pb2, router_pb2_grpc, worker_pb2, worker_pb2_grpc
 from tests.support import models
@@ -32,17 +33,17 @@ def certify(folder):
     )
     files = "-addext subjectAltName=DNS:expertd -keyout key.pem -out cert.pem"
     subprocess.run(f"{command} {files}".split(), cwd=folder, check=True, capture_output=True)
-    return Trust("sesame", folder / "cert.pem", folder / "key.pem")
+    return ClusterAuth("sesame", folder / "cert.pem", folder / "key.pem")
 
 
 class Cluster:
-    def __init__(self, stack, model, trust):
-        self._stack, self._model, self.trust = stack, model, trust
+    def __init__(self, stack, model, auth):
+        self._stack, self._model, self.auth = stack, model, auth
         self.addresses, self.port = [Address("127.0.0.1", free_port()) for _ in range(2)], free_port()
         self.env = {
-            "EXPERTD_CLUSTER_TOKEN": trust.token,
-            "EXPERTD_CLUSTER_CERT": str(trust.cert),
-            "EXPERTD_CLUSTER_KEY": str(trust.key),
+            "EXPERTD_CLUSTER_TOKEN": auth.token,
+            "EXPERTD_CLUSTER_CERT": str(auth.cert),
+            "EXPERTD_CLUSTER_KEY": str(auth.key),
             "EXPERTD_JOIN": ",".join(map(str, self.addresses)),
             "EXPERTD_LOG_FORMAT": "json",
             "EXPERTD_THREADS": "1",
@@ -73,8 +74,8 @@ class Cluster:
             return sum(router["ready"] for router in self.http.get("/v1/cluster").json().get("routers", []))
 
     def placement_at(self, address):
-        with rpc.channel(address, self.trust) as channel:
-            census = self.trust.sign(router_pb2_grpc.RouterStub(channel)).GetCensus(
+        with open_channel(address, self.auth) as channel:
+            census = self.auth.sign(router_pb2_grpc.RouterStub(channel)).GetCensus(
                 router_pb2.GetCensusRequest()
             )
         return [list(expert.workers) for expert in census.experts]
@@ -134,23 +135,23 @@ def test_a_request_is_counted_and_logged_without_its_text(cluster):
 
 
 def test_nothing_but_health_is_open_without_the_token_or_without_tls(cluster, tmp_path):
-    def router_call(channel, trust):
-        return trust.sign(router_pb2_grpc.RouterStub(channel)).GetModel(router_pb2.GetModelRequest())
+    def router_call(channel, auth):
+        return auth.sign(router_pb2_grpc.RouterStub(channel)).GetModel(router_pb2.GetModelRequest())
 
-    def worker_call(channel, trust):
-        return next(trust.sign(worker_pb2_grpc.WorkerStub(channel)).OpenLink(iter([worker_pb2.Letter()])))
+    def worker_call(channel, auth):
+        return next(auth.sign(worker_pb2_grpc.WorkerStub(channel)).OpenLink(iter([worker_pb2.Letter()])))
 
-    cert = cluster.trust.cert
+    cert = cluster.auth.cert
     for address, call in [(cluster.addresses[0], router_call), (cluster.bound, worker_call)]:
-        wait_for(lambda: rpc.check_health(address, Trust(ca=cert), rpc.LIVE) is None)  # noqa: B023
-        for trust, code in [
-            (Trust(ca=cert), "UNAUTHENTICATED"),
-            (Trust("sesam", ca=cert), "UNAUTHENTICATED"),
-            (Trust("sesame"), "UNAVAILABLE"),
+        wait_for(lambda: check_health(address, ClusterAuth(ca=cert), LIVE) is None)  # noqa: B023
+        for auth, code in [
+            (ClusterAuth(ca=cert), "UNAUTHENTICATED"),
+            (ClusterAuth("sesam", ca=cert), "UNAUTHENTICATED"),
+            (ClusterAuth("sesame"), "UNAVAILABLE"),
             (certify(tmp_path), "UNAVAILABLE"),
         ]:
-            with rpc.channel(address, trust) as channel, pytest.raises(grpc.RpcError) as refusal:
-                call(channel, trust)
+            with open_channel(address, auth) as channel, pytest.raises(grpc.RpcError) as refusal:
+                call(channel, auth)
             assert refusal.value.code().name == code
     assert "the cluster token is wrong" in cluster.start("worker", EXPERTD_CLUSTER_TOKEN="guess").failure()
     assert cluster.start("probe", cluster.bound).process.wait(30) == 0

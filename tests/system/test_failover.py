@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 # Every process imports this. Its expert kernel hangs while there is a file named after its pid.
 HANGING = """
 import datetime, os, pathlib, time
-from expertd.links import parcels
+from expertd.links import gloo
 from expertd_kernels.cpu import CpuKernels
 
 def hanging(*arguments, experts=CpuKernels.experts):
@@ -25,7 +25,7 @@ def hanging(*arguments, experts=CpuKernels.experts):
     return experts(*arguments)
 
 CpuKernels.experts = hanging
-parcels.QUICK_CALLS, parcels.EXPRESS_DEADLINE = 8, datetime.timedelta(seconds=3)
+gloo.QUICK_CALLS, gloo.EAGER_TIMEOUT = 8, datetime.timedelta(seconds=3)
 """
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from expertd.models import hub
+from expertd.weights import hub
 from tests.support.servers import Server, open_request
 from tests.support.waiting import wait_for
 

@@ -15,7 +15,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import expertd_client
-from expertd.router.sequence import Request
+from expertd.router.engine.sequence import GenerationRequest
 from tests.support import models
 from tests.support.engines import Parts, generate
 from tests.support.servers import Server
@@ -115,7 +115,9 @@ def capped():
 def test_a_checkpoint_twice_the_size_of_its_container_is_served(capped, large):
     prompt, weights = models.random_tokens(0, 40), large / "model.safetensors"
     assert weights.stat().st_size >= 2 * CAP
-    (expected,) = generate(Parts(large).engine(), [Request(prompt, 8, temperature=1.0, seed=1, logprobs=0)])
+    (expected,) = generate(
+        Parts(large).engine(), [GenerationRequest(prompt, 8, temperature=1.0, seed=1, logprobs=0)]
+    )
     with weights.open() as file:  # or the cap would not count it
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -8,16 +8,16 @@ import numpy as np
 import psutil
 import pytest
 
-from expertd.errors import ExpertdError
-from expertd.memory import Limits
-from expertd.models.checkpoint import Checkpoint
-from expertd.models.choice import require_servable
-from expertd.models.experts import slot_bytes
-from expertd.models.needs import needs_of
-from expertd.models.requantised import requantised
+from expertd.models.source import require_servable
 from expertd.models.spec import read_spec
-from expertd.models.tensors import find_tensors
-from expertd.router.sequence import Request
+from expertd.models.tensor_map import find_tensors
+from expertd.planner.plan import WorkerLimits
+from expertd.planner.requirements import needs_of
+from expertd.router.engine.sequence import GenerationRequest
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import slot_bytes
+from expertd.weights.quantized_cache import open_quantized
 from expertd_kernels import Format
 from tests.support import models, quantised
 from tests.support.engines import Parts, generate
@@ -45,7 +45,7 @@ def test_the_bits_hold_across_batches_workers_offload_failover_and_a_deleted_cac
         return [[score.logprob for score in choice.logprobs] for choice in answer.choices]
 
     parts = Parts(tiny, quantize=format)
-    alone = (generate(parts.engine(), [Request(prompt, 12, logprobs=0)])[0] for prompt in PROMPTS)
+    alone = (generate(parts.engine(), [GenerationRequest(prompt, 12, logprobs=0)])[0] for prompt in PROMPTS)
     expected = [[output.score.logprob for output in outputs] for outputs in alone]
     budget = 2 * slot_bytes(parts.layers)
     options = f"--quantize={format}", f"--expert-memory={budget}", "--max-batch-tokens=50"
@@ -66,7 +66,7 @@ def test_the_bits_hold_across_batches_workers_offload_failover_and_a_deleted_cac
 def test_the_cache_is_reused_mended_and_replaced(tiny, tmp_path, monkeypatch):
     def opened():
         source = Checkpoint(folder)
-        copy, layers = requantised(source, find_tensors(read_spec(folder), source).experts, Format.INT4)
+        copy, layers = open_quantized(source, find_tensors(read_spec(folder), source).experts, Format.INT4)
         (file,) = (tmp_path / "expertd").rglob("*.safetensors")
         return file, file.stat().st_mtime_ns, copy.read(layers[-1].experts[-1].down).tobytes()
 
@@ -92,14 +92,16 @@ def test_the_budget_keeps_latent_attentions_unquantised_matrix_at_its_size(tmp_p
     spec = read_spec(models.save(models.build("deepseek_v3"), tmp_path), Format.INT8)
     sizes, (narrow, wide) = spec.attention.latent, (Format.BFLOAT16, Format.FLOAT32)
     kept = sum(sizes.rank * layer.heads * (sizes.plain + sizes.value) for layer in spec.layers)
-    small = sum((2 + (layer.experts.experts if layer.experts else 0)) * spec.width for layer in spec.layers)
+    small = sum(
+        (2 + (layer.experts.experts if layer.experts else 0)) * spec.hidden_size for layer in spec.layers
+    )
     assert needs_of(spec, wide, 1).dense - needs_of(spec, narrow, 1).dense == 2 * (kept + small)
 
 
 @pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
 def test_a_triton_decoder_and_its_offloading_worker_agree_with_the_cpu(tiny, format):
     cpu = Parts(tiny, quantize=format)
-    triton = Parts(tiny, triton_kernels(), limits=Limits(3 * slot_bytes(cpu.layers)), quantize=format)
+    triton = Parts(tiny, triton_kernels(), limits=WorkerLimits(3 * slot_bytes(cpu.layers)), quantize=format)
     expected, actual = (parts.logits(PROMPTS[0][:6]) for parts in (cpu, triton))
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.median(errors) < 0.02  # Triton multiplies integer weights in bfloat16

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from expertd.router.sequence import Request
+from expertd.router.engine.sequence import GenerationRequest
 from tests.support import models
 from tests.support.engines import Parts, generate
 from tests.support.servers import Server
@@ -15,7 +15,9 @@ PROMPTS = [models.random_tokens(n, 20 + 9 * n) for n in range(16)]
 @pytest.fixture(scope="module")
 def expected(tiny):
     parts = Parts(tiny)
-    requests = [Request(prompt, 12, temperature=0.9, seed=n, logprobs=0) for n, prompt in enumerate(PROMPTS)]
+    requests = [
+        GenerationRequest(prompt, 12, temperature=0.9, seed=n, logprobs=0) for n, prompt in enumerate(PROMPTS)
+    ]
     return [
         [(o.token, o.score.logprob) for o in generate(parts.engine(), [request])[0]] for request in requests
     ]

@@ -11,9 +11,9 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from expertd import rpc
-from expertd.addresses import Address
-from expertd.trust import Trust
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import open_channel
+from expertd.runtime.addresses import Address
 from expertd_client import Client
 from expertd_protos import router_pb2, router_pb2_grpc
 from tests.support import models
@@ -31,7 +31,7 @@ class Cluster:
         stack.enter_context(Command("router", model, f"--listen={self.address}"))
         wait_for(lambda: self.health() == 200)
         self.sdk = stack.enter_context(Client(self.url, retries=0))
-        self.stub = router_pb2_grpc.RouterStub(stack.enter_context(rpc.channel(self.address, Trust())))
+        self.stub = router_pb2_grpc.RouterStub(stack.enter_context(open_channel(self.address, ClusterAuth())))
 
     def health(self):
         with contextlib.suppress(httpx.TransportError):
@@ -59,7 +59,7 @@ def cluster(tiny):
 def test_health_and_reflection_are_on(cluster):
     worker = Address.parse(re.search(r"listening on (\S+)", cluster.worker.output)[1])
     for address, service in [(cluster.address, "expertd.v1.Router"), (worker, "expertd.v1.Worker")]:
-        with rpc.channel(address, Trust()) as channel:
+        with open_channel(address, ClusterAuth()) as channel:
             changes = health_pb2_grpc.HealthStub(channel).Watch(
                 health_pb2.HealthCheckRequest(service=service), timeout=30
             )

@@ -38,7 +38,7 @@ class Table:
         self,
         experts: int,
         width: int,
-        inner: int,
+        intermediate: int,
         out_width: int,
         gated: bool,
         activation: Activation,

@@ -54,9 +54,9 @@ class Table:
         activation = _native.Activation[shape.activation]
         self.native = _native.Table(
             shape.experts,
-            shape.width,
-            shape.inner,
-            shape.out_width,
+            shape.hidden_size,
+            shape.intermediate_size,
+            shape.output_size,
             shape.gated,
             activation,
             *(shape.clamp or (0.0, 0.0)),
@@ -154,7 +154,7 @@ class CpuKernels:
     def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Host:
         assert isinstance(table, Table)
         if out is None:
-            out = np.empty((share.pairs.shape[1], table.shape.out_width), F32)
+            out = np.empty((share.pairs.shape[1], table.shape.output_size), F32)
         table.reading_seconds += self._cpu.experts(share.x, share.pairs, table.native, out)
         return out
 

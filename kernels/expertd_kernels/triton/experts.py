@@ -151,7 +151,7 @@ def experts_up(
     table: tl.tensor,
     hidden: tl.tensor,
     WIDTH: tl.constexpr,
-    INNER: tl.constexpr,
+    INTERMEDIATE: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -166,7 +166,9 @@ def experts_up(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """`hidden = activation(gate x) * up x`, in sorted order. Rows of `x` are gathered as they are read."""
-    bucket, first, last, across = _find_tile(counts, BUCKETS, PADDED, ROWS, (INNER + COLUMNS - 1) // COLUMNS)
+    bucket, first, last, across = _find_tile(
+        counts, BUCKETS, PADDED, ROWS, (INTERMEDIATE + COLUMNS - 1) // COLUMNS
+    )
     if (bucket == 0) | (bucket >= BUCKETS):
         return
     # Spare rows and columns repeat real ones, so only the last step along the inputs needs a mask.
@@ -176,7 +178,7 @@ def experts_up(
         tl.arange(0, DEPTH),
     )
     rows = tl.load(row_of + tl.load(order + tl.minimum(places, last))).to(tl.int64)
-    entry, wrapped = table + bucket * _ENTRY, columns % INNER
+    entry, wrapped = table + bucket * _ENTRY, columns % INTERMEDIATE
     xs, ups = x + rows[:, None] * WIDTH + inputs[None, :], _weights(entry + _UP, x, wrapped, inputs, WIDTH)
     up = tl.zeros((ROWS, COLUMNS), tl.float32)
     if GATED:
@@ -208,9 +210,11 @@ def experts_up(
         y = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
     else:
         y = _activate(gate + _bias(entry + _GATE, wrapped), ACTIVATION) * up
-    real = (places <= last)[:, None] & (columns < INNER)[None, :]
+    real = (places <= last)[:, None] & (columns < INTERMEDIATE)[None, :]
     tl.store(
-        hidden + places[:, None].to(tl.int64) * INNER + columns[None, :], y.to(hidden.dtype.element_ty), real
+        hidden + places[:, None].to(tl.int64) * INTERMEDIATE + columns[None, :],
+        y.to(hidden.dtype.element_ty),
+        real,
     )
 
 
@@ -221,7 +225,7 @@ def experts_down(
     counts: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
-    INNER: tl.constexpr,
+    INTERMEDIATE: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -244,13 +248,15 @@ def experts_down(
         tl.arange(0, DEPTH),
     )
     entry, wrapped = table + bucket * _ENTRY + _DOWN, columns % OUT_WIDTH
-    xs = hidden + tl.minimum(places, last)[:, None].to(tl.int64) * INNER + inputs[None, :]
-    downs = _weights(entry, hidden, wrapped, inputs, INNER)
+    xs = hidden + tl.minimum(places, last)[:, None].to(tl.int64) * INTERMEDIATE + inputs[None, :]
+    downs = _weights(entry, hidden, wrapped, inputs, INTERMEDIATE)
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, tl.where(bucket == 0, 0, INNER), DEPTH):
-        inside = inputs < INNER - k
-        values = _load(xs + k, inside[None, :], INNER % DEPTH == 0)
-        y = dot(values, _tile(entry, downs, wrapped, k, INNER, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS), y)
+    for k in range(0, tl.where(bucket == 0, 0, INTERMEDIATE), DEPTH):
+        inside = inputs < INTERMEDIATE - k
+        values = _load(xs + k, inside[None, :], INTERMEDIATE % DEPTH == 0)
+        y = dot(
+            values, _tile(entry, downs, wrapped, k, INTERMEDIATE, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS), y
+        )
     pairs = tl.load(order + tl.minimum(places, last)).to(tl.int64)
     real = (places <= last)[:, None] & (columns < OUT_WIDTH)[None, :]
     tl.store(out + pairs[:, None] * OUT_WIDTH + columns[None, :], y + _bias(entry, wrapped), real)
@@ -272,7 +278,9 @@ class Table:
 
     def put(self, index: int, expert: Expert) -> None:
         shape = self.shape
-        sizes = [(shape.inner, shape.width)] * 2 + [(shape.out_width, shape.inner)]
+        sizes = [(shape.intermediate_size, shape.hidden_size)] * 2 + [
+            (shape.output_size, shape.intermediate_size)
+        ]
         expected = sizes if shape.gated else [None, *sizes[1:]]
         if not 0 <= index < shape.experts or [w and w.shape for w in expert] != expected:
             raise ValueError(f"expert {index} does not fit {shape}")
@@ -295,13 +303,13 @@ class Table:
         return gpu.to_host([self._tally])[0][1:].copy()
 
     def warm_up(self) -> None:
-        x = torch.zeros(1, self.shape.width, device=self._device)
+        x = torch.zeros(1, self.shape.hidden_size, device=self._device)
         for tile in () if gpu.INTERPRETED else self._tiles:
             self._run(x, gpu.to_device(np.array([[0], [-1]], np.int32), self._device), tile, keep_tally=False)
 
     def run(self, x: Tensor, pairs: Host | Tensor) -> Tensor:
         """Pairs on the host are checked. Those on the device come from `split`, and need every expert."""
-        if x.shape[1:] != (self.shape.width,) or len(pairs.shape) != 2 or len(pairs) != 2:
+        if x.shape[1:] != (self.shape.hidden_size,) or len(pairs.shape) != 2 or len(pairs) != 2:
             raise ValueError(f"x {tuple(x.shape)} and pairs {tuple(pairs.shape)} do not fit {self.shape}")
         tile = expert_tile(self._tiles, pairs.shape[1], max(len(self._held), 1))
         if isinstance(pairs, Tensor):
@@ -319,13 +327,17 @@ class Table:
 
     def _run(self, x: Tensor, pairs: Tensor, tile: ExpertTile, *, keep_tally: bool) -> Tensor:
         shape, count, buckets = self.shape, pairs.shape[1], self.shape.experts + 1
-        out = x.new_empty((count, shape.out_width), dtype=torch.float32)
+        out = x.new_empty((count, shape.output_size), dtype=torch.float32)
         if count == 0:
             return out
         if self._uploaded is None:
             self._uploaded = gpu.to_device(self._entries, self._device)
         x, (rows, ids) = gpu.packed(x, self._dtype), pairs
-        order, counts, hidden = ids.new_empty(count), ids.new_empty(buckets), x.new_empty(count, shape.inner)
+        order, counts, hidden = (
+            ids.new_empty(count),
+            ids.new_empty(buckets),
+            x.new_empty(count, shape.intermediate_size),
+        )
         gpu.launch(group_pairs, (buckets,), ids, order, counts, self._tally, count, int(keep_tally), _SCANNED)
 
         tiles = (count + min(buckets, count) * (tile.rows - 1)) // tile.rows  # the most that there can be
@@ -341,8 +353,8 @@ class Table:
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         columns = tile.columns // 2 if shape.gated else tile.columns
         sizes = (
-            shape.width,
-            shape.inner,
+            shape.hidden_size,
+            shape.intermediate_size,
             shape.gated,
             shape.activation.value,
             *(shape.clamp or (0.0, 0.0)),
@@ -350,7 +362,7 @@ class Table:
         )
         gpu.launch(
             experts_up,
-            (tiles * triton.cdiv(shape.inner, columns),),
+            (tiles * triton.cdiv(shape.intermediate_size, columns),),
             x,
             rows,
             *where,
@@ -359,15 +371,15 @@ class Table:
             *tiling,
             **options,
         )
-        grid = (tiles * triton.cdiv(shape.out_width, tile.columns),)
+        grid = (tiles * triton.cdiv(shape.output_size, tile.columns),)
         gpu.launch(
             experts_down,
             grid,
             hidden,
             *where,
             out,
-            shape.inner,
-            shape.out_width,
+            shape.intermediate_size,
+            shape.output_size,
             tile.columns,
             *tiling,
             **options,

@@ -9,17 +9,19 @@ from typing import Generic, NoReturn, Protocol, TypeVar
 
 import grpc
 
-from expertd import rpc
-from expertd.addresses import Address
-from expertd.errors import Unavailable
-from expertd.trust import Trust
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import RetryLog, describe_error, open_async_channel
+from expertd.runtime.addresses import Address
+from expertd.runtime.errors import Unavailable
 from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
-_RETRY_SECONDS, _POLL_SECONDS, _ANSWER_SECONDS = 0.2, 1.0, 3.0
-_RESTING_SECONDS = 3.5  # between the polls of a router that is ready and has no work, until it is given some
-_FROZEN_SECONDS = 5.0  # without an answer to a poll
+_RETRY_SECONDS, _POLL_SECONDS, _RPC_TIMEOUT = 0.2, 1.0, 3.0
+_IDLE_POLL_SECONDS = (
+    3.5  # between the polls of a router that is ready and has no work, until it is given some
+)
+_POLL_TIMEOUT = 5.0  # without an answer to a poll
 
 
 class Owner(Protocol[T]):
@@ -38,8 +40,8 @@ class Owner(Protocol[T]):
 class Connection(Generic[T]):
     """T is the owner's record of a generation."""
 
-    def __init__(self, address: Address, trust: Trust, owner: Owner[T]) -> None:
-        self.address, self._trust, self._owner = address, trust, owner
+    def __init__(self, address: Address, auth: ClusterAuth, owner: Owner[T]) -> None:
+        self.address, self._auth, self._owner = address, auth, owner
         self.state: router_pb2.Cluster | None = None  # None while not connected
         self.welcome = False  # from the moment that its model has been accepted
         self.open: dict[int, T] = {}
@@ -69,11 +71,11 @@ class Connection(Generic[T]):
 
     async def cluster(self, *, refresh: bool) -> router_pb2.Cluster:
         return await self._stub.GetCluster(
-            router_pb2.GetClusterRequest(refresh=refresh), timeout=_ANSWER_SECONDS
+            router_pb2.GetClusterRequest(refresh=refresh), timeout=_RPC_TIMEOUT
         )
 
     async def census(self) -> router_pb2.Census:
-        return await self._stub.GetCensus(router_pb2.GetCensusRequest(), timeout=_ANSWER_SECONDS)
+        return await self._stub.GetCensus(router_pb2.GetCensusRequest(), timeout=_RPC_TIMEOUT)
 
     async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
         """Raises ConnectionError if the router is lost meanwhile."""
@@ -92,24 +94,24 @@ class Connection(Generic[T]):
         finally:
             self._inferring -= 1
 
-    async def stay_connected(self, waiting: rpc.Waiting) -> NoReturn:
+    async def stay_connected(self, waiting: RetryLog) -> NoReturn:
         """Each attempt has a new channel, so that the router's name is resolved afresh."""
         while True:
-            async with rpc.async_channel(self.address, self._trust) as channel:
-                self._stub = self._trust.sign(router_pb2_grpc.RouterStub(channel))
+            async with open_async_channel(self.address, self._auth) as channel:
+                self._stub = self._auth.sign(router_pb2_grpc.RouterStub(channel))
                 try:
                     await self._converse(waiting)
                     self._end(crashed=False)
                 except (grpc.aio.AioRpcError, Unavailable) as error:
                     if self.state is not None:
-                        log.warning("lost the router at %s: %s", self.address, rpc.reason(error))
+                        log.warning("lost the router at %s: %s", self.address, describe_error(error))
                     self._end(crashed=True)
                     waiting.note(self.address, error)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _converse(self, waiting: rpc.Waiting) -> None:
+    async def _converse(self, waiting: RetryLog) -> None:
         """Returns when the router stops in good order."""
-        model = await self._stub.GetModel(router_pb2.GetModelRequest(), timeout=_FROZEN_SECONDS)
+        model = await self._stub.GetModel(router_pb2.GetModelRequest(), timeout=_POLL_TIMEOUT)
         await self._owner.welcome(model, lambda: self._stub.GetTokenizer(router_pb2.GetTokenizerRequest()))
         self.welcome = True
         waiting.reached(self.address)
@@ -131,9 +133,9 @@ class Connection(Generic[T]):
             receiving.cancel()
 
     async def _poll(self) -> None:
-        self.state = await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=_FROZEN_SECONDS)
+        self.state = await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=_POLL_TIMEOUT)
         self._foreign = max(self.state.router.running + self.state.router.waiting - self._own, 0)
-        self._resting_until = time.monotonic() + _RESTING_SECONDS * self.state.ready
+        self._resting_until = time.monotonic() + _IDLE_POLL_SECONDS * self.state.ready
         self._owner.on_state()
 
     async def _receive(self) -> None:

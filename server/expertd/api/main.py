@@ -12,12 +12,12 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from expertd.addresses import Address
-from expertd.api.app import HttpOptions, create_app
+from expertd.api.generation.tokenizer import import_transformers
+from expertd.api.http.app import HttpOptions, create_app
 from expertd.api.router_client import Overrides, RouterClient
-from expertd.api.tokenizer import import_transformers
-from expertd.process import DRAIN_SECONDS
-from expertd.trust import Trust
+from expertd.rpc.auth import ClusterAuth
+from expertd.runtime.addresses import Address
+from expertd.runtime.process import DRAIN_SECONDS
 
 log = logging.getLogger("expertd.api")
 
@@ -25,7 +25,7 @@ log = logging.getLogger("expertd.api")
 @dataclass(frozen=True)
 class ApiOptions:
     routers: Sequence[Address]
-    trust: Trust
+    auth: ClusterAuth
     failover_wait: float
     overrides: Overrides
     http: HttpOptions
@@ -60,13 +60,13 @@ class _Server(uvicorn.Server):
 
 
 def main(listener: socket.socket, options: ApiOptions) -> None:
-    options.trust.channel_credentials()  # so that a bad file shows at once
+    options.auth.channel_credentials()  # so that a bad file shows at once
     log.info("listening on http://%s", Address(*listener.getsockname()[:2]))
     uvloop.run(_serve(listener, options))
 
 
 async def _serve(listener: socket.socket, options: ApiOptions) -> None:
-    router = RouterClient(options.routers, options.trust, options.failover_wait, options.overrides)
+    router = RouterClient(options.routers, options.auth, options.failover_wait, options.overrides)
     config = uvicorn.Config(
         create_app(router, options.http),
         log_config=None,

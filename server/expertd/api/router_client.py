@@ -14,21 +14,21 @@ from typing import NamedTuple, TypeVar
 
 import grpc
 
-from expertd import rpc
-from expertd.addresses import Address
 from expertd.api import metrics
 from expertd.api.connection import Connection
-from expertd.api.errors import ApiError, unavailable
-from expertd.api.sampling import defaults_of
-from expertd.api.tokenizer import Tokenizer
-from expertd.errors import Unavailable
-from expertd.trust import Trust
+from expertd.api.generation.sampling import defaults_of
+from expertd.api.generation.tokenizer import Tokenizer
+from expertd.api.http.errors import ApiError, unavailable
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import RetryLog, describe_error
+from expertd.runtime.addresses import Address
+from expertd.runtime.errors import Unavailable
 from expertd_protos import layers_pb2, model_pb2, router_pb2
 
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
-_MOST_CRASHES = 3  # a generation that was open at this many may be their cause
-_MOST_INFERENCES = 128  # at once, since each holds one of a router's threads
+_MAX_CRASHES = 3  # a generation that was open at this many may be their cause
+_MAX_INFERENCES = 128  # at once, since each holds one of a router's threads
 _WAITING_SECONDS = 0.05
 _STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.NOT_FOUND: 404}
 
@@ -90,19 +90,19 @@ class Call:
 
 class RouterClient:
     def __init__(
-        self, addresses: Sequence[Address], trust: Trust, patience: float, overrides: Overrides
+        self, addresses: Sequence[Address], auth: ClusterAuth, timeout: float, overrides: Overrides
     ) -> None:
-        """Without a router, a generation waits `patience` seconds for one."""
-        self.connections = [Connection[_Open](address, trust, self) for address in addresses]
-        self._patience, self._overrides = patience, overrides
+        """Without a router, a generation waits `timeout` seconds for one."""
+        self.connections = [Connection[_Open](address, auth, self) for address in addresses]
+        self._timeout, self._overrides = timeout, overrides
         self._model: model_pb2.Model | None = None
         self._served: Served | None = None
         self._waiting: dict[_Open, None] = {}  # in order
-        self._inferring = asyncio.Semaphore(_MOST_INFERENCES)
+        self._inferring = asyncio.Semaphore(_MAX_INFERENCES)
         self._welcoming = asyncio.Lock()
 
     async def stay_connected(self) -> None:
-        waiting = rpc.Waiting(log, [connection.address for connection in self.connections])
+        waiting = RetryLog(log, [connection.address for connection in self.connections])
         await asyncio.gather(*(connection.stay_connected(waiting) for connection in self.connections))
 
     def model(self) -> model_pb2.Model:
@@ -132,7 +132,7 @@ class RouterClient:
     async def _infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
         """It has no state, so a lost router costs only another try."""
         identity = self.model().identity
-        for _ in range(_MOST_CRASHES):
+        for _ in range(_MAX_CRASHES):
             connection = await self._next_connection()
             if self.model().identity != identity:
                 raise unavailable("the router came back with another model")
@@ -144,9 +144,9 @@ class RouterClient:
                     await asyncio.sleep(_WAITING_SECONDS)
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.ABORTED:
-                    raise unavailable(rpc.reason(error)) from error
-                raise ApiError(_STATUSES.get(error.code(), 500), rpc.reason(error)) from error
-        raise unavailable(f"the router was lost {_MOST_CRASHES} times during this request")
+                    raise unavailable(describe_error(error)) from error
+                raise ApiError(_STATUSES.get(error.code(), 500), describe_error(error)) from error
+        raise unavailable(f"the router was lost {_MAX_CRASHES} times during this request")
 
     @contextlib.contextmanager
     def generate(self, generations: Sequence[router_pb2.Generation]) -> Iterator[Call]:
@@ -237,8 +237,8 @@ class RouterClient:
         metrics.ROUTER_FAILOVERS.inc(crashed)
         for entry in entries:
             entry.crashes += crashed
-            if entry.crashes == _MOST_CRASHES:
-                self._fail(entry, f"the router was lost {_MOST_CRASHES} times during this request")
+            if entry.crashes == _MAX_CRASHES:
+                self._fail(entry, f"the router was lost {_MAX_CRASHES} times during this request")
             else:
                 metrics.RESUMED.inc()
                 log.info(
@@ -252,10 +252,10 @@ class RouterClient:
         return sorted(states, key=lambda one: (not states[one].ready, states[one].router.draining, one.load))
 
     async def _next_connection(self) -> Connection[_Open]:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while not (connected := self._connected()):
             if time.monotonic() > deadline:
-                raise unavailable(f"no router has answered for {self._patience:g} s")
+                raise unavailable(f"no router has answered for {self._timeout:g} s")
             await asyncio.sleep(_WAITING_SECONDS)
         return connected[0]
 
@@ -263,8 +263,8 @@ class RouterClient:
         if connected := self._connected():
             entry.at = connected[0], connected[0].start(entry, entry.generation)
         else:
-            reason = f"no router has answered for {self._patience:g} s"
-            entry.deadline = asyncio.get_running_loop().call_later(self._patience, self._fail, entry, reason)
+            reason = f"no router has answered for {self._timeout:g} s"
+            entry.deadline = asyncio.get_running_loop().call_later(self._timeout, self._fail, entry, reason)
             self._waiting[entry] = None
 
     def _withdraw(self, entry: _Open) -> None:
@@ -288,7 +288,7 @@ class RouterClient:
         replies = await asyncio.gather(*map(ask, connections), return_exceptions=True)
         for connection, reply in zip(connections, replies, strict=True):
             if isinstance(reply, grpc.RpcError | grpc.aio.UsageError | asyncio.CancelledError):
-                failure = unavailable(f"the router could not answer ({rpc.reason(reply)})")
+                failure = unavailable(f"the router could not answer ({describe_error(reply)})")
             elif isinstance(reply, BaseException):
                 raise reply
             else:

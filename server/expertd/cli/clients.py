@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from expertd import process
 from expertd.cli import options as o
-from expertd.errors import ExpertdError
+from expertd.runtime import process
+from expertd.runtime.errors import ExpertdError
 
 if TYPE_CHECKING:
     from expertd_client import AsyncClient, Client

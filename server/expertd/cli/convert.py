@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from expertd import process
 from expertd.cli import options as o
-from expertd.errors import ExpertdError
+from expertd.runtime import process
+from expertd.runtime.errors import ExpertdError
 
 
 def convert(
@@ -22,10 +22,10 @@ def convert(
     def run() -> None:
         from expertd.layers import conversion
         from expertd.layers.reading.ranks import Files, matching
-        from expertd.layers.settings import Given
+        from expertd.layers.settings import SettingOverrides
 
         refuse_more(more)
-        given = Given.parse(set or [], preset)
+        given = SettingOverrides.parse(set or [], preset)
         if not (paths := matching(source)):
             raise ExpertdError(f"no file matches {source}")
         for entry in conversion.convert(Files.of(paths), output, given):

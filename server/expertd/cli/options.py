@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from expertd.addresses import Address
-from expertd.sizes import parse_size
-from expertd.topology import parse_device
+from expertd.hardware.topology import parse_device
+from expertd.runtime.addresses import Address
+from expertd.runtime.sizes import parse_size
 
 
 class LinkChoice(StrEnum):

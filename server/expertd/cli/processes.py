@@ -4,15 +4,17 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from expertd import addresses, process
-from expertd.addresses import Address
 from expertd.cli import options as o
 from expertd.cli.convert import refuse_more
-from expertd.errors import ExpertdError
-from expertd.topology import HostState
+from expertd.hardware.topology import HostState
+from expertd.rpc.channels import check_health
+from expertd.rpc.server import LIVE
+from expertd.runtime import addresses, process
+from expertd.runtime.addresses import Address
+from expertd.runtime.errors import ExpertdError
 
 if TYPE_CHECKING:
-    from expertd.backends import Backend
+    from expertd.hardware.devices import Device
     from expertd_kernels import Format
 
 
@@ -60,24 +62,24 @@ def serve(
     """Serve a model: start a front end, a router and workers on this host."""
 
     def run() -> None:
-        from expertd import sources
-        from expertd.layers.settings import Given
-        from expertd.memory import Wishes
+        from expertd.layers.settings import SettingOverrides
+        from expertd.models import locate
+        from expertd.planner.plan import MemoryConfig
         from expertd.supervisor.dry_run import print_plan
         from expertd.supervisor.main import ServeOptions, main
         from expertd.supervisor.survey import survey
 
         refuse_more(more)
-        given = Given.parse(set or [], preset)
+        given = SettingOverrides.parse(set or [], preset)
         if not dry_run and (imagine_ram, imagine_gpus) != (None, None):
             raise ExpertdError("--imagine-ram and --imagine-gpus need --dry-run")
         cards = None if imagine_gpus is None else [int(size) for size in imagine_gpus.split(",") if size]
         state = survey(devices.split(",") if devices else [], workers, kernels, imagine_ram, cards)
-        wishes = Wishes(kv_memory, max_model_len, expert_memory, host_memory)
+        memory = MemoryConfig(kv_memory, max_model_len, expert_memory, host_memory)
         if dry_run:
-            folder = sources.locate(model, revision, backend, weights=False)
+            folder = locate.locate(model, revision, backend, weights=False)
             print_plan(
-                model, folder, backend, state, link, wishes, max_batch_tokens, given, _format(quantize)
+                model, folder, backend, state, link, memory, max_batch_tokens, given, _format(quantize)
             )
             return
         worker = {"threads": threads, "kernels": kernels, "idle_offload": idle_offload}
@@ -96,7 +98,7 @@ def serve(
             "preset": preset,
             "replicas": replicas,
             "rebalance": rebalance,
-            **vars(wishes),
+            **vars(memory),
             **worker,
         }
         tls = {"cluster_cert": cluster_cert, "cluster_key": cluster_key, "cluster_ca": cluster_ca}
@@ -156,10 +158,10 @@ def router(
     """Run a router alone. It starts to serve once --workers workers have joined."""
 
     def run() -> None:
-        from expertd.layers.settings import Given
-        from expertd.memory import Wishes
+        from expertd.layers.settings import SettingOverrides
+        from expertd.planner.plan import MemoryConfig
         from expertd.router.main import RouterOptions, main
-        from expertd.trust import Trust
+        from expertd.rpc.auth import ClusterAuth
         from expertd.worker.worker import Worker
 
         compute = _backend(device, claim_gpu, kernels, threads)
@@ -169,11 +171,11 @@ def router(
             model_backend=backend.value,
             quantize=_format(quantize),
             model_path=model_path,
-            given=Given.parse(set or [], preset),
+            given=SettingOverrides.parse(set or [], preset),
             listen=Address.parse(listen),
             workers=int(compute.device == "cpu") if workers is None else workers,
             link=link.value,
-            wishes=Wishes(kv_memory, max_model_len, expert_memory, host_memory),
+            memory=MemoryConfig(kv_memory, max_model_len, expert_memory, host_memory),
             idle_offload=idle_offload,
             failover_wait=failover_wait,
             host=HostState.parse(host_state) if host_state else None,
@@ -181,7 +183,7 @@ def router(
             backend=compute,
             replicas=replicas,
             rebalance=rebalance,
-            trust=Trust(cluster_token, cluster_cert, cluster_key, cluster_ca),
+            auth=ClusterAuth(cluster_token, cluster_cert, cluster_key, cluster_ca),
         )
         main(options, Worker.start)
 
@@ -212,8 +214,8 @@ def worker(
     """Run a worker alone. It learns the model from the router."""
 
     def run() -> None:
-        from expertd.memory import Wishes
-        from expertd.trust import Trust
+        from expertd.planner.plan import MemoryConfig
+        from expertd.rpc.auth import ClusterAuth
         from expertd.worker.main import WorkerOptions, main
 
         options = WorkerOptions(
@@ -221,11 +223,11 @@ def worker(
             name=name,
             bind=Address.parse(bind) if bind else None,
             advertise=Address.parse(advertise) if advertise else None,
-            trust=Trust(cluster_token, cluster_cert, cluster_key, cluster_ca),
+            auth=ClusterAuth(cluster_token, cluster_cert, cluster_key, cluster_ca),
             model_path=model_path,
             backend=_backend(device, claim_gpu, kernels, threads, seat or 0),
             seat=seat,
-            wishes=Wishes(expert_memory=expert_memory, host_memory=host_memory),
+            memory=MemoryConfig(expert_memory=expert_memory, host_memory=host_memory),
             idle_offload=idle_offload,
         )
         main(options)
@@ -258,15 +260,15 @@ def api(
         listener = (
             addresses.bind(Address(host, port), listen=True) if fd is None else socket.socket(fileno=fd)
         )
-        from expertd.api.app import HttpOptions
+        from expertd.api.http.app import HttpOptions
         from expertd.api.main import ApiOptions, main
         from expertd.api.router_client import Overrides
-        from expertd.trust import Trust
+        from expertd.rpc.auth import ClusterAuth
 
-        trust = Trust(cluster_token, cluster_cert, cluster_key, cluster_ca)
+        auth = ClusterAuth(cluster_token, cluster_cert, cluster_key, cluster_ca)
         overrides = Overrides(list(dict.fromkeys(served_model_name or [])), _read_template(chat_template))
         http = HttpOptions(expert_metrics, api_key, cors_origin or [], max_queue)
-        main(listener, ApiOptions(o.addresses(router), trust, failover_wait, overrides, http))
+        main(listener, ApiOptions(o.addresses(router), auth, failover_wait, overrides, http))
 
     process.run(run, log_level, log_format)
 
@@ -280,11 +282,12 @@ def probe(
     """Exit with 0 if the router or worker at this address is ready. For health checks."""
 
     def run() -> None:
-        from expertd import rpc
-        from expertd.trust import Trust
+        from expertd.rpc.auth import ClusterAuth
 
-        rpc.check_health(
-            Address.parse(address), Trust(cert=cluster_cert, ca=cluster_ca), rpc.LIVE if live else ""
+        check_health(
+            Address.parse(address),
+            ClusterAuth(cert=cluster_cert, ca=cluster_ca),
+            LIVE if live else "",
         )
 
     process.run(run, o.LogLevel.WARNING)
@@ -299,20 +302,20 @@ def _format(choice: o.QuantizeChoice | None) -> "Format | None":
 def _read_template(path: Path | None) -> str | None:
     if path is None:
         return None
-    from expertd.templates import read_template
+    from expertd.api.generation.chat_template import read_template
 
     return read_template(path)
 
 
 def _backend(
     device: str | None, claims: Path | None, kernels: str, threads: int | None, seat: int = 0
-) -> "Backend":
-    from expertd.backends import Backend, arrange_here
-    from expertd.claims import claim_device
-    from expertd.gpus import usable_gpus
+) -> "Device":
+    from expertd.hardware.claims import claim_device
+    from expertd.hardware.devices import Device, arrange_here
+    from expertd.hardware.gpus import usable_gpus
 
     if device and claims:
         raise ExpertdError("give --device or --claim-gpu, not both")
     if claims:
         device = claim_device(claims, usable_gpus())
-    return Backend(arrange_here([device] if device else [], None, kernels).router, kernels, threads, seat)
+    return Device(arrange_here([device] if device else [], None, kernels).router, kernels, threads, seat)

@@ -7,19 +7,19 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from expertd import caches
-from expertd.errors import ExpertdError
 from expertd.layers import folder as stored
 from expertd.layers.folder import Entry
 from expertd.layers.reading.finding import find_layers
 from expertd.layers.reading.ranks import Files
-from expertd.layers.settings import Given
-from expertd.models.checkpoint import Checkpoint
+from expertd.layers.settings import SettingOverrides
+from expertd.runtime.errors import ExpertdError
+from expertd.weights import derived
+from expertd.weights.checkpoint import Checkpoint
 
 log = logging.getLogger("expertd")
 
 
-def settled(folder: Path, given: Given) -> list[Entry]:
+def settled(folder: Path, given: SettingOverrides) -> list[Entry]:
     """The layers with all their settings. It says which of those are assumed."""
     entries, checkpoint = stored.read_manifest(folder), Checkpoint(folder)
     given.check({entry.name: entry.kind for entry in entries})
@@ -46,10 +46,10 @@ def settled(folder: Path, given: Given) -> list[Entry]:
     return resolved
 
 
-def convert(files: Files, output: Path, given: Given) -> list[Entry]:
+def convert(files: Files, output: Path, given: SettingOverrides) -> list[Entry]:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ExpertdError(f"{output} exists already; give a new folder")
-    with caches.building(output, stored.is_converted) as folder:
+    with derived.building(output, stored.is_converted) as folder:
         stored.write_layers(folder, find_layers(files))
         entries = settled(folder, given)
         stored.write_manifest(folder, entries)
@@ -60,12 +60,12 @@ def cached(files: Files) -> Path:
     """A copy that workers read an expert at a time. It replaces those of the files' earlier versions."""
     paths = [path.resolve() for path in files.all]
     states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, paths)]
-    root = caches.root("layers")
-    folder = root / f"{caches.digest(paths)}-{caches.digest([stored.VERSION, states])}"
+    root = derived.root("layers")
+    folder = root / f"{derived.digest(paths)}-{derived.digest([stored.VERSION, states])}"
     if not stored.is_converted(folder):
-        caches.remove_unless_in_use(root.glob(f"{caches.digest(paths)}-*"))
+        derived.remove_unless_in_use(root.glob(f"{derived.digest(paths)}-*"))
         log.info("converting %s into %s", files.parts[0], folder)
-        with caches.building(folder, stored.is_converted) as building:
+        with derived.building(folder, stored.is_converted) as building:
             stored.write_layers(building, find_layers(files))
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # for the life of the process
     return folder

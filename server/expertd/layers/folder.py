@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from expertd.errors import ExpertdError
 from expertd.layers import settings
 from expertd.layers.kinds import Found, Kind
 from expertd.layers.reading.stored import floats, format_of
 from expertd.layers.settings import Settings
-from expertd.models.checkpoint import FORMATS, INDEX, Checkpoint, read_json
-from expertd.models.experts import ExpertLayer, ExpertRegions
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import FORMATS, INDEX, Checkpoint, read_json
+from expertd.weights.experts import ExpertLayer, ExpertRegions
 from expertd_kernels import Activation, Format, Host
 
 MANIFEST, FORMAT, VERSION = "expertd.json", "expertd-layers", 1
@@ -34,9 +34,16 @@ class Entry:
         return f"{self.name}/experts/gate" in checkpoint
 
     def experts(self, checkpoint: Checkpoint) -> ExpertLayer:
-        count, inner, width = checkpoint.whole(f"{self.name}/experts/up", 3).shape
-        out_width = checkpoint.whole(f"{self.name}/experts/down", 3).shape[1]
-        shapes = [(inner, width), (inner, width), (out_width, inner), (inner,), (inner,), (out_width,)]
+        count, intermediate_size, hidden_size = checkpoint.whole(f"{self.name}/experts/up", 3).shape
+        output_size = checkpoint.whole(f"{self.name}/experts/down", 3).shape[1]
+        shapes = [
+            (intermediate_size, hidden_size),
+            (intermediate_size, hidden_size),
+            (output_size, intermediate_size),
+            (intermediate_size,),
+            (intermediate_size,),
+            (output_size,),
+        ]
         names = [f"{self.name}/experts/{role}" for role in _ROLES]
         regions: list[Any] = [
             checkpoint.region(name, count, *shape) if name in checkpoint else None

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from expertd.errors import ExpertdError
 from expertd.layers.kinds import Kind
+from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Activation
 
 Settings = dict[str, Any]
@@ -126,14 +126,14 @@ class Assignment(NamedTuple):
         )
 
 
-class Given(NamedTuple):
+class SettingOverrides(NamedTuple):
     """The command line's. One for named layers beats one for all, which beats a preset."""
 
     assignments: Sequence[Assignment] = ()
     preset: str | None = None
 
     @classmethod
-    def parse(cls, assignments: Sequence[str], preset: str | None) -> "Given":
+    def parse(cls, assignments: Sequence[str], preset: str | None) -> "SettingOverrides":
         if preset and preset not in PRESETS:
             raise ExpertdError(f"there is no preset {preset}; the presets are {', '.join(PRESETS)}")
         return cls(sorted(map(Assignment.parse, assignments), key=lambda one: one.layers is not None), preset)

@@ -12,7 +12,7 @@ HEADER_BYTES = _LAYOUT.size
 # How many sizes of share an end keeps its views for. Making them takes longer than sending a small share.
 KEPT_VIEWS = 256
 # A bound on what a header can make a worker allocate.
-_MOST_VALUES = 1 << 31
+_MAX_VALUES = 1 << 31
 
 
 class LinkError(Exception):
@@ -36,7 +36,7 @@ class Link(Protocol):
         """Makes a waiting or a later call raise `LinkError`. Any thread may call it."""
 
 
-class Side(Protocol):
+class Endpoint(Protocol):
     """What either end knows: its own kernels, and each layer's sizes."""
 
     @property
@@ -46,7 +46,7 @@ class Side(Protocol):
     def shapes(self) -> Sequence[ExpertShape]: ...
 
 
-class Computer(Side, Protocol):
+class Executor(Endpoint, Protocol):
     """What a worker's end hands each share to."""
 
     def compute(self, layer: int, share: Share, out: Host | None = None) -> Array: ...
@@ -86,7 +86,7 @@ class Header(NamedTuple):
             not 1
             <= header.rows
             <= header.pairs
-            <= _MOST_VALUES // max(shape.width, shape.inner, shape.out_width)
+            <= _MAX_VALUES // max(shape.hidden_size, shape.intermediate_size, shape.output_size)
         ):
             raise LinkError(f"cannot take {header.rows} rows in {header.pairs} pairs")
         return header

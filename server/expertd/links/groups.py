@@ -1,4 +1,4 @@
-"""Two-rank torch.distributed groups that meet through a mailbox.
+"""Two-rank torch.distributed groups that meet through a store.
 
 A dead rank takes down its whole group, and a group cannot admit a newcomer, so each link has its own.
 """
@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
-from expertd.links.mailbox import MEETING_SECONDS, Mailbox
+from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
 
 ROUTER, WORKER = 0, 1
 # A wait that times out closes the group for good, even an idle one. Heartbeats decide who is dead.
-_FOR_EVER = timedelta(days=3650)
-_DATA_TAG, _ABORT_TAG, SEALED_TAG = 0, 1, 2
+_FOREVER = timedelta(days=3650)
+_DATA_TAG, _ABORT_TAG, TWO_PHASE_TAG = 0, 1, 2
 # By default torch ends a process whose NCCL peer has failed, and polls the store for a request to dump.
 _NCCL_SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -29,27 +29,27 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "TORCH_NCCL_NONBLOCKING_TIMEOUT": f"{MEETING_SECONDS:.0f}",  # bounds the wait for a peer to connect
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": f"{RENDEZVOUS_TIMEOUT:.0f}",  # bounds the wait for a peer to connect
     "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
 }
 # A group's destructor joins its watchdog, which may take a minute after a failure. So none is destroyed.
 _nccl_groups: list[Any] = []
 
 
-class MailboxStore(Store):
+class TorchStore(Store):
     """Stands in for a TCPStore, which would listen on every interface."""
 
-    def __init__(self, mailbox: Mailbox, prefix: str) -> None:
+    def __init__(self, store: RendezvousStore, prefix: str) -> None:
         super().__init__()
-        self._mailbox, self._prefix = mailbox, prefix
+        self._store, self._prefix = store, prefix
         self._own: dict[str, bytes] = {}
 
     def set(self, key: str, value: str | bytes) -> None:
         self._own[key] = value.encode() if isinstance(value, str) else bytes(value)
-        self._mailbox.put(self._prefix + key, self._own[key])
+        self._store.put(self._prefix + key, self._own[key])
 
     def get(self, key: str) -> bytes:
-        return self._own[key] if key in self._own else self._mailbox.get(self._prefix + key)
+        return self._own[key] if key in self._own else self._store.get(self._prefix + key)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
@@ -90,20 +90,20 @@ class GlooPair(Pair):
 
     device = torch.device("cpu")
 
-    def __init__(self, mailbox: Mailbox, rank: int, host: str) -> None:
+    def __init__(self, store: RendezvousStore, rank: int, host: str) -> None:
         self._peer = 1 - rank
-        self._store = MailboxStore(mailbox, "gloo/")  # C++ does not keep the Python object alive
+        self._store = TorchStore(store, "gloo/")  # C++ does not keep the Python object alive
         group: Any = ProcessGroupGloo
         options = group._Options()  # private, but the only way to choose the address
         with ThreadPoolExecutor(1, initializer=_stop_preempting) as thread:  # the device's own inherits that
             options._devices = [thread.submit(group.create_device, hostname=host).result()]
         options._threads = 1
-        options._timeout = timedelta(seconds=MEETING_SECONDS)
+        options._timeout = timedelta(seconds=RENDEZVOUS_TIMEOUT)
         self._group = group(self._store, rank, 2, options)
 
     def finish(self, transfers: Sequence[Any]) -> None:
         for transfer in transfers:
-            transfer.wait(_FOR_EVER)
+            transfer.wait(_FOREVER)
 
     def abort(self) -> None:
         """The group's own `abort` leaves a waiter blocked. A receive that times out wakes it."""
@@ -118,16 +118,16 @@ class NcclPair(Pair):
     and `finish` makes the current stream wait for the transfer. Only `abort` ends one whose peer has died.
     """
 
-    def __init__(self, mailbox: Mailbox, rank: int, host: str, device: str) -> None:
+    def __init__(self, store: RendezvousStore, rank: int, host: str, device: str) -> None:
         os.environ.update(_NCCL_SETTINGS)
         if ipaddress.ip_address(host).is_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on an outer interface
         self.device, self._peer = torch.device(device), 1 - rank
-        self._store = MailboxStore(mailbox, "nccl/")
+        self._store = TorchStore(store, "nccl/")
         group: Any = getattr(torch.distributed, "ProcessGroupNCCL")  # noqa: B009 (a CPU build has none)
         options = group.Options(is_high_priority_stream=True)
         options.config.blocking = 0  # a blocking communicator cannot be aborted safely
-        options._timeout = timedelta(seconds=MEETING_SECONDS)
+        options._timeout = timedelta(seconds=RENDEZVOUS_TIMEOUT)
         self._group = group(self._store, rank, 2, options)
         _nccl_groups.append(self._group)
         # torch would let one thread free the communicator while another queues a transfer on it.

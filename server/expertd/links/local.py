@@ -1,6 +1,6 @@
 """The link to a worker inside the router's process."""
 
-from expertd.links.base import Computer
+from expertd.links.base import Executor
 from expertd_kernels import Array, Share
 
 
@@ -9,15 +9,15 @@ class LocalLink:
 
     kind, on_host, deferred = "local", False, False
 
-    def __init__(self, computer: Computer) -> None:
-        self._computer = computer
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._posted: list[tuple[int, Share]] = []
 
     def post(self, layer: int, share: Share) -> None:
         self._posted = [(layer, share)]
 
     def collect(self) -> Array:
-        return self._computer.compute(*self._posted.pop())
+        return self._executor.compute(*self._posted.pop())
 
     def abort(self) -> None:
         """Nothing ever waits on this link."""

@@ -16,9 +16,9 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Computer, Header, LinkError, Side
-from expertd.links.mailbox import MEETING_SECONDS, Mailbox
-from expertd.models.experts import aligned
+from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Endpoint, Executor, Header, LinkError
+from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
+from expertd.weights.experts import aligned
 from expertd_kernels import Array, ExpertShape, Host, Share
 
 _FIRST_BYTES = 1 << 20
@@ -34,25 +34,25 @@ class _Memory:
 
     def views(self, header: Header, shape: ExpertShape) -> tuple[Host, Host, Host] | None:
         """None for a call that does not fit."""
-        return self._views(header.rows, header.pairs, shape.width, shape.out_width)
+        return self._views(header.rows, header.pairs, shape.hidden_size, shape.output_size)
 
 
-def _offsets(rows: int, pairs: int, width: int, out_width: int) -> tuple[int, int, int]:
+def _offsets(rows: int, pairs: int, hidden_size: int, output_size: int) -> tuple[int, int, int]:
     """Of `pairs`, of `out`, and of the end."""
-    out = aligned(4 * rows * width + 8 * pairs)
-    return 4 * rows * width, out, out + 4 * pairs * out_width
+    out = aligned(4 * rows * hidden_size + 8 * pairs)
+    return 4 * rows * hidden_size, out, out + 4 * pairs * output_size
 
 
 def _views(
-    memory: mmap.mmap | bytes, rows: int, pairs: int, width: int, out_width: int
+    memory: mmap.mmap | bytes, rows: int, pairs: int, hidden_size: int, output_size: int
 ) -> tuple[Host, Host, Host] | None:
-    pairs_at, out_at, end = _offsets(rows, pairs, width, out_width)
+    pairs_at, out_at, end = _offsets(rows, pairs, hidden_size, output_size)
     if end > len(memory):
         return None
     return (
-        np.ndarray((rows, width), np.float32, memory),
+        np.ndarray((rows, hidden_size), np.float32, memory),
         np.ndarray((2, pairs), np.int32, memory, pairs_at),
-        np.ndarray((pairs, out_width), np.float32, memory, out_at),
+        np.ndarray((pairs, output_size), np.float32, memory, out_at),
     )
 
 
@@ -64,16 +64,16 @@ def _shut(connection: socket.socket) -> None:
 class ShmLink:
     kind, on_host, deferred = "shm", True, False
 
-    def __init__(self, mailbox: Mailbox, epoch: int, side: Side) -> None:
-        self._kernels, self._shapes = side.kernels, side.shapes
+    def __init__(self, store: RendezvousStore, epoch: int, endpoint: Endpoint) -> None:
+        self._kernels, self._shapes = endpoint.kernels, endpoint.shapes
         self._header = Header.before_first(epoch)
         self._memory = _Memory()
         self._out: Host = np.empty((0, 0), np.float32)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._socket.close)  # not in `abort`: another thread may be using it
         try:
-            self._socket.connect(mailbox.get("socket"))
-            self._socket.send(mailbox.get("secret"))
+            self._socket.connect(store.get("socket"))
+            self._socket.send(store.get("secret"))
         except OSError as error:
             raise LinkError(f"cannot reach the worker's socket: {error.strerror}") from error
 
@@ -82,7 +82,7 @@ class ShmLink:
         shape, fresh = self._shapes[layer], None
         try:
             while not (views := self._memory.views(header, shape)):
-                *_, size = _offsets(header.rows, header.pairs, shape.width, shape.out_width)
+                *_, size = _offsets(header.rows, header.pairs, shape.hidden_size, shape.output_size)
                 fresh = os.memfd_create("expertd-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
                 os.ftruncate(fresh, max(2 * size, _FIRST_BYTES))
                 fcntl.fcntl(fresh, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
@@ -110,34 +110,34 @@ class ShmLink:
         _shut(self._socket)
 
 
-def serve(mailbox: Mailbox, epoch: int, computer: Computer) -> None:
+def serve(store: RendezvousStore, epoch: int, executor: Executor) -> None:
     """The worker's end. It ends by raising."""
-    with _accept(mailbox) as connection:
+    with _accept(store) as connection:
         header, memory = Header.before_first(epoch), _Memory()
         while True:
             data, attached, _, _ = connection.recvmsg(HEADER_BYTES + 1, _ROOM_FOR_AN_FD)
             if attached:
                 memory = _map(*_FD.unpack(attached[0][2]))
-            header = header.read_next(data, computer.shapes)
-            if not (views := memory.views(header, computer.shapes[header.layer])):
+            header = header.read_next(data, executor.shapes)
+            if not (views := memory.views(header, executor.shapes[header.layer])):
                 raise LinkError(f"{header} does not fit the shared memory")
             x, pairs, out = views
-            computer.compute(header.layer, Share(computer.kernels.upload(x), pairs), out)
+            executor.compute(header.layer, Share(executor.kernels.upload(x), pairs), out)
             connection.send(data)
 
 
-def _accept(mailbox: Mailbox) -> socket.socket:
+def _accept(store: RendezvousStore) -> socket.socket:
     """Any local process can connect to an abstract socket, so the router shows a secret."""
     name, secret = f"\0expertd-{secrets.token_hex(8)}".encode(), secrets.token_bytes(16)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(name)
         listener.listen()
-        listener.settimeout(MEETING_SECONDS)
-        mailbox.on_close(lambda: _shut(listener))
-        mailbox.put("socket", name)
-        mailbox.put("secret", secret)
+        listener.settimeout(RENDEZVOUS_TIMEOUT)
+        store.on_close(lambda: _shut(listener))
+        store.put("socket", name)
+        store.put("secret", secret)
         connection, _ = listener.accept()
-    mailbox.on_close(lambda: _shut(connection))
+    store.on_close(lambda: _shut(connection))
     if not secrets.compare_digest(connection.recv(len(secret)), secret):
         connection.close()
         raise LinkError("something other than the router connected")

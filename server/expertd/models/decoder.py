@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from expertd.models.attention import GroupedAttention, LatentAttention
-from expertd.models.checkpoint import Checkpoint
 from expertd.models.dense import DenseLoader
-from expertd.models.experts import Experts
+from expertd.models.mixers.attention import GroupedAttention, LatentAttention
 from expertd.models.spec import LayerSpec, ModelSpec
-from expertd.models.tensors import LayerTensors, ModelTensors
+from expertd.models.tensor_map import LayerTensors, ModelTensors
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import Experts
 from expertd_kernels import Array, Batch, Expert, ExpertShape, Kernels, KVCache, Matrix, Norm, Scoring, Share
 
 _SIGMOID = Scoring(sigmoid=True, normalize=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Gate:
+class TopKGate:
     index: int  # of its layer in the pool, which counts only those with experts
     matrix: Matrix
     top_k: int
@@ -31,7 +31,7 @@ class DenseExpert:
     def __init__(self, spec: ModelSpec, found: LayerTensors, load: DenseLoader) -> None:
         assert found.dense
         self._kernels, expert = load.kernels, Expert(*(load.large((part,)) for part in found.dense))
-        shape = ExpertShape(1, spec.width, expert.up.shape[0], spec.width, True, spec.activation)
+        shape = ExpertShape(1, spec.hidden_size, expert.up.shape[0], spec.hidden_size, True, spec.activation)
         self._table = load.kernels.expert_table(shape, expert.up.format)
         self._table.put(0, expert)
         self._table.warm_up()
@@ -45,11 +45,11 @@ class DenseExpert:
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class DecoderLayer:
     attend: Callable[[Array, KVCache, Batch], Array]
     out: Matrix
     experts_norm: Norm
-    gate: Gate | None
+    gate: TopKGate | None
     dense: DenseExpert | None
 
 
@@ -64,14 +64,14 @@ class Decoder:
         )
         attention = LatentAttention if spec.attention.latent else GroupedAttention
 
-        def gate(layer: LayerSpec, found: LayerTensors) -> Gate:
+        def gate(layer: LayerSpec, found: LayerTensors) -> TopKGate:
             bias = found.vectors.get("choice_bias")
             scoring = spec.scoring._replace(bias=load.vector(bias) if bias else None)
-            return Gate(next(indices), load.gate(found.matrices["gate"]), layer.top_k, scoring)
+            return TopKGate(next(indices), load.gate(found.matrices["gate"]), layer.top_k, scoring)
 
         self._embedding = load.matrix(tensors.embedding)
         self._layers = [
-            Layer(
+            DecoderLayer(
                 attend=attention(spec, layer, found, load),
                 out=load.matrix(found.matrices["out"]),
                 experts_norm=load.norm(found.vectors["experts_norm"]),

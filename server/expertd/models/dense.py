@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from expertd.models.checkpoint import Checkpoint, Region
-from expertd.models.tensors import Projection, Stored
+from expertd.models.tensor_map import Projection, StoredMatrix
+from expertd.weights.checkpoint import Checkpoint, Region
 from expertd_kernels import Array, Format, Host, Kernels, Matrix, Norm, Scaling, Weight, integers
 from expertd_kernels.memory import reserve
 
@@ -63,7 +63,7 @@ class DenseLoader:
         ]
         return Weight(values, format, np.concatenate(biases))
 
-    def _widened(self, part: Stored) -> Host:
+    def _widened(self, part: StoredMatrix) -> Host:
         scales = part.scales
         scaling = Scaling(self._checkpoint.read_floats(scales), scales.block) if scales else None
         return Weight(self._checkpoint.read(part.values), part.values.format, None, scaling).widened()

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from expertd.errors import ExpertdError
-from expertd.models.checkpoint import read_json
-from expertd.models.quantisation import quantisation_of
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import read_json
+from expertd.weights.quantization import quantization_of
 from expertd_kernels import Clamp, Scoring
 
 
@@ -23,7 +23,7 @@ class Scales(NamedTuple):
 
 
 class Stacked(NamedTuple):
-    """`gate_up[E, 2 * inner, D]`, gate rows first, and `down[E, D, inner]`."""
+    """`gate_up[E, 2 * intermediate_size, D]`, gate rows first, and `down[E, D, intermediate_size]`."""
 
     gate_up: str
     down: str
@@ -36,7 +36,7 @@ class Interleaved(NamedTuple):
     down: str
 
 
-class OneByOne(NamedTuple):
+class PerExpert(NamedTuple):
     """Three tensors an expert. `{}` stands for its index."""
 
     gate: str
@@ -47,12 +47,12 @@ class OneByOne(NamedTuple):
 class Latent(NamedTuple):
     """Attention whose keys and values come from one compressed vector a token."""
 
-    query_rank: int | None
-    rank: int
-    plain: int  # a key's dimensions that are not rotated
-    rotated: int
-    value: int
-    interleaved: bool  # whether rotated pairs are neighbours
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    rope_interleave: bool  # whether rotated pairs are neighbours
 
 
 class Attention(NamedTuple):
@@ -64,11 +64,11 @@ class Attention(NamedTuple):
     latent: Latent | None = None
 
 
-class Shared(NamedTuple):
+class DenseMlp(NamedTuple):
     """An expert that every token takes, perhaps weighted by a sigmoid gate."""
 
     name: str
-    inner: int
+    intermediate_size: int
     gate: str | None = None
 
 
@@ -81,7 +81,7 @@ def _window_by_type(config: Any, layer: int) -> int | None:
     return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
 
 
-_ONE_BY_ONE = OneByOne(*(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")))
+_PER_EXPERT = PerExpert(*(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")))
 _STACKED = Stacked("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 
 
@@ -91,16 +91,16 @@ class Family:
 
     block: str = "mlp"  # the module with the gate and the experts, as transformers now names it
     gates: tuple[str, ...] = ("mlp.gate",)
-    experts: tuple[Stacked | Interleaved | OneByOne, ...] = (_ONE_BY_ONE, _STACKED)
-    count: str = "num_local_experts"  # the config's names
-    inner: str = "intermediate_size"
+    experts: tuple[Stacked | Interleaved | PerExpert, ...] = (_PER_EXPERT, _STACKED)
+    num_experts: str = "num_local_experts"  # the config's names
+    intermediate_size: str = "intermediate_size"
     gate_bias: bool = False
     scales: Callable[[Any], Scales] = lambda config: Scales()
     attention: Callable[[Any], Attention] = _biased
     window: Callable[[Any, int], int | None] = lambda config, layer: None
     sparse: Callable[[Any, int], bool] = lambda config, layer: True
     scoring: Callable[[Any], Scoring] = lambda config: Scoring()
-    shared: Callable[[Any], Shared | None] = lambda config: None
+    shared: Callable[[Any], DenseMlp | None] = lambda config: None
     clamp: Callable[[Any], Clamp | None] = lambda config: None
 
 
@@ -113,19 +113,19 @@ def _latent_scale(config: Any) -> float:
 
 
 _QWEN = Family(
-    count="num_experts",
-    inner="moe_intermediate_size",
+    num_experts="num_experts",
+    intermediate_size="moe_intermediate_size",
     sparse=lambda c, layer: layer not in c.mlp_only_layers and (layer + 1) % c.decoder_sparse_step == 0,
     scoring=lambda c: Scoring(normalize=c.norm_topk_prob),
 )
 _DEEPSEEK = Family(
-    count="n_routed_experts",
-    inner="moe_intermediate_size",
+    num_experts="n_routed_experts",
+    intermediate_size="moe_intermediate_size",
     sparse=lambda c, layer: layer >= (c.first_k_dense_replace or 0),
     scoring=lambda c: Scoring(
         True, bool(c.norm_topk_prob), c.routed_scaling_factor, c.n_group or 1, c.topk_group or 1
     ),
-    shared=lambda c: Shared("mlp.shared_experts", c.moe_intermediate_size * c.n_shared_experts),
+    shared=lambda c: DenseMlp("mlp.shared_experts", c.moe_intermediate_size * c.n_shared_experts),
 )
 
 FAMILIES = {
@@ -143,7 +143,7 @@ FAMILIES = {
     "mixtral": Family(
         gates=("block_sparse_moe.gate", "mlp.gate"),
         experts=(
-            OneByOne(*(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))),
+            PerExpert(*(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))),
             _STACKED,
         ),
         window=lambda c, layer: c.sliding_window,
@@ -156,7 +156,7 @@ FAMILIES = {
         _QWEN,
         attention=lambda c: Attention(qkv_bias=c.qkv_bias),
         window=_window_by_type,
-        shared=lambda c: Shared(
+        shared=lambda c: DenseMlp(
             "mlp.shared_expert", c.shared_expert_intermediate_size, "mlp.shared_expert_gate"
         ),
     ),
@@ -197,5 +197,5 @@ def family_of(folder: Path) -> Family:
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
         raise ExpertdError(f"cannot serve a model of type {model_type}; the types are {', '.join(FAMILIES)}")
-    quantisation_of(config)
+    quantization_of(config)
     return FAMILIES[model_type]

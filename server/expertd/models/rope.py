@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from expertd.errors import ExpertdError
+from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Host
 
 # Types that change with the sequence's length are left out: they would spoil cached keys.

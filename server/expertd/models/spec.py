@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from expertd.errors import ExpertdError
-from expertd.imports import torch_hidden
-from expertd.models.checkpoint import read_json
-from expertd.models.families import Attention, Family, Scales, Shared, family_of
-from expertd.models.quantisation import Quantisation, quantisation_of
+from expertd.models.families import Attention, DenseMlp, Family, Scales, family_of
 from expertd.models.rope import Rope, context_of, may_be_scaled, rope_of
+from expertd.runtime.errors import ExpertdError
+from expertd.runtime.imports import torch_hidden
+from expertd.weights.checkpoint import read_json
+from expertd.weights.quantization import Quantization, quantization_of
 from expertd_kernels import PLAIN, Activation, ExpertShape, Format, KVShape, Scoring
 
 _ACTIVATIONS = {activation.value: activation for activation in Activation} | {
@@ -32,7 +32,7 @@ class LayerSpec:
     kv: KVShape
     experts: ExpertShape | None
     top_k: int
-    dense: Shared | None  # beside the experts, or in their place
+    dense: DenseMlp | None  # beside the experts, or in their place
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ModelSpec:
     family: Family
     format: Format  # as the config declares it; the tensors have the last word
     vocab_size: int
-    width: int
+    hidden_size: int
     context: int
     layers: tuple[LayerSpec, ...]
     norm_eps: float
@@ -50,7 +50,7 @@ class ModelSpec:
     attention: Attention
     scoring: Scoring
     activation: Activation
-    quantisation: Quantisation | None
+    quantization: Quantization | None
     end_tokens: frozenset[int]
     quantize: Format | None = None  # what the experts become as they load; other large weights become int8
 
@@ -65,16 +65,18 @@ def read_spec(folder: Path, quantize: Format | None = None) -> ModelSpec:
         value = config.rope_parameters.get(name, getattr(config, name, None))
         if value is not None and not (isinstance(value, int | float) and value > 0):
             raise ExpertdError(f"{name} in config.json must be a positive number, not {value!r}")
-    width, heads = config.hidden_size, config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or width // heads
+    hidden_size, heads = config.hidden_size, config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or hidden_size // heads
     if config.hidden_act not in _ACTIVATIONS:
         raise ExpertdError(
             f"cannot serve activation {config.hidden_act}; use one of {', '.join(_ACTIVATIONS)}"
         )
     activation = _ACTIVATIONS[config.hidden_act]
     attention, scoring, shared = family.attention(config), family.scoring(config), family.shared(config)
-    count, inner = getattr(config, family.count), getattr(config, family.inner)
-    experts = ExpertShape(count, width, inner, width, True, activation, family.clamp(config))
+    count, intermediate_size = getattr(config, family.num_experts), getattr(config, family.intermediate_size)
+    experts = ExpertShape(
+        count, hidden_size, intermediate_size, hidden_size, True, activation, family.clamp(config)
+    )
     _check_choice(count, config.num_experts_per_tok, scoring)
 
     def layer(index: int) -> LayerSpec:
@@ -82,27 +84,31 @@ def read_spec(folder: Path, quantize: Format | None = None) -> ModelSpec:
         if window is not None and window < 1:
             raise ExpertdError(f"sliding_window in config.json must be a positive number, not {window}")
         kv = (
-            KVShape(1, latent.rotated + latent.rank)
+            KVShape(1, latent.qk_rope_head_dim + latent.kv_lora_rank)
             if latent
             else KVShape(config.num_key_value_heads or heads, head_dim, window)
         )
         if not family.sparse(config, index):
-            return LayerSpec(heads, kv, None, 0, Shared("mlp", config.intermediate_size))
+            return LayerSpec(heads, kv, None, 0, DenseMlp("mlp", config.intermediate_size))
         return LayerSpec(
-            heads, kv, experts, config.num_experts_per_tok, shared if shared and shared.inner else None
+            heads,
+            kv,
+            experts,
+            config.num_experts_per_tok,
+            shared if shared and shared.intermediate_size else None,
         )
 
-    quantisation = quantisation_of(read_json(folder / "config.json"))
-    if quantisation and quantize:
-        raise ExpertdError(f"this checkpoint is already in {quantisation.format}; leave out --quantize")
+    quantization = quantization_of(read_json(folder / "config.json"))
+    if quantization and quantize:
+        raise ExpertdError(f"this checkpoint is already in {quantization.format}; leave out --quantize")
     layers = tuple(map(layer, range(config.num_hidden_layers)))
     if not any(one.experts for one in layers):
         raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")
     return ModelSpec(
         family=family,
-        format=_format(config, quantised=quantisation is not None),
+        format=_format(config, quantised=quantization is not None),
         vocab_size=config.vocab_size,
-        width=width,
+        hidden_size=hidden_size,
         context=context_of(config),
         layers=layers,
         norm_eps=config.rms_norm_eps,
@@ -112,7 +118,7 @@ def read_spec(folder: Path, quantize: Format | None = None) -> ModelSpec:
         attention=attention,
         scoring=scoring,
         activation=activation,
-        quantisation=quantisation,
+        quantization=quantization,
         end_tokens=end_tokens(folder, config.eos_token_id),
         quantize=quantize,
     )

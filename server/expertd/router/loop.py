@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from expertd.errors import ExpertdError
+from expertd.runtime.errors import ExpertdError
 
 _WAITING_SECONDS = 0.02
 
 
-class Lane(Protocol):
+class Workload(Protocol):
     @property
     def idle(self) -> bool:
         """Whether a step would have nothing to do."""
@@ -27,19 +27,19 @@ class Lane(Protocol):
         """Takes the place of a step while there is no worker."""
 
 
-class Loop:
+class EngineLoop:
     """All but `run` may be called from any thread, or from a signal handler."""
 
-    def __init__(self, trouble: Callable[[], str], patience: float) -> None:
-        """`trouble` says why the pool cannot serve. A request waits through that for `patience` seconds."""
-        self._trouble, self._patience, self._outage = trouble, patience, math.inf
-        self.lanes: Sequence[Lane] = ()
+    def __init__(self, unready_reason: Callable[[], str], timeout: float) -> None:
+        """While `unready_reason` says why no worker can serve, a request waits for `timeout` seconds."""
+        self._unready_reason, self._timeout, self._outage = unready_reason, timeout, math.inf
+        self.workloads: Sequence[Workload] = ()
         self._wakes: SimpleQueue[None] = SimpleQueue()
         self._deadline, self._failure = math.inf, ""
 
     @property
     def idle(self) -> bool:
-        return all(lane.idle and not lane.open for lane in self.lanes)
+        return all(workload.idle and not workload.open for workload in self.workloads)
 
     @property
     def draining(self) -> bool:
@@ -64,20 +64,20 @@ class Loop:
                 self._wakes.get()
             if self._failure:
                 raise ExpertdError(self._failure)
-            if all(lane.idle for lane in self.lanes):
+            if all(workload.idle for workload in self.workloads):
                 with contextlib.suppress(Empty):
                     self._wakes.get(timeout=_WAITING_SECONDS if self.draining else None)
-            if trouble := self._trouble():
-                self._wait(trouble)
+            if unready_reason := self._unready_reason():
+                self._wait(unready_reason)
                 continue
             self._outage = math.inf
-            for lane in self.lanes:
-                if not lane.idle:
-                    lane.step()
+            for workload in self.workloads:
+                if not workload.idle:
+                    workload.step()
 
-    def _wait(self, trouble: str) -> None:
+    def _wait(self, unready_reason: str) -> None:
         self._outage = min(self._outage, time.monotonic())
-        cutoff = time.monotonic() - self._patience
-        for lane in self.lanes:
-            lane.expire(cutoff if self._outage <= cutoff else -math.inf, trouble)
+        cutoff = time.monotonic() - self._timeout
+        for workload in self.workloads:
+            workload.expire(cutoff if self._outage <= cutoff else -math.inf, unready_reason)
         time.sleep(_WAITING_SECONDS)

@@ -12,38 +12,41 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from expertd import memory, rpc, sources, wire
-from expertd.addresses import Address
-from expertd.backends import Backend, free_memory
-from expertd.layers.settings import Given
+from expertd.hardware.devices import Device, free_memory
+from expertd.hardware.topology import HostState, Location, has_local_worker, worker_name
+from expertd.layers.settings import SettingOverrides
 from expertd.links.local import LocalLink
-from expertd.links.mailbox import Mailbox
-from expertd.memory import Limits, Role, Wishes
-from expertd.models import hub
-from expertd.models.checkpoint import Checkpoint
-from expertd.models.experts import ExpertLayer
-from expertd.models.needs import Needs
-from expertd.models.requantised import requantised
-from expertd.process import DRAIN_SECONDS
-from expertd.router.admission import Admission
-from expertd.router.batcher import Batcher
-from expertd.router.loop import Loop
-from expertd.router.member import LocalWorker, Member
-from expertd.router.members import Members
-from expertd.router.messages import GENERATION_VERSION, encode_layer
-from expertd.router.placer import Placer, PlacerSettings
-from expertd.router.pool import Pool
+from expertd.links.store import RendezvousStore
+from expertd.models import locate
+from expertd.planner import plan
+from expertd.planner.plan import MemoryConfig, Role, WorkerLimits
+from expertd.planner.requirements import Requirements
+from expertd.router.cluster.admission import Admission
+from expertd.router.cluster.member import LocalWorker, Member
+from expertd.router.cluster.membership import Membership
+from expertd.router.cluster.placer import Placer, PlacerSettings
+from expertd.router.codec import GENERATION_VERSION, encode_layer
+from expertd.router.dispatch.dispatcher import Dispatcher
+from expertd.router.engine.layer_batcher import LayerBatcher
+from expertd.router.loop import EngineLoop
 from expertd.router.served import open_source
 from expertd.router.service import RouterService
-from expertd.topology import HostState, Site, has_local_worker, seat_name
-from expertd.trust import Trust
+from expertd.rpc import wire
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.server import RpcServer
+from expertd.runtime.addresses import Address
+from expertd.runtime.process import DRAIN_SECONDS
+from expertd.weights import hub
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import ExpertLayer
+from expertd.weights.quantized_cache import open_quantized
 from expertd_kernels import Format, Kernels
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
 log = logging.getLogger("expertd.router")
-_GOODBYE_SECONDS = 1.0  # for the last outputs to reach the front ends
+_SHUTDOWN_GRACE_SECONDS = 1.0  # for the last outputs to reach the front ends
 
-MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, Limits], LocalWorker]
+MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, WorkerLimits], LocalWorker]
 
 
 @dataclass(frozen=True)
@@ -53,51 +56,51 @@ class RouterOptions:
     model_backend: str  # auto, native or transformers
     quantize: Format | None
     model_path: Path | None
-    given: Given
+    given: SettingOverrides
     listen: Address
     workers: int
     link: str
-    wishes: Wishes
+    memory: MemoryConfig
     idle_offload: float
     failover_wait: float
     host: HostState | None  # from a supervisor, whose whole server this router plans for
     max_batch_tokens: int
-    backend: Backend
+    backend: Device
     replicas: float | None
     rebalance: float
-    trust: Trust
+    auth: ClusterAuth
 
 
 def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
-    server = rpc.Server(options.listen, "expertd.v1.Router", options.trust)
-    id, site = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}", options.backend.site()
-    folder = options.model_path or sources.locate(
+    server = RpcServer(options.listen, "expertd.v1.Router", options.auth)
+    id, location = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}", options.backend.location()
+    folder = options.model_path or locate.locate(
         options.model, options.revision, options.model_backend, options.quantize
     )
     source = open_source(
         folder, options.given, options.max_batch_tokens, options.model_backend, options.quantize
     )
-    checkpoint, layers, needs = source.checkpoint, source.experts, source.needs
+    checkpoint, layers, requirements = source.checkpoint, source.experts, source.requirements
     local = has_local_worker(options.backend.device, options.workers)
-    (own, *others), kv = _plan_memory(options, needs, local)
+    (own, *others), kv = _plan_memory(options, requirements, local)
 
     kernels = options.backend.load()
-    members = Members([layer.shape.experts for layer in layers], options.workers + local)
-    members.listeners.append(lambda: server.set_serving(not members.trouble()))
-    loop = Loop(members.trouble, options.failover_wait)
-    pool = Pool(kernels, [layer.shape for layer in layers], members)
-    placer = Placer(members, pool, PlacerSettings(id, needs.expert, options.replicas))
-    loaded, batcher = source.load(pool, kv, loop.wake), Batcher(kernels, pool, loop.wake)
+    members = Membership([layer.shape.experts for layer in layers], options.workers + local)
+    members.listeners.append(lambda: server.set_serving(not members.unready_reason()))
+    loop = EngineLoop(members.unready_reason, options.failover_wait)
+    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], members)
+    placer = Placer(members, dispatcher, PlacerSettings(id, requirements.expert, options.replicas))
+    loaded, batcher = source.load(dispatcher, kv, loop.wake), LayerBatcher(kernels, dispatcher, loop.wake)
     language = loaded.language
-    loop.lanes = [language.engine, batcher] if language else [batcher]
+    loop.workloads = [language.engine, batcher] if language else [batcher]
     if local:
-        limits = Limits(own.experts, own.pinned, options.idle_offload)
+        limits = WorkerLimits(own.experts, own.pinned, options.idle_offload)
         member = _local_member(
-            make_local_worker(*requantised(checkpoint, layers, options.quantize), kernels, limits),
-            site,
+            make_local_worker(*open_quantized(checkpoint, layers, options.quantize), kernels, limits),
+            location,
             options,
         )
-        member.mailbox.on_close(lambda: loop.fail(f"the router's own worker failed: {member.mailbox.reason}"))
+        member.store.on_close(lambda: loop.fail(f"the router's own worker failed: {member.store.reason}"))
         members.add(member)
 
     model = model_pb2.Model(
@@ -108,7 +111,7 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         vocab_size=language.spec.vocab_size if language else 0,
         max_model_len=language.max_model_len if language else 0,
         layers=map(encode_layer, loaded.layers),
-        worker_scratch=needs.worker_scratch,
+        worker_scratch=requirements.worker_scratch,
         seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.pinned) for one in others[:-1]],
         generation_version=GENERATION_VERSION,
     )
@@ -125,12 +128,12 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         admission=Admission(
             id,
             members,
-            pool,
+            dispatcher,
             checkpoint,
             model.identity,
-            site,
+            location,
             options.link,
-            options.trust,
+            options.auth,
             lambda: loop.idle,
         ),
     )
@@ -143,29 +146,38 @@ def main(options: RouterOptions, make_local_worker: MakeWorker) -> None:
         f"a context of {kv.max_model_len} tokens" if kv else ", ".join(service.layers),
     )
     if options.rebalance:
-        threading.Thread(target=placer.rebalance_for_ever, args=(options.rebalance,), daemon=True).start()
+        threading.Thread(target=placer.rebalance_forever, args=(options.rebalance,), daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: loop.drain(0 if loop.draining else DRAIN_SECONDS))
     try:
         loop.run()
-        service.say_goodbye()
+        service.close_streams()
     finally:
         members.close()
-        server.stop(_GOODBYE_SECONDS if loop.draining else None)
+        server.stop(_SHUTDOWN_GRACE_SECONDS if loop.draining else None)
 
 
-def _plan_memory(options: RouterOptions, needs: Needs, local: bool) -> memory.Plan:
+def _plan_memory(options: RouterOptions, requirements: Requirements, local: bool) -> plan.MemoryPlan:
     if options.host:
-        roles = memory.roles_of(options.host.layout, needs.experts, options.link)
-        return memory.plan(needs, roles, options.host.free, options.wishes)
-    device, share = options.backend.device, -(-needs.experts // (options.workers + 1)) * local
-    return memory.plan(needs, [Role("router", device, True, share)], free_memory([device]), options.wishes)
+        roles = plan.roles_of(options.host.layout, requirements.experts, options.link)
+        return plan.plan(requirements, roles, options.host.free, options.memory)
+    device, share = options.backend.device, -(-requirements.experts // (options.workers + 1)) * local
+    return plan.plan(
+        requirements, [Role("router", device, True, share)], free_memory([device]), options.memory
+    )
 
 
-def _local_member(worker: LocalWorker, site: Site, options: RouterOptions) -> Member:
+def _local_member(worker: LocalWorker, location: Location, options: RouterOptions) -> Member:
     host, pid = socket.gethostname(), os.getpid()
-    name = seat_name(0) if options.host else f"{host}-{pid}"
+    name = worker_name(0) if options.host else f"{host}-{pid}"
     member = Member(
-        name, pid, host, worker.kernels.device, LocalLink(worker), worker, Mailbox(), site.processor
+        name,
+        pid,
+        host,
+        worker.kernels.device,
+        LocalLink(worker),
+        worker,
+        RendezvousStore(),
+        location.processor,
     )
     member.refresh()
     return member

@@ -10,20 +10,20 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from expertd import tensors
-from expertd.errors import ExpertdError, Unavailable
-from expertd.layers.calls import Layer
+from expertd.layers.layer import MoeLayer
 from expertd.links.base import LinkError
-from expertd.router.admission import Admission
-from expertd.router.batcher import Batcher
-from expertd.router.census import census
-from expertd.router.engine import Client, Output
-from expertd.router.loop import Loop
-from expertd.router.members import Members
-from expertd.router.messages import decode_generation, decode_inference, encode_member, encode_output
-from expertd.router.placer import Placer
-from expertd.router.sequence import Finish
-from expertd.router.served import Language
+from expertd.router.cluster.admission import Admission
+from expertd.router.cluster.census import census
+from expertd.router.cluster.membership import Membership
+from expertd.router.cluster.placer import Placer
+from expertd.router.codec import decode_generation, decode_inference, encode_member, encode_output
+from expertd.router.engine.core import EngineOutput, RequestStream
+from expertd.router.engine.layer_batcher import LayerBatcher
+from expertd.router.engine.sequence import FinishReason
+from expertd.router.loop import EngineLoop
+from expertd.router.served import ServedLanguageModel
+from expertd.rpc import tensors
+from expertd.runtime.errors import ExpertdError, Unavailable
 from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 # How long `GetCluster` waits for a worker's figures before it gives the last ones.
@@ -35,16 +35,16 @@ Context = grpc.ServicerContext
 @dataclass
 class RouterService(router_pb2_grpc.RouterServicer):
     model: model_pb2.Model
-    language: Language | None
-    layers: Mapping[str, Layer]
+    language: ServedLanguageModel | None
+    layers: Mapping[str, MoeLayer]
     experts: router_pb2.ExpertLayers
     device: str
-    loop: Loop
-    batcher: Batcher
-    members: Members
+    loop: EngineLoop
+    batcher: LayerBatcher
+    members: Membership
     placer: Placer
     admission: Admission
-    _clients: set[Client] = field(default_factory=set)
+    _clients: set[RequestStream] = field(default_factory=set)
 
     def GetModel(self, request: router_pb2.GetModelRequest, context: Context) -> model_pb2.Model:
         return self.model
@@ -58,8 +58,8 @@ class RouterService(router_pb2_grpc.RouterServicer):
         return self.experts
 
     def GetCluster(self, request: router_pb2.GetClusterRequest, context: Context) -> router_pb2.Cluster:
-        trouble = self.members.trouble()
-        cluster = router_pb2.Cluster(ready=not trouble, detail=trouble, router=self._state())
+        unready_reason = self.members.unready_reason()
+        cluster = router_pb2.Cluster(ready=not unready_reason, detail=unready_reason, router=self._state())
         if request.refresh and (members := self.members.present()):
             threads = concurrent.futures.ThreadPoolExecutor(len(members))
             concurrent.futures.wait(
@@ -70,8 +70,8 @@ class RouterService(router_pb2_grpc.RouterServicer):
         return cluster
 
     def GetCensus(self, request: router_pb2.GetCensusRequest, context: Context) -> router_pb2.Census:
-        if trouble := self.members.trouble():
-            context.abort(grpc.StatusCode.UNAVAILABLE, trouble)
+        if unready_reason := self.members.unready_reason():
+            context.abort(grpc.StatusCode.UNAVAILABLE, unready_reason)
         try:
             experts = list(census(self.members.layers, self.members.plan()))
         except Unavailable as error:
@@ -81,11 +81,11 @@ class RouterService(router_pb2_grpc.RouterServicer):
     def Generate(
         self, request_iterator: Iterator[router_pb2.Command], context: Context
     ) -> Iterator[router_pb2.Step]:
-        client = Client()
+        client = RequestStream()
         self._clients.add(client)
         try:
             threading.Thread(
-                target=self._obey, args=(client, request_iterator), name="commands", daemon=True
+                target=self._apply_commands, args=(client, request_iterator), name="commands", daemon=True
             ).start()
             for outputs in iter(client.outputs.get, None):
                 yield router_pb2.Step(outputs=map(encode_output, outputs))
@@ -104,7 +104,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
         except Unavailable as error:
             context.abort(grpc.StatusCode.ABORTED, str(error))
 
-    def say_goodbye(self) -> None:
+    def close_streams(self) -> None:
         """Ends each front end's call in good order."""
         for client in list(self._clients):
             client.outputs.put(None)
@@ -112,7 +112,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
     def Join(self, request: router_pb2.JoinRequest, context: Context) -> Iterator[router_pb2.Membership]:
         try:
             with self.admission.admit(request) as member:
-                if not context.add_callback(lambda: member.mailbox.close("its connection closed")):
+                if not context.add_callback(lambda: member.store.close("its connection closed")):
                     return
                 yield router_pb2.Membership(id=member.id, link=member.link.kind)
                 self.admission.watch(member)
@@ -120,9 +120,9 @@ class RouterService(router_pb2_grpc.RouterServicer):
             context.abort(grpc.StatusCode.UNAVAILABLE, f"no link to {request.address}: {error}")
         except ExpertdError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        context.abort(grpc.StatusCode.ABORTED, str(member.mailbox.reason))
+        context.abort(grpc.StatusCode.ABORTED, str(member.store.reason))
 
-    def _obey(self, client: Client, commands: Iterator[router_pb2.Command]) -> None:
+    def _apply_commands(self, client: RequestStream, commands: Iterator[router_pb2.Command]) -> None:
         language = self.language
         with contextlib.suppress(grpc.RpcError):
             for command in commands:
@@ -134,7 +134,9 @@ class RouterService(router_pb2_grpc.RouterServicer):
                     else:
                         language.engine.start(client, command.id, decode_generation(command.start, language))
                 except ValueError as error:
-                    client.outputs.put([Output(command.id, finish=Finish.INVALID, error=str(error))])
+                    client.outputs.put(
+                        [EngineOutput(command.id, finish=FinishReason.INVALID, error=str(error))]
+                    )
         if language:
             language.engine.leave(client)
         else:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from expertd.process import SUPERVISOR_VARIABLE
+from expertd.runtime.process import SUPERVISOR_VARIABLE
 
 log = logging.getLogger("expertd.serve")
 _STOP_SECONDS = 5.0

@@ -6,17 +6,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from expertd.hardware.topology import HostState
 from expertd.layers.conversion import settled
 from expertd.layers.folder import is_converted
 from expertd.layers.loading import needs_of_layers
-from expertd.layers.settings import Given
-from expertd.memory import Allotment, Wishes, plan, roles_of
-from expertd.models.checkpoint import Checkpoint
-from expertd.models.choice import is_native, refuse_to_quantize
-from expertd.models.needs import needs_of
+from expertd.layers.settings import SettingOverrides
+from expertd.models.source import is_native, refuse_to_quantize
 from expertd.models.spec import read_spec
-from expertd.sizes import format_size
-from expertd.topology import HostState
+from expertd.planner.plan import Budget, MemoryConfig, plan, roles_of
+from expertd.planner.requirements import needs_of
+from expertd.runtime.sizes import format_size
+from expertd.weights.checkpoint import Checkpoint
 from expertd_kernels import Format
 
 
@@ -26,48 +26,48 @@ def print_plan(
     backend: str,
     host: HostState,
     link: str,
-    wishes: Wishes,
-    step_tokens: int,
-    given: Given,
+    memory: MemoryConfig,
+    max_batch_tokens: int,
+    given: SettingOverrides,
     quantize: Format | None,
 ) -> None:
     layout, free = host
     if is_converted(folder):
         refuse_to_quantize(quantize, "single layers")
         entries, checkpoint = settled(folder, given), Checkpoint(folder)
-        needs = needs_of_layers(entries, [entry.experts(checkpoint) for entry in entries], checkpoint)
+        requirements = needs_of_layers(entries, [entry.experts(checkpoint) for entry in entries], checkpoint)
         precision = checkpoint.precision
     elif is_native(folder, backend):
         spec = read_spec(folder, quantize)
-        needs, precision = needs_of(spec, spec.format, step_tokens), quantize or spec.format
-        precision += f" with experts in {spec.quantisation.format}" if spec.quantisation else ""
+        requirements, precision = needs_of(spec, spec.format, max_batch_tokens), quantize or spec.format
+        precision += f" with experts in {spec.quantization.format}" if spec.quantization else ""
     else:
-        from expertd.models.borrowed.skeleton import Skeleton
+        from expertd.models.hf.meta_model import MetaModel
 
         refuse_to_quantize(quantize, "one that runs through transformers")
-        skeleton = Skeleton(folder)
-        needs, precision = skeleton.needs(step_tokens), f"{skeleton.format}, through transformers"
-    experts = f"{needs.experts} experts of {format_size(needs.expert)}"
-    experts += f" ({format_size(needs.experts * needs.expert)})"
-    print(f"{model}, {precision}: {format_size(needs.dense)} of dense weights, and {experts}")
+        meta = MetaModel(folder)
+        requirements, precision = meta.requirements(max_batch_tokens), f"{meta.format}, through transformers"
+    experts = f"{requirements.experts} experts of {format_size(requirements.expert)}"
+    experts += f" ({format_size(requirements.experts * requirements.expert)})"
+    print(f"{model}, {precision}: {format_size(requirements.dense)} of dense weights, and {experts}")
     print("Free:", ", ".join(f"{format_size(size)} on {device}" for device, size in free.items()), flush=True)
-    allotments, kv = plan(needs, roles_of(layout, needs.experts, link), free, wishes)
+    budgets, kv = plan(requirements, roles_of(layout, requirements.experts, link), free, memory)
 
-    def resident(one: Allotment) -> int:
-        return min(one.experts // needs.expert, one.role.experts)
+    def resident(one: Budget) -> int:
+        return min(one.experts // requirements.expert, one.role.experts)
 
     table = Table(
         "Process", "Device", "Overhead", "Dense", "KV cache", "Experts", "Resident", "Pinned", box=box.SIMPLE
     )
-    for one in allotments:
-        sizes = one.overhead, one.dense, one.kv, resident(one) * needs.expert, one.pinned
+    for one in budgets:
+        sizes = one.overhead, one.dense, one.kv, resident(one) * requirements.expert, one.pinned
         *cells, pinned = (format_size(size) if size else "" for size in sizes)
         share = f"{resident(one)} of {one.role.experts}" if one.role.experts else ""
         table.add_row(one.role.name, one.role.device, *cells, share, pinned)
     Console(width=120).print(table)
-    offloaded = needs.experts - sum(map(resident, allotments))
+    offloaded = requirements.experts - sum(map(resident, budgets))
     how = (
-        f"with {offloaded} experts ({format_size(offloaded * needs.expert)}) offloaded"
+        f"with {offloaded} experts ({format_size(offloaded * requirements.expert)}) offloaded"
         if offloaded
         else "whole"
     )

@@ -14,14 +14,14 @@ from typing import NoReturn
 import httpx
 
 import expertd_client
-from expertd import sources
-from expertd.addresses import Address, bind, outward_host
+from expertd.hardware.topology import HostState, has_local_worker, worker_name
 from expertd.layers.folder import is_converted, read_manifest
-from expertd.process import DRAIN_SECONDS, Terminated
+from expertd.models import locate
+from expertd.runtime.addresses import Address, bind, outward_host
+from expertd.runtime.process import DRAIN_SECONDS, Terminated
 from expertd.supervisor.children import Child, flags, stop
 from expertd.supervisor.progress import loading
 from expertd.supervisor.watch import POLL_SECONDS, require_alive, watch
-from expertd.topology import HostState, has_local_worker, seat_name
 from expertd_kernels import Format
 
 
@@ -66,7 +66,7 @@ def main(options: ServeOptions) -> None:
         workers: list[Child] = []
         stack.callback(stop, workers)
         stack.callback(stop, [front])
-        folder = sources.locate(options.model, options.revision, options.backend, options.quantize)
+        folder = locate.locate(options.model, options.revision, options.backend, options.quantize)
         began = time.monotonic()
         settings = {
             "listen": listen,
@@ -86,7 +86,7 @@ def main(options: ServeOptions) -> None:
                 "join": listen.dialable(),
                 "device": device,
                 "seat": seat,
-                "name": seat_name(first + seat),
+                "name": worker_name(first + seat),
             }
             workers.append(
                 Child("a worker", command("worker", {**settings, **options.worker}), cluster_secret)
@@ -98,9 +98,8 @@ def main(options: ServeOptions) -> None:
             expertd_client.Client(url, api_key=options.api_key, timeout=4.0, retries=0, transport=direct)
         )
         cluster = _wait_until_ready(client, [front, router, *workers])
-        print(
-            f"expertd is ready at {url} ({options.model}, {_pool(cluster)}, {time.monotonic() - began:.0f} s)"
-        )
+        seconds = time.monotonic() - began
+        print(f"expertd is ready at {url} ({options.model}, {_describe_workers(cluster)}, {seconds:.0f} s)")
         if is_converted(folder):
             for entry in read_manifest(folder):
                 print(f"  {url}/v2/models/{entry.name} ({entry.kind})")
@@ -140,6 +139,6 @@ def _join_command(listen: Address, token: str | None, options: ServeOptions) -> 
     return secret + shlex.join(["expertd", "worker", "--join", str(address), *flags(tls)])
 
 
-def _pool(cluster: expertd_client.Cluster) -> str:
+def _describe_workers(cluster: expertd_client.Cluster) -> str:
     kinds = Counter((worker.device.partition(":")[0], worker.link) for worker in cluster.workers)
     return ", ".join(f"{n} {device} worker{'s' * (n > 1)} over {link}" for (device, link), n in kinds.items())

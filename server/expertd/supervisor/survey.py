@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from expertd.backends import arrange_here, free_memory
-from expertd.gpus import imagined_gpus
-from expertd.topology import HostState
+from expertd.hardware.devices import arrange_here, free_memory
+from expertd.hardware.gpus import imagined_gpus
+from expertd.hardware.topology import HostState
 
 
 def survey(

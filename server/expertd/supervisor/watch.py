@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import expertd_client
-from expertd.errors import ExpertdError
+from expertd.runtime.errors import ExpertdError
 from expertd.supervisor.children import Child
 
 log = logging.getLogger("expertd.serve")
 POLL_SECONDS = 0.25
 # Silence is counted in looks and not in seconds, since the whole host may have been suspended.
-_POLLS_A_LOOK, _MOST_SILENT_LOOKS = 8, 5
+_POLLS_A_LOOK, _MAX_SILENT_LOOKS = 8, 5
 _POLLS_AFTER_A_GOOD_LOOK = 24  # a look wakes every process
 
 
@@ -39,7 +39,7 @@ def watch(client: expertd_client.Client, front: Child, router: Child, workers: S
                 silence[child.pid] = 0
             elif child.pid in silence or child.is_stopped():
                 silence[child.pid] += 1
-            if silence[child.pid] == _MOST_SILENT_LOOKS:
+            if silence[child.pid] == _MAX_SILENT_LOOKS:
                 log.warning("%s (pid %d) has stopped answering, so it is killed", child.name, child.pid)
                 child.kill()
         silence = Counter({child.pid: silence[child.pid] for child in replaceable if child.pid in silence})

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import expertd_client
-from expertd.process import Terminated
+from expertd.runtime.process import Terminated
 from expertd_client import Client, Options
 
 _HELP = "/clear starts again. Ctrl-C stops an answer, and Ctrl-D or /quit leaves."

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 import expertd_client
-from expertd.sizes import format_size
+from expertd.runtime.sizes import format_size
 from expertd.terminal.tables import table
 from expertd_client import Client, Cluster, Router, Worker
 

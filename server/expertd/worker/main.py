@@ -12,19 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from expertd import rpc, wire
-from expertd.addresses import Address, bind, own_host_towards
-from expertd.backends import Backend, free_memory
-from expertd.errors import ExpertdError
-from expertd.memory import Limits, Role, Wishes, plan
-from expertd.models import hub
-from expertd.models.checkpoint import Checkpoint
-from expertd.models.experts import ExpertLayer, slot_bytes
-from expertd.models.needs import Needs
-from expertd.models.requantised import requantised
-from expertd.process import DRAIN_SECONDS, Terminated
-from expertd.trust import Trust
-from expertd.worker.membership import learn_model, stay_member
+from expertd.hardware.devices import Device, free_memory
+from expertd.planner.plan import MemoryConfig, Role, WorkerLimits, plan
+from expertd.planner.requirements import Requirements
+from expertd.rpc import wire
+from expertd.rpc.auth import ClusterAuth
+from expertd.rpc.channels import RetryLog
+from expertd.rpc.server import RpcServer
+from expertd.runtime.addresses import Address, bind, own_host_towards
+from expertd.runtime.errors import ExpertdError
+from expertd.runtime.process import DRAIN_SECONDS, Terminated
+from expertd.weights import hub
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import ExpertLayer, slot_bytes
+from expertd.weights.quantized_cache import open_quantized
+from expertd.worker.registration import learn_model, stay_member
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
 from expertd_protos import model_pb2, router_pb2, worker_pb2_grpc
@@ -32,7 +34,7 @@ from expertd_protos import model_pb2, router_pb2, worker_pb2_grpc
 log = logging.getLogger("expertd.worker")
 _SERVICE = "expertd.v1.Worker"
 _POLL_SECONDS = 0.5
-_GOODBYE_SECONDS = 0.2  # for routers to hear why it stops
+_SHUTDOWN_GRACE_SECONDS = 0.2  # for routers to hear why it stops
 
 
 @dataclass(frozen=True)
@@ -41,25 +43,25 @@ class WorkerOptions:
     name: str | None
     bind: Address | None
     advertise: Address | None  # port 0 stands for the one that it listens on
-    trust: Trust
+    auth: ClusterAuth
     model_path: Path | None
-    backend: Backend
+    backend: Device
     seat: int | None  # among a supervisor's workers
-    wishes: Wishes
+    memory: MemoryConfig
     idle_offload: float
 
 
 def main(options: WorkerOptions) -> None:
-    kernels, site = options.backend.load(), options.backend.site()
-    server = rpc.Server(own, _SERVICE, options.trust) if (own := options.bind or options.advertise) else None
-    first, model, layers = learn_model(options.routers, options.trust)
-    server = server or rpc.Server(Address(_own_host(first, options.routers), 0), _SERVICE, options.trust)
+    kernels, location = options.backend.load(), options.backend.location()
+    server = RpcServer(own, _SERVICE, options.auth) if (own := options.bind or options.advertise) else None
+    first, model, layers = learn_model(options.routers, options.auth)
+    server = server or RpcServer(Address(_own_host(first, options.routers), 0), _SERVICE, options.auth)
     checkpoint = Checkpoint(_find_folder(model, options.model_path))
     quantize = wire.quantize_of(model.identity)  # it takes this, and its activations, from that router
     identity = wire.identity(checkpoint, model.identity.settings, quantize)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
         raise ExpertdError(f"cannot join {first}: {difference}")
-    checkpoint, experts = requantised(checkpoint, wire.decode_layers(layers.layers), quantize)
+    checkpoint, experts = open_quantized(checkpoint, wire.decode_layers(layers.layers), quantize)
     worker = Worker.start(checkpoint, experts, kernels, _limits(options, model, experts))
 
     fatal: SimpleQueue[Exception] = SimpleQueue()
@@ -69,7 +71,7 @@ def main(options: WorkerOptions) -> None:
     host = socket.gethostname()
     name = options.name or f"{host}-{secrets.token_hex(3)}"
 
-    waiting = rpc.Waiting(log, options.routers)
+    waiting = RetryLog(log, options.routers)
 
     def be_member(router: Address) -> None:
         def request() -> router_pb2.JoinRequest:
@@ -80,14 +82,14 @@ def main(options: WorkerOptions) -> None:
                 pid=os.getpid(),
                 host=host,
                 device=kernels.device,
-                locality=site.locality,
-                gpu=site.gpu,
+                locality=location.locality,
+                gpu=location.gpu,
                 name=name,
                 parcels=True,
             )
 
         try:
-            stay_member(router, options.trust, request, service.leaving, waiting)
+            stay_member(router, options.auth, request, service.leaving, waiting)
         except Exception as error:
             fatal.put(error)
 
@@ -98,17 +100,17 @@ def main(options: WorkerOptions) -> None:
     except Terminated:
         _drain(server, service)
     finally:
-        server.stop(_GOODBYE_SECONDS)
+        server.stop(_SHUTDOWN_GRACE_SECONDS)
 
 
-def _serve(server: rpc.Server, service: WorkerService, worker: Worker, fatal: SimpleQueue[Exception]) -> None:
+def _serve(server: RpcServer, service: WorkerService, worker: Worker, fatal: SimpleQueue[Exception]) -> None:
     while True:
         server.set_serving(bool(service.routers.oldest) and worker.is_warm)
         with contextlib.suppress(Empty):
             raise fatal.get(timeout=_POLL_SECONDS)
 
 
-def _drain(server: rpc.Server, service: WorkerService) -> None:
+def _drain(server: RpcServer, service: WorkerService) -> None:
     """Each router ends its link once other workers are warm with this one's experts."""
     log.info("draining")
     server.set_serving(False)
@@ -134,15 +136,17 @@ def _advertised(listening: Address, advertise: Address | None, router: Address) 
     return Address(own_host_towards(router), listening.port) if listening.is_wildcard else listening
 
 
-def _limits(options: WorkerOptions, model: model_pb2.Model, layers: Sequence[ExpertLayer]) -> Limits:
+def _limits(options: WorkerOptions, model: model_pb2.Model, layers: Sequence[ExpertLayer]) -> WorkerLimits:
     """A worker that no supervisor started takes its device for its own, and may be sent any expert."""
     if options.seat is not None:
         seat = model.seats[options.seat]
-        return Limits(seat.expert_memory or None, seat.host_memory, options.idle_offload)
-    needs = Needs(sum(len(layer.experts) for layer in layers), slot_bytes(layers), model.worker_scratch)
-    role = Role("worker", options.backend.device, experts=needs.experts)
-    (own,) = plan(needs, [role], free_memory([role.device]), options.wishes).allotments
-    return Limits(own.experts, own.pinned, options.idle_offload)
+        return WorkerLimits(seat.expert_memory or None, seat.host_memory, options.idle_offload)
+    requirements = Requirements(
+        sum(len(layer.experts) for layer in layers), slot_bytes(layers), model.worker_scratch
+    )
+    role = Role("worker", options.backend.device, experts=requirements.experts)
+    (own,) = plan(requirements, [role], free_memory([role.device]), options.memory).budgets
+    return WorkerLimits(own.experts, own.pinned, options.idle_offload)
 
 
 def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:

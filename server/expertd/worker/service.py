@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import grpc
 
-from expertd import rpc, wire
-from expertd.addresses import own_host_towards
-from expertd.errors import ExpertdError
-from expertd.links import letters, meeting
-from expertd.links.mailbox import Mailbox
-from expertd.worker.seniority import Routers
+from expertd.links import rendezvous, store_stream
+from expertd.links.store import RendezvousStore
+from expertd.rpc import wire
+from expertd.rpc.server import peer_of
+from expertd.runtime.addresses import own_host_towards
+from expertd.runtime.errors import ExpertdError
+from expertd.worker.leader import LeaderElection
 from expertd.worker.worker import Worker
 from expertd_protos import worker_pb2, worker_pb2_grpc
 
@@ -22,10 +23,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
         `on_fatal` hears of what another link would meet too, such as an unreadable checkpoint.
         """
-        self.leaving, self.routers = threading.Event(), Routers()
+        self.leaving, self.routers = threading.Event(), LeaderElection()
         self._worker, self._host, self._on_fatal = worker, host, on_fatal
-        self._obeying = threading.Lock()
-        self._mailboxes: set[Mailbox] = set()
+        self._loading = threading.Lock()
+        self._stores: set[RendezvousStore] = set()
 
     def leave(self) -> None:
         self.leaving.set()
@@ -34,15 +35,15 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def OpenLink(
         self, request_iterator: Iterator[worker_pb2.Letter], context: grpc.ServicerContext
     ) -> Iterator[worker_pb2.Letter]:
-        mailbox, host = Mailbox(), self._host or own_host_towards(rpc.peer_of(context))
-        letters.receive(mailbox, request_iterator)
-        threading.Thread(target=self._serve_link, args=(mailbox, host), name="link", daemon=True).start()
-        yield from letters.outgoing(mailbox)
-        context.abort(grpc.StatusCode.ABORTED, str(mailbox.reason))
+        store, host = RendezvousStore(), self._host or own_host_towards(peer_of(context))
+        store_stream.receive(store, request_iterator)
+        threading.Thread(target=self._serve_link, args=(store, host), name="link", daemon=True).start()
+        yield from store_stream.outgoing(store)
+        context.abort(grpc.StatusCode.ABORTED, str(store.reason))
 
     def Load(self, request: worker_pb2.LoadRequest, context: grpc.ServicerContext) -> worker_pb2.LoadReply:
         try:
-            with self._obeying:
+            with self._loading:
                 if request.router not in ("", self.routers.oldest):
                     context.abort(grpc.StatusCode.ABORTED, "an older router places this worker's experts")
                 self._worker.load([(key.layer, key.expert) for key in request.experts])
@@ -77,23 +78,23 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     def _announce(self) -> None:
         """Has every router ask for the statistics soon, since an idle one seldom does."""
-        for mailbox in list(self._mailboxes):
-            mailbox.put("news", b"")
+        for store in list(self._stores):
+            store.put("news", b"")
 
-    def _serve_link(self, mailbox: Mailbox, host: str) -> None:
+    def _serve_link(self, store: RendezvousStore, host: str) -> None:
         def forget() -> None:
-            self._mailboxes.remove(mailbox)
-            self.routers.remove(mailbox)
+            self._stores.remove(store)
+            self.routers.remove(store)
             self._announce()
 
         try:
-            self.routers.add(mailbox, mailbox.get("router").decode())
-            self._mailboxes.add(mailbox)
-            mailbox.on_close(forget)  # not when this thread ends, which gloo may keep waiting
+            self.routers.add(store, store.get("router").decode())
+            self._stores.add(store)
+            store.on_close(forget)  # not when this thread ends, which gloo may keep waiting
             self._announce()
-            meeting.serve(mailbox, self._worker, host)
+            rendezvous.serve(store, self._worker, host)
         except ExpertdError as error:
             self._on_fatal(error)
-            mailbox.close(str(error))
+            store.close(str(error))
         except Exception as error:  # it costs this link and no other, and the router is told why
-            mailbox.close(str(error) or type(error).__name__)
+            store.close(str(error) or type(error).__name__)

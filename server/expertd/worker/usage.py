@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from expertd.stats import LOAD_SECONDS
+from expertd.rpc.stats import LOAD_SECONDS
 from expertd_kernels import Host
 
 
-class Usage:
+class ExpertUsage:
     """Arrays are `[layers, experts]`."""
 
     def __init__(self, shape: tuple[int, int], now: float) -> None:

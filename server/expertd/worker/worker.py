@@ -11,21 +11,21 @@ from typing import Self
 
 import numpy as np
 
-from expertd.host import usable_cores
-from expertd.memory import Limits, slots_for
-from expertd.models.checkpoint import Checkpoint
-from expertd.models.experts import ExpertId, ExpertLayer, slot_bytes
-from expertd.stats import ExpertStats, WorkerStats
-from expertd.worker.cache import ExpertCache
-from expertd.worker.call import Call
-from expertd.worker.measure import calls_on, run_call, sample_of
-from expertd.worker.mover import HostMover, TableMover
-from expertd.worker.policy import Policy
-from expertd.worker.usage import Usage
+from expertd.hardware.host import usable_cores
+from expertd.planner.plan import WorkerLimits, slots_for
+from expertd.rpc.stats import ExpertStats, WorkerStats
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import ExpertId, ExpertLayer, slot_bytes
+from expertd.worker.benchmark import calls_on, run_call, sample_of
+from expertd.worker.offload.cache import ExpertCache
+from expertd.worker.offload.mover import HostMover, TableMover
+from expertd.worker.offload.policy import EvictionPolicy
+from expertd.worker.offload.split_call import SplitCall
+from expertd.worker.usage import ExpertUsage
 from expertd_kernels import Array, Host, Kernels, Share
 
 _TENDING_SECONDS = 1.0
-_STRAGGLER_SECONDS = 1.5  # until every router has heard of a new placement
+_STALE_ROUTING_SECONDS = 1.5  # until every router has heard of a new placement
 _LOADED_AT_ONCE = 8  # between two calls
 _MEASURING_SECONDS, _MEASURED_BYTES = 0.1, 128 << 20
 
@@ -36,10 +36,10 @@ class Worker:
         checkpoint: Checkpoint,
         layers: Sequence[ExpertLayer],
         kernels: Kernels,
-        limits: Limits | None = None,
+        limits: WorkerLimits | None = None,
     ) -> None:
         self.kernels, self.shapes = kernels, [layer.shape for layer in layers]
-        self._limits = limits = limits or Limits()
+        self._limits = limits = limits or WorkerLimits()
         self._keys = [
             (layer, expert) for layer, shape in enumerate(self.shapes) for expert in range(shape.experts)
         ]
@@ -47,9 +47,9 @@ class Worker:
         self._slot_bytes = slot_bytes(layers)
         capacity = slots_for(limits.expert_memory, self._slot_bytes, len(self._keys))
         self.mover = _make_mover(checkpoint, layers, kernels, capacity, limits.host_memory)
-        self._cache = ExpertCache(capacity, self.mover, Policy(len(layers)))
+        self._cache = ExpertCache(capacity, self.mover, EvictionPolicy(len(layers)))
         self._busy = threading.Lock()  # the cache takes one caller at a time
-        self._rows, self._usage = [[0] * grid[1] for _ in layers], Usage(grid, time.monotonic())
+        self._rows, self._usage = [[0] * grid[1] for _ in layers], ExpertUsage(grid, time.monotonic())
         self._tallied = False
         self._placing = threading.Lock()
         self._placed: tuple[int, frozenset[ExpertId]] = 0, frozenset()  # with its version
@@ -58,7 +58,7 @@ class Worker:
 
     @classmethod
     def start(
-        cls, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, limits: Limits
+        cls, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, limits: WorkerLimits
     ) -> Self:
         """A worker that tends its cache for the life of the process."""
         worker = cls(checkpoint, layers, kernels, limits)
@@ -88,7 +88,7 @@ class Worker:
                 for expert in ids:
                     rows[expert] += 1
                 return y
-            call = Call(self.kernels, self.mover, layer, share, out)
+            call = SplitCall(self.kernels, self.mover, layer, share, out)
             self._cache.run(layer, call.counts, len(share.x), call.compute)
             for expert, count in call.counts.items():
                 self._rows[layer][expert] += count
@@ -109,7 +109,7 @@ class Worker:
             self._hold(list(experts))
             version, before = self._placed
             self._placed = version + (placed != before or not version), placed
-            self._tidy_at = time.monotonic() + _STRAGGLER_SECONDS
+            self._tidy_at = time.monotonic() + _STALE_ROUTING_SECONDS
 
     def measure(self) -> float:
         """The seconds that a resident expert takes. It changes no count, and calls go on meanwhile."""
@@ -131,7 +131,7 @@ class Worker:
                     idle &= self._usage.is_current(self._totals()[1])
                     slots = self._cache.slots
                     unused = {slot for key, slot in slots.items() if idle[key]}
-                    emptied = self.mover.worth_emptying(unused, set(slots.values()) - unused)
+                    emptied = self.mover.releasable(unused, set(slots.values()) - unused)
                     offloaded = [key for key, slot in slots.items() if slot in emptied]
                     self._idled.update(offloaded)
                     self._cache.offload(offloaded)
@@ -174,7 +174,7 @@ class Worker:
             order.sort(key=lambda key: key[1])  # some of every layer
         with self._busy:
             self._cache.offload(self._cache.slots.keys() - set(order))
-        pinning = self.mover.keep_near(order[self._cache.capacity :] + order[: self._cache.capacity])
+        pinning = self.mover.pin(order[self._cache.capacity :] + order[: self._cache.capacity])
         done = False
         while not done:
             with self._busy:
@@ -228,7 +228,7 @@ def _make_mover(
 ) -> TableMover:
     if kernels.host_weights:
         return HostMover(checkpoint, layers, kernels, capacity)
-    from expertd.worker.device_mover import DeviceMover
+    from expertd.worker.offload.device_mover import DeviceMover
 
     mover = DeviceMover(checkpoint, layers, kernels, capacity, host_bytes)
     if capacity < sum(len(layer.experts) for layer in layers) and all(

@@ -65,18 +65,18 @@ Matrix rows_of(const Matrix& w, int64_t first, int64_t count, Scratch buffer, co
 void experts(Team& team, const ExpertsJob& job) {
   const Expert& shape = job.groups[0].expert;
   const Group& last = job.groups[job.group_count - 1];
-  const int64_t width = shape.up.cols, inner = shape.up.rows, out_width = shape.down.rows;
+  const int64_t width = shape.up.cols, intermediate = shape.up.rows, out_width = shape.down.rows;
   const bool integer = is_integer(shape.up.format);
-  const int64_t pairs = last.first + last.count, hidden_stride = integer ? inner : packed_stride(inner);
+  const int64_t pairs = last.first + last.count, hidden_stride = integer ? intermediate : packed_stride(intermediate);
   const Packed packed = pack_rows(team, job.x, job.x_rows, width, Norm{}, shape.up.format);
   float* hidden = scratch(Scratch::hidden, pairs * hidden_stride);
 
   // hidden = activation(gate x) * up x. Rows are gathered by address, not copied.
-  const int64_t inner_chunks = pieces(inner, kChunk);
-  team.each(job.group_count * inner_chunks, [&](int64_t task) {
-    const Group& group = job.groups[task / inner_chunks];
+  const int64_t intermediate_chunks = pieces(intermediate, kChunk);
+  team.each(job.group_count * intermediate_chunks, [&](int64_t task) {
+    const Group& group = job.groups[task / intermediate_chunks];
     const bool gated = group.expert.gate.rows;
-    const int64_t first = task % inner_chunks * kChunk, count = least(kChunk, inner - first);
+    const int64_t first = task % intermediate_chunks * kChunk, count = least(kChunk, intermediate - first);
     const Matrix gates = gated ? rows_of(group.expert.gate, first, count, Scratch::gate, job) : Matrix{};
     const Matrix ups = rows_of(group.expert.up, first, count, Scratch::task, job);
     const auto row = [&](int64_t i) { return packed[job.rows[group.first + i]]; };
@@ -97,7 +97,7 @@ void experts(Team& team, const ExpertsJob& job) {
   });
 
   // out = down hidden
-  const Packed inputs = integer ? pack_rows(team, hidden, pairs, inner, Norm{}, shape.up.format) : Packed{hidden, hidden_stride};
+  const Packed inputs = integer ? pack_rows(team, hidden, pairs, intermediate, Norm{}, shape.up.format) : Packed{hidden, hidden_stride};
   const int64_t out_chunks = pieces(out_width, kChunk);
   team.each(job.group_count * out_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / out_chunks];

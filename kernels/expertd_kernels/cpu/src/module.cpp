@@ -82,22 +82,22 @@ struct Table {
     Bound up, down;
   };
   std::vector<std::shared_ptr<const Entry>> entries;
-  int64_t width, inner, out_width;
+  int64_t width, intermediate, out_width;
   bool gated;
   Activation activation;
   float limit, alpha;
   Format format;
 
-  Table(uint32_t experts, int64_t width, int64_t inner, int64_t out_width, bool gated, Activation activation, float limit,
+  Table(uint32_t experts, int64_t width, int64_t intermediate, int64_t out_width, bool gated, Activation activation, float limit,
         float alpha, Format format)
-      : entries(experts), width(width), inner(inner), out_width(out_width), gated(gated), activation(activation),
+      : entries(experts), width(width), intermediate(intermediate), out_width(out_width), gated(gated), activation(activation),
         limit(limit), alpha(alpha), format(format) {}
 
   void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
     require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
-    if (gate) require_shape(*gate, "gate", inner, width);
-    require_shape(up, "up", inner, width);
-    require_shape(down, "down", out_width, inner);
+    if (gate) require_shape(*gate, "gate", intermediate, width);
+    require_shape(up, "up", intermediate, width);
+    require_shape(down, "down", out_width, intermediate);
     for (const Bound* w : {gate ? &*gate : &up, &up, &down}) {
       require(w->scales || !quantised(w->format), "scales are missing");
       require(w->format == format || !(is_integer(w->format) || is_integer(format)), "integer experts must all have their layer's format");

@@ -48,10 +48,10 @@ Team::Team(int threads, const std::vector<int>& cores)
 
 Team::~Team() {
   {
-    std::lock_guard lock(bed_);
+    std::lock_guard lock(mutex_);
     closing_ = true;
   }
-  alarm_.notify_all();
+  condition_.notify_all();
   for (auto& helper : helpers_) helper.join();
 }
 
@@ -60,7 +60,7 @@ void Team::run(int64_t tasks, Call call, const void* body) {
     for (int64_t task = 0; task < tasks; ++task) call(body, task);
     return;
   }
-  std::lock_guard job(one_job_);
+  std::lock_guard job(job_mutex_);
   thread_local int own_core = -1;
   if (callers_core_ >= 0 && own_core != callers_core_) pin(pthread_self(), own_core = callers_core_);
   resting_ = false;
@@ -71,8 +71,8 @@ void Team::run(int64_t tasks, Call call, const void* body) {
   for (int part = 0; part < threads_; ++part) parts_[part].unclaimed = start_of(part + 1) - start_of(part);
   ++jobs_;
   if (sleepers_ > 0) {
-    { std::lock_guard lock(bed_); }  // A helper on its way to sleep has now got there.
-    alarm_.notify_all();
+    { std::lock_guard lock(mutex_); }  // A helper on its way to sleep has now got there.
+    condition_.notify_all();
   }
   drain(0);
   spin_until([this] { return unfinished_ == 0; });
@@ -80,9 +80,9 @@ void Team::run(int64_t tasks, Call call, const void* body) {
   if (failed_.exchange(false)) std::rethrow_exception(failure_);
 }
 
-void Team::drain(int seat) {
+void Team::drain(int thread) {
   for (int turn = 0; turn < threads_; ++turn) {
-    const int part = (seat + turn) % threads_;
+    const int part = (thread + turn) % threads_;
     std::atomic<int64_t>& unclaimed = parts_[part].unclaimed;
     int64_t done = 0;
     for (int64_t left = unclaimed; left > 0;) {
@@ -100,20 +100,20 @@ void Team::drain(int seat) {
   }
 }
 
-void Team::help(int seat) {
+void Team::help(int thread) {
   // So that a helper that wakes takes an idle core, but does not push another process off a busy one.
   const sched_param none{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
   while (!closing_) {
     const auto wanted = [this, seen = jobs_.load()] { return jobs_ != seen || closing_; };
-    drain(seat);
+    drain(thread);
     spin_until([&] { return wanted() || resting_; });
-    const auto bedtime = std::chrono::steady_clock::now() + kLinger;
-    while (!wanted() && !resting_ && std::chrono::steady_clock::now() < bedtime) sched_yield();
+    const auto spin_deadline = std::chrono::steady_clock::now() + kLinger;
+    while (!wanted() && !resting_ && std::chrono::steady_clock::now() < spin_deadline) sched_yield();
     if (wanted()) continue;
-    std::unique_lock lock(bed_);
+    std::unique_lock lock(mutex_);
     ++sleepers_;
-    if (!wanted()) alarm_.wait(lock);
+    if (!wanted()) condition_.wait(lock);
     --sleepers_;
   }
 }

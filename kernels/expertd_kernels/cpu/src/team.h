@@ -35,8 +35,8 @@ class Team {
  private:
   using Call = void (*)(const void*, int64_t);
   void run(int64_t tasks, Call call, const void* body);
-  void drain(int seat);
-  void help(int seat);
+  void drain(int thread);
+  void help(int thread);
   int64_t start_of(int part) const { return (tasks_ * part + threads_ - 1) / threads_; }
 
   struct alignas(64) Part {
@@ -46,8 +46,8 @@ class Team {
   const int threads_, callers_core_;
   std::vector<Part> parts_;
   std::vector<std::thread> helpers_;
-  std::mutex one_job_, bed_;
-  std::condition_variable alarm_;
+  std::mutex job_mutex_, mutex_;
+  std::condition_variable condition_;
   Call call_ = nullptr;
   const void* body_ = nullptr;
   int64_t tasks_ = 0;

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from expertd.api.choice import Delta
-from expertd.api.formats import Arguments, Call, Content, Event, Reasoning
-from expertd.api.job import Job
-from expertd.api.transport import Json, named_event
+from expertd.api.generation.choice import Delta
+from expertd.api.generation.job import Job
+from expertd.api.http.transport import Json, named_event
+from expertd.api.parsers import Arguments, Call, Content, Event, Reasoning
 
 _KINDS = {Reasoning: "reasoning", Content: "text", Call: "call", Arguments: "call"}
 

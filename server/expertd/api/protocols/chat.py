@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from expertd.api.choice import Delta
-from expertd.api.conversation import tool_call
-from expertd.api.formats import Arguments, Call
-from expertd.api.job import Job
+from expertd.api.generation.choice import Delta
+from expertd.api.generation.conversation import tool_call
+from expertd.api.generation.job import Job
+from expertd.api.http.transport import Json
+from expertd.api.parsers import Arguments, Call
 from expertd.api.protocols.envelope import Envelope, finite
 from expertd.api.protocols.generation_body import GenerationBody
-from expertd.api.transport import Json
 
 
 class ChatWriter(Envelope):

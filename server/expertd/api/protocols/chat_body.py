@@ -5,13 +5,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from expertd.api.conversation import Conversation, tool_call
-from expertd.api.errors import invalid
+from expertd.api.generation.conversation import Conversation, tool_call
+from expertd.api.generation.request import Request
+from expertd.api.http.errors import invalid
+from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
 from expertd.api.protocols.generation_body import GenerationBody
-from expertd.api.request import Request
 from expertd.api.router_client import Served
-from expertd.api.transport import Json
 
 
 class CalledFunction(f.Body):
@@ -70,7 +70,7 @@ class Tool(f.Body):
 class Templated(f.Body):
     """All that the chat template is given, but the messages."""
 
-    tools: Annotated[list[Tool], Field(max_length=f.MOST_TOOLS)] = []
+    tools: Annotated[list[Tool], Field(max_length=f.MAX_TOOLS)] = []
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     reasoning_effort: f.Effort | None = None
@@ -91,7 +91,7 @@ class Templated(f.Body):
         )
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=f.MOST_MESSAGES)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=f.MAX_MESSAGES)]
 
 
 class ChatBody(GenerationBody, Templated):

@@ -5,18 +5,18 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from expertd.api.choice import Delta, Token
-from expertd.api.formats import Ask, detect
+from expertd.api.generation.choice import Delta, Token
+from expertd.api.generation.request import Prompt, Request, check_prompt, too_long
+from expertd.api.generation.text import TextStream
+from expertd.api.generation.tokenizer import Tokenizer, TooLong
+from expertd.api.http.transport import Json
+from expertd.api.parsers import Ask, detect
 from expertd.api.protocols.envelope import Envelope, finite
 from expertd.api.protocols.fields import Neutral, TopCount, as_text
 from expertd.api.protocols.generation_body import GenerationBody
-from expertd.api.request import Prompt, Request, check_prompt, too_long
 from expertd.api.router_client import Served
-from expertd.api.text import TextStream
-from expertd.api.tokenizer import Tokenizer, TooLong
-from expertd.api.transport import Json
 
-_MOST_PROMPTS = 2048
+_MAX_PROMPTS = 2048
 _Given = str | list[int] | list[str] | list[list[int]]
 
 
@@ -36,7 +36,7 @@ class CompletionBody(GenerationBody):
 
     prompt: Annotated[
         list[str | list[int]],
-        Field(max_length=_MOST_PROMPTS),
+        Field(max_length=_MAX_PROMPTS),
         BeforeValidator(_prompts, json_schema_input_type=_Given),
     ]
     logprobs: TopCount | None = None

@@ -5,11 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from expertd.api.choice import Delta, Token
-from expertd.api.errors import ApiError
-from expertd.api.job import Job
+from expertd.api.generation.choice import Delta, Token
+from expertd.api.generation.job import Job
+from expertd.api.http.errors import ApiError
+from expertd.api.http.transport import Json, event
 from expertd.api.protocols.generation_body import GenerationBody
-from expertd.api.transport import Json, event
 
 
 def finite(logprob: float) -> float:

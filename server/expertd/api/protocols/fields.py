@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from expertd.api.conversation import Function, Schema, ToolChoice
-from expertd.api.transport import Json
+from expertd.api.generation.conversation import Function, Schema, ToolChoice
+from expertd.api.http.transport import Json
 
-_MOST_STOPS, _MOST_LOGPROBS = 64, 20
-MOST_MESSAGES, MOST_TOOLS = 16384, 512
+_MAX_STOPS, _MAX_LOGPROBS = 64, 20
+MAX_MESSAGES, MAX_TOOLS = 16384, 512
 _TEXT_PARTS = {"refusal": "refusal"} | dict.fromkeys(
     ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
 )
@@ -60,8 +60,8 @@ Text = Annotated[str, BeforeValidator(as_text)]
 Parts = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[Json])]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Count = Annotated[int, Field(ge=0)]
-TopCount = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
-StopStrings = Annotated[list[Text], Field(max_length=_MOST_STOPS), BeforeValidator(_stops)]
+TopCount = Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)]
+StopStrings = Annotated[list[Text], Field(max_length=_MAX_STOPS), BeforeValidator(_stops)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 OpenAIToolChoice = Annotated[
     ToolChoice,

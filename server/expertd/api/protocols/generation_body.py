@@ -4,12 +4,12 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from expertd.api.conversation import Schema
+from expertd.api.generation.conversation import Schema
+from expertd.api.generation.request import Prompt, Request
+from expertd.api.generation.sampling import Sampling
 from expertd.api.protocols.fields import OPENAI_BOOKKEEPING, Body, Count, Neutral, StopStrings, TextFormat
-from expertd.api.request import Prompt, Request
-from expertd.api.sampling import Sampling
 
-_MOST_CHOICES, _MOST_BIASES = 128, 1024
+_MAX_CHOICES, _MAX_BIASES = 128, 1024
 _Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]]
 
 
@@ -33,9 +33,9 @@ class GenerationBody(Body, Sampling):
 
     model: str | None = None
     max_tokens: Count | None = None
-    logit_bias: Annotated[_Biases, Field(max_length=_MOST_BIASES)] = {}
+    logit_bias: Annotated[_Biases, Field(max_length=_MAX_BIASES)] = {}
     seed: int | None = None
-    n: Annotated[int, Field(ge=1, le=_MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=_MAX_CHOICES)] = 1
     stop: StopStrings = []
     response_format: TextFormat = TextFormat.model_validate({"type": "text"})
     ignore_eos: bool = False

@@ -4,11 +4,11 @@ import contextlib
 import json
 from collections.abc import Iterator
 
-from expertd.api.errors import ApiError
-from expertd.api.job import Job
+from expertd.api.generation.job import Job
+from expertd.api.http.errors import ApiError
+from expertd.api.http.transport import Json
 from expertd.api.protocols.blocks import Block, BlockWriter
 from expertd.api.protocols.messages_body import MessagesBody
-from expertd.api.transport import Json
 
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

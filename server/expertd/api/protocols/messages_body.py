@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from expertd.api.conversation import Conversation, Function, ToolChoice, tool_call
+from expertd.api.generation.conversation import Conversation, Function, ToolChoice, tool_call
+from expertd.api.generation.request import Request
+from expertd.api.generation.sampling import Sampling
+from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
-from expertd.api.request import Request
 from expertd.api.router_client import Served
-from expertd.api.sampling import Sampling
-from expertd.api.transport import Json
 
 _NEEDED = {
     "text": ("text",),
@@ -133,10 +133,10 @@ class MessagesBody(f.Body, Sampling):
 
     model: str | None = None
     system: f.Parts = ""
-    messages: Annotated[list[Message], Field(min_length=1, max_length=f.MOST_MESSAGES)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=f.MAX_MESSAGES)]
     max_tokens: f.Count | None = None
     stop_sequences: f.StopStrings = []
-    tools: Annotated[list[Tool], Field(max_length=f.MOST_TOOLS)] = []
+    tools: Annotated[list[Tool], Field(max_length=f.MAX_TOOLS)] = []
     tool_choice: Choice = Choice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

@@ -4,11 +4,11 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from expertd.api.errors import ApiError
-from expertd.api.job import Job
+from expertd.api.generation.job import Job
+from expertd.api.http.errors import ApiError
+from expertd.api.http.transport import Json, named_event
 from expertd.api.protocols.blocks import Block, BlockWriter
 from expertd.api.protocols.responses_body import ResponsesBody
-from expertd.api.transport import Json, named_event
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}

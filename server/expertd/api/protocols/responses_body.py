@@ -4,13 +4,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from expertd.api.conversation import Conversation, tool_call
-from expertd.api.errors import invalid
+from expertd.api.generation.conversation import Conversation, tool_call
+from expertd.api.generation.request import Request
+from expertd.api.generation.sampling import Sampling
+from expertd.api.http.errors import invalid
+from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
-from expertd.api.request import Request
 from expertd.api.router_client import Served
-from expertd.api.sampling import Sampling
-from expertd.api.transport import Json
 
 _NEEDED = {
     "message": ("role", "content"),
@@ -87,11 +87,11 @@ class ResponsesBody(f.Body, Sampling):
     instructions: f.Text | None = None
     input: Annotated[
         list[Item],
-        Field(min_length=1, max_length=f.MOST_MESSAGES),
+        Field(min_length=1, max_length=f.MAX_MESSAGES),
         BeforeValidator(_items, json_schema_input_type=str | list[Item]),
     ]
     max_output_tokens: f.Count | None = None
-    tools: Annotated[list[Tool], Field(max_length=f.MOST_TOOLS), BeforeValidator(_functions)] = []
+    tools: Annotated[list[Tool], Field(max_length=f.MAX_TOOLS), BeforeValidator(_functions)] = []
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

@@ -4,14 +4,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from expertd.api.errors import invalid
+from expertd.api.generation.request import check_ids, too_long
+from expertd.api.generation.text import TextStream
+from expertd.api.generation.tokenizer import MAX_COUNTED, TooLong
+from expertd.api.http.errors import invalid
+from expertd.api.http.transport import Json
 from expertd.api.protocols.chat_body import Messages, Templated
 from expertd.api.protocols.fields import Body, Neutral, Text
-from expertd.api.request import check_ids, too_long
 from expertd.api.router_client import Served
-from expertd.api.text import TextStream
-from expertd.api.tokenizer import MOST_COUNTED, TooLong
-from expertd.api.transport import Json
 
 
 class TokenizeBody(Templated):
@@ -54,7 +54,7 @@ class TokenizeBody(Templated):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: Annotated[list[int], Field(max_length=MOST_COUNTED, fail_fast=True)]
+    tokens: Annotated[list[int], Field(max_length=MAX_COUNTED, fail_fast=True)]
 
     def answer(self, served: Served) -> Json:
         check_ids(self.tokens, served, "tokens")

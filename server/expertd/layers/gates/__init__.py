@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from expertd.layers.calls import Gate, Request, Routed
 from expertd.layers.gates import soft, sparse
 from expertd.layers.gates.maths import Weights
 from expertd.layers.kinds import Kind
+from expertd.layers.layer import Gate, LayerRequest, Routed
 from expertd_kernels import Host
 
-_GATES: dict[Kind, Callable[[Weights, Request], Routed]] = {
+_GATES: dict[Kind, Callable[[Weights, LayerRequest], Routed]] = {
     Kind.SOFT: soft.soft_moe,
     Kind.DYNAMIC_SOFT: soft.dynamic_soft_moe,
     Kind.VMOE: soft.v_moe,
@@ -27,7 +27,7 @@ _GATES: dict[Kind, Callable[[Weights, Request], Routed]] = {
 def make_gate(kind: Kind, tensors: Mapping[str, Host], device: str) -> Gate:
     weights = Weights({role: torch.tensor(values, device=device) for role, values in tensors.items()}, device)
 
-    def gate(request: Request) -> Routed:
+    def gate(request: LayerRequest) -> Routed:
         torch.set_flush_denormal(True)  # for this thread. A sharp softmax is full of them, and they are slow.
         # `y` is a slice of a shared call's result. It is copied, as alignment can change torch's last bits.
         routed = _GATES[kind](weights, request)

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from expertd.layers.calls import BadRequest, Request, Routed, require_small
 from expertd.layers.gates.maths import Weights, places_in_queue
+from expertd.layers.layer import BadRequest, LayerRequest, Routed, require_small
 from expertd.layers.settings import Settings
 
 
-def scatter(w: Weights, request: Request) -> Routed:
+def scatter(w: Weights, request: LayerRequest) -> Routed:
     assert request.expert_idxs is not None and request.expert_p is not None
     return _rows(w.upload(request.x), w.upload(request.expert_idxs), w.upload(request.expert_p))
 
 
-def st_moe(w: Weights, request: Request) -> Routed:
+def st_moe(w: Weights, request: LayerRequest) -> Routed:
     x = w.upload(request.x)
     return _rows(x, *st_choices(w, x, request.settings, _draws(w, request)))
 
 
-def st_block(w: Weights, request: Request) -> Routed:
+def st_block(w: Weights, request: LayerRequest) -> Routed:
     x = _add_dense(w, "before", w.upload(request.x))
     normed = w.norm("norm", x)
     routed = _rows(normed, *st_choices(w, normed, request.settings, _draws(w, request)))
@@ -48,7 +48,7 @@ def st_choices(w: Weights, x: Tensor, settings: Settings, draws: Tensor) -> tupl
     return ids.where(places_in_queue(ids, experts) < capacity, -1), _scores_or_ones(weights, settings)
 
 
-def tutel(w: Weights, request: Request) -> Routed:
+def tutel(w: Weights, request: LayerRequest) -> Routed:
     """All of a request's tokens share the queues, as those of one call on one rank do."""
     x, settings = w.upload(request.x), request.settings
     rows = x.view(-1, x.shape[-1])
@@ -112,7 +112,7 @@ def _scores_or_ones(weights: Tensor, settings: Settings) -> Tensor:
     return weights if settings["apply_scores"] else torch.ones_like(weights)
 
 
-def _draws(w: Weights, request: Request) -> Tensor:
+def _draws(w: Weights, request: LayerRequest) -> Tensor:
     """On the host, so that a seed gives the same on any device."""
     shape = *request.x.shape[:-1], len(w["thresholds"])
     return w.upload(np.random.default_rng(request.settings["seed"] % 2**64).random(shape, np.float32))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from expertd.errors import ExpertdError
 from expertd.layers.reading import torch_files
 from expertd.layers.reading.stored import BFLOAT16, StateDict
-from expertd.models.checkpoint import Shard
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import Shard
 
 _DTYPES: dict[str, Any] = {
     "F64": "<f8",

@@ -4,12 +4,12 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from expertd.errors import ExpertdError
 from expertd.layers.kinds import Found
 from expertd.layers.reading import libraries, tutel
 from expertd.layers.reading.files import read_file
 from expertd.layers.reading.keys import Keys
 from expertd.layers.reading.ranks import Files, in_order
+from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Host
 
 # A key that only that library has. The first that fits counts, and a layer within another is not one.

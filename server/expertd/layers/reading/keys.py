@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from expertd.errors import ExpertdError
 from expertd.layers.reading.stored import BFLOAT16
+from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Host
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from expertd.errors import ExpertdError
+from expertd.runtime.errors import ExpertdError
 
 _RANK = re.compile(r"rank[-_.]?(\d+)|(?<!\d)(\d+)[-_]of[-_]\d+", re.IGNORECASE)
 _WORLD = re.compile(r"\d[-_]of[-_](\d+)")

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from expertd.errors import ExpertdError
 from expertd.layers.kinds import Found, Kind
 from expertd.layers.reading.keys import Keys
+from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Host
 
 ANCHORS = "experts.batched_fc1_w", "experts.W_fc1"

@@ -1,0 +1,100 @@
+"""One generation's tokens as they become an answer: text, reasoning and tool calls."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from expertd.api.generation.request import Prompt, Request
+from expertd.api.generation.text import Stops, TextStream
+from expertd.api.generation.tokenizer import Tokenizer
+from expertd.api.parsers import Call, Content, Event, Reasoning
+from expertd_protos import router_pb2
+
+FINISH_REASONS = {router_pb2.FINISH_STOP: "stop", router_pb2.FINISH_LENGTH: "length"}
+
+
+class Token(NamedTuple):
+    id: int
+    offset: int  # in its choice's text
+    score: router_pb2.Score | None
+    route: router_pb2.Route | None = None
+
+
+@dataclass
+class Delta:
+    """What a choice has gained. A whole choice is the sum of its deltas."""
+
+    index: int
+    events: list[Event] = field(default_factory=list)
+    echoed: list[Token] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None  # stop, length or tool_calls
+    stop: str | None = None  # the stop string that ended it
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Content))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Reasoning))
+
+    def extend(self, later: "Delta") -> None:
+        self.events += later.events
+        self.echoed += later.echoed
+        self.tokens += later.tokens
+        self.finish_reason, self.stop = later.finish_reason, later.stop
+
+
+class Choice:
+    """Stop strings apply to the answer's text alone, and not to its reasoning or its calls."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request, index: int) -> None:
+        self.index, self.outputs = index, 0
+        self.prompt: Prompt = request.prompts[index // request.n]
+        self.last_token = 0.0  # when it came
+        self._tokenizer, self._echo = tokenizer, request.echo
+        self._parser = self.prompt.parser() if self.prompt.parser else None
+        self._hidden = tokenizer.hidden_in_chat if self._parser else tokenizer.special
+        starts_text = bool(self._parser or self.prompt.grammar)
+        self._text = TextStream(skip_leading_space=starts_text and tokenizer.adds_leading_space)
+        self._stops, self._called = Stops(request.stop), False
+
+    def take(self, output: router_pb2.Output) -> Delta:
+        delta, piece, last = Delta(self.index), b"", bool(output.finish)
+        self.outputs += 1
+        if self._echo and self.outputs == 1:
+            delta.events, delta.echoed = [Content(self.prompt.text)], self._echoed(output)
+        if output.HasField("token"):
+            score = output.score if output.HasField("score") else None
+            route = output.route if output.HasField("route") else None
+            delta.tokens.append(Token(output.token, len(self.prompt.text) + self._text.length, score, route))
+            if output.finish != router_pb2.FINISH_STOP and output.token not in self._hidden:
+                piece = self._tokenizer.piece(output.token)
+        text = self._text.push(piece, last=last)
+        events: list[Event] = self._parser.push(text, last=last) if self._parser else [Content(text)]
+        delta.events += self._until_stop(events, last)
+        delta.stop = self._stops.found
+        delta.finish_reason = "stop" if delta.stop else FINISH_REASONS.get(output.finish)
+        if delta.finish_reason == "stop" and self._called:
+            delta.finish_reason = "tool_calls"
+        return delta
+
+    def _echoed(self, output: router_pb2.Output) -> list[Token]:
+        prompt, count = self.prompt, len(self.prompt.tokens)
+        scores = [None, *output.prompt_scores] if output.prompt_scores else [None] * count
+        routes: list[router_pb2.Route | None] = [*output.prompt_routes] or [None] * count
+        return list(map(Token, prompt.tokens, prompt.offsets, scores, routes))
+
+    def _until_stop(self, events: list[Event], last: bool) -> list[Event]:
+        """Whatever is not text releases the text that was held back before it."""
+        kept: list[Event] = []
+        for event in [*events, None] if last else events:
+            text = self._stops.push(event.text) if isinstance(event, Content) else self._stops.flush()
+            if text:
+                kept.append(Content(text))
+            if self._stops.found:
+                break
+            if event and not isinstance(event, Content):
+                kept.append(event)
+                self._called |= isinstance(event, Call)
+        return kept

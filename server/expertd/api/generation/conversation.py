@@ -1,0 +1,141 @@
+"""A chat, whichever protocol it came by, and the prompt that it becomes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from expertd.api.generation.request import Prompt, too_long
+from expertd.api.generation.tokenizer import TooLong
+from expertd.api.http.errors import invalid
+from expertd.api.http.transport import Json
+from expertd.api.parsers import Ask, TooComplex, Tool, check_schema
+from expertd.api.router_client import Served
+
+_LARGEST_SCHEMA = 64 << 10
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # that templates know
+
+
+class Function(NamedTuple):
+    name: str
+    description: str | None
+    parameters: Json | None
+    strict: bool
+
+    @property
+    def schema(self) -> Json:
+        return self.parameters or {"type": "object", "properties": {}}
+
+
+class ToolChoice(NamedTuple):
+    mode: str = "auto"  # or none, or required
+    name: str | None = None
+
+
+class Schema(NamedTuple):
+    """That of the answer's text."""
+
+    content: Json
+    param: str
+
+    def checked(self) -> Json:
+        _check_size(self.content, self.param)
+        try:
+            check_schema(self.content)
+        except (ValueError, TooComplex) as error:
+            raise invalid(self.param, str(error)) from error
+        return self.content
+
+
+def tool_call(id: str, name: str, arguments: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Json]  # as OpenAI's chat has them, each with a string as its content
+    param: str = "messages"
+    functions: Sequence[Function] = ()
+    choice: ToolChoice = field(default_factory=ToolChoice)
+    parallel: bool = True
+    schema: Schema | None = None
+    effort: str | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    opens_turn: bool = True
+    continues_turn: bool = False
+
+    def prompt(self, served: Served) -> Prompt:
+        format, ask, text = served.tokenizer.format, self._ask(served), self._render(served)
+        tokens = self._encode(text, served, counting=False)
+        try:
+            grammar = format.grammar(ask, text)
+        except (ValueError, TooComplex) as error:
+            raise invalid(
+                self.schema.param if self.schema and not ask.tools else "tools", str(error)
+            ) from error
+        return Prompt(tokens, grammar=grammar, parser=partial(format.parser, ask, text))
+
+    def tokens(self, served: Served) -> list[int]:
+        """Those of its prompt, even if they exceed the context."""
+        self._ask(served)
+        return self._encode(self._render(served), served, counting=True)
+
+    @property
+    def _offered(self) -> Sequence[Function]:
+        return () if self.choice.mode == "none" else self.functions
+
+    def _ask(self, served: Served) -> Ask:
+        if self._offered and not served.tokenizer.format.has_tools:
+            problem = "this model's chat template has no tools that expertd knows; see --chat-template"
+            raise invalid("tools", problem, "unsupported_parameter")
+        if len({one.name for one in self.functions}) < len(self.functions):
+            raise invalid("tools", "two have the same name")
+        for function in self.functions:
+            _check_size(function.schema, "tools")
+        named, required = self.choice.name, self.choice.mode == "required"
+        tools = [Tool(one.name, one.schema, one.strict) for one in self._offered if named in (None, one.name)]
+        if required and not tools:
+            raise invalid("tool_choice", f"there is no tool {named!r}" if named else "there are no tools")
+        schema = self.schema.checked() if self.schema else None
+        return Ask(tuple(tools), required, self.parallel and not named, schema)
+
+    def _render(self, served: Served) -> str:
+        tools = [
+            {
+                "type": "function",
+                "function": {
+                    "name": one.name,
+                    "description": one.description or "",
+                    "parameters": one.schema,
+                },
+            }
+            for one in self._offered
+        ]
+        variables: Json = {}
+        if self.effort:
+            variables = dict.fromkeys(("enable_thinking", "thinking"), self.effort != "none")
+            variables["reasoning_effort"] = _NEAREST_EFFORT.get(self.effort, self.effort)
+        if taken := sorted(self.variables.keys() & served.tokenizer.reserved_variables):
+            raise invalid("chat_template_kwargs", f"{taken[0]} cannot be set here")
+        variables |= {
+            **self.variables,
+            "tools": tools or None,
+            "add_generation_prompt": self.opens_turn and not self.continues_turn,
+            "continue_final_message": self.continues_turn,
+        }
+        try:
+            return served.tokenizer.render(self.messages, **variables)
+        except ValueError as error:
+            raise invalid(self.param, str(error)) from error
+
+    def _encode(self, text: str, served: Served, *, counting: bool) -> list[int]:
+        try:
+            return served.tokenizer.encode(text, special_tokens=False, counting=counting)[0]
+        except TooLong:
+            raise too_long(self.param, served) from None
+
+
+def _check_size(schema: Json, param: str) -> None:
+    if len(json.dumps(schema, separators=(",", ":"))) > _LARGEST_SCHEMA:
+        raise invalid(param, f"a schema may have at most {_LARGEST_SCHEMA >> 10} KiB")

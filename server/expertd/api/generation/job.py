@@ -1,0 +1,107 @@
+"""Runs a request at the routers: generations out, deltas back."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator
+
+from expertd.api import metrics
+from expertd.api.generation.choice import FINISH_REASONS, Choice, Delta
+from expertd.api.generation.request import Prompt, Request
+from expertd.api.http import records
+from expertd.api.http.errors import ApiError, unavailable
+from expertd.api.http.guards import Queue
+from expertd.api.router_client import RouterClient, Served
+from expertd_protos import router_pb2
+
+
+class Job:
+    """Making one may take long, and touches nothing that the event loop owns."""
+
+    def __init__(self, request: Request, served: Served, router: RouterClient, queue: Queue) -> None:
+        request.check(served)
+        self.request, self.served, self._router, self._queue = request, served, router, queue
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in request.prompts)
+        self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
+        self._record = records.current.get()
+        self._record.fields |= {"prompt_tokens": self.prompt_tokens, "choices": request.choices}
+        self._choices = [Choice(served.tokenizer, request, index) for index in range(request.choices)]
+        self._generations = [self._generation(one.prompt, one.index % request.n) for one in self._choices]
+
+    def new_id(self, prefix: str) -> str:
+        """For the answer. The log has it too."""
+        self._record.fields["completion_id"] = id = prefix + secrets.token_hex(16)
+        return id
+
+    async def run(self) -> AsyncGenerator[Delta]:
+        with self._queue.widen(len(self._choices)), self._router.generate(self._generations) as call:
+            async for index, output in call:
+                _raise_failure(output)
+                delta = self._choices[index].take(output)
+                self._count(self._choices[index], output)
+                self.reasoning_tokens += bool(delta.reasoning)
+                if delta.finish_reason:
+                    call.cancel(index)  # the router knows nothing of stop strings
+                yield delta
+
+    async def whole(self) -> list[Delta]:
+        choices = [Delta(choice.index) for choice in self._choices]
+        async for delta in self.run():
+            choices[delta.index].extend(delta)
+        return choices
+
+    def _count(self, choice: Choice, output: router_pb2.Output) -> None:
+        now, first = time.perf_counter(), choice.outputs == 1
+        if first:
+            metrics.QUEUE.observe(output.queued_seconds)
+        if first and choice.index % self.request.n == 0:  # a resumed one would count anew
+            self.cached_tokens += output.cached_tokens
+            metrics.PROMPT_TOKENS.inc(len(choice.prompt.tokens))
+            metrics.CACHED_TOKENS.inc(output.cached_tokens)
+        if output.HasField("token"):
+            self.completion_tokens += 1
+            self._record.fields["completion_tokens"] = self.completion_tokens
+            metrics.GENERATED_TOKENS.inc()
+            (metrics.FIRST_TOKEN if first else metrics.INTER_TOKEN).observe(
+                now - (choice.last_token or self._record.began)
+            )
+            choice.last_token = now
+
+    def _generation(self, prompt: Prompt, sample: int) -> router_pb2.Generation:
+        request, model = self.request, self.served.model
+        room = model.max_model_len - len(prompt.tokens)  # always said, since routers may differ in theirs
+        sampling = {**self.served.defaults, **request.sampling}
+        generation = router_pb2.Generation(
+            prompt=prompt.tokens,
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            ignore_eos=request.ignore_eos,
+            temperature=sampling["temperature"],
+            top_k=min(max(int(sampling["top_k"]), 0), model.vocab_size),
+            top_p=sampling["top_p"],
+            min_p=sampling["min_p"],
+            presence_penalty=sampling["presence_penalty"],
+            frequency_penalty=sampling["frequency_penalty"],
+            repetition_penalty=sampling["repetition_penalty"],
+            logit_bias=request.logit_bias,
+            grammar=prompt.grammar,
+            seed=secrets.randbits(64) if request.seed is None else (request.seed + sample) % 2**64,
+            logprobs=request.logprobs,
+            score_prompt=request.echo and request.logprobs is not None,
+            return_experts=request.return_experts,
+            return_prompt_experts=request.return_experts and request.echo,
+            request_id=self._record.id,
+        )
+        if not model.generation_version and _is_steered(generation):
+            raise unavailable("a router is older than this front end, and would ignore part of the request")
+        return generation
+
+
+def _is_steered(one: router_pb2.Generation) -> bool:
+    penalised = one.presence_penalty or one.frequency_penalty or one.repetition_penalty != 1
+    return bool(penalised or one.min_p or one.logit_bias or one.grammar or one.return_experts)
+
+
+def _raise_failure(output: router_pb2.Output) -> None:
+    if output.finish == router_pb2.FINISH_UNAVAILABLE:
+        raise unavailable(output.error)
+    if output.finish and output.finish not in FINISH_REASONS:
+        raise ApiError(400 if output.finish == router_pb2.FINISH_INVALID else 500, output.error)

@@ -1,0 +1,68 @@
+"""A request as every protocol hands it on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from expertd.api.http.errors import ApiError, invalid
+from expertd.api.parsers import Parser
+from expertd.api.router_client import Served
+
+_MAX_GENERATIONS = 4096
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    # What `echo` gives back: the text, and where each token starts in it.
+    text: str = ""
+    offsets: tuple[int, ...] = ()
+    grammar: str = ""  # that its answer must follow
+    parser: Callable[[], Parser] | None = None  # for an answer that is a message, and no continuation
+
+
+@dataclass(frozen=True)
+class Request:
+    """Choice `p * n + i` is sample i of prompt p."""
+
+    prompts: list[Prompt]
+    prompt_param: str  # the protocol's name for them
+    max_tokens: int | None
+    # By the names of `Generation`'s fields. The model's own defaults fill in what is missing.
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    echo: bool = False
+    return_experts: bool = False
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    def check(self, served: Served) -> None:
+        if self.choices > _MAX_GENERATIONS:
+            raise invalid("n", f"a request may ask for at most {_MAX_GENERATIONS} choices in all")
+        for prompt in self.prompts:
+            check_prompt(prompt.tokens, served, self.prompt_param, generates=self.max_tokens != 0)
+        check_ids(list(self.logit_bias), served, "logit_bias")
+
+
+def check_ids(tokens: list[int], served: Served, param: str) -> None:
+    if tokens and (min(tokens) < 0 or max(tokens) >= served.model.vocab_size):
+        raise invalid(param, f"token ids must be from 0 to {served.model.vocab_size - 1}")
+
+
+def check_prompt(tokens: list[int], served: Served, param: str, *, generates: bool = False) -> None:
+    if not tokens:
+        raise invalid(param, "must not be empty")
+    if len(tokens) + generates > served.model.max_model_len:
+        raise too_long(param, served, f"{len(tokens)}{', and its answer needs one more' * generates}")
+    check_ids(tokens, served, param)
+
+
+def too_long(param: str, served: Served, count: str = "far more") -> ApiError:
+    problem = f"the maximum context length is {served.model.max_model_len} tokens; the prompt has {count}"
+    return invalid(param, problem, "context_length_exceeded")

@@ -1,0 +1,130 @@
+"""Text to tokens, and each token to its bytes."""
+
+import inspect
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from expertd.api.parsers import detect
+from expertd.runtime.errors import ExpertdError
+from expertd.runtime.imports import torch_hidden
+from expertd.weights.hub import TOKENIZER_FILES
+
+# Byte-level vocabularies write a printable byte as itself, and the others as code points from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_SLICE_CHARACTERS = 1 << 16
+MAX_COUNTED = 1 << 20  # tokens in a text that is only counted, and need not fit the context
+
+
+class TooLong(Exception):
+    """A text has far more tokens than the context."""
+
+
+class Tokenizer:
+    def __init__(self, files: Mapping[str, bytes], context: int, template: str | None = None) -> None:
+        """`template` takes the place of the model's chat template."""
+        self._context = context
+        self._templates = _load(files)
+        if template:
+            self._templates.chat_template = template
+        self._core = self._templates.backend_tokenizer
+        self._core.no_truncation()
+        self._core.no_padding()
+        added = self._core.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self._added = {token: entry.content.encode() for token, entry in added.items()}
+        named = self._templates.chat_template or ""
+        self._template = "\n".join(named.values()) if isinstance(named, dict) else named
+        self.format = detect(self._template, {entry.content: token for token, entry in added.items()})
+        self.hidden_in_chat = frozenset(
+            one for one in self.special if added[one].content not in self.format.marks
+        )
+        # These would reach transformers and not the template, and one of them is another template.
+        parameters = inspect.signature(self._templates.apply_chat_template).parameters
+        self.reserved_variables = (parameters.keys() | {"messages", "conversations", "self"}) - {"documents"}
+
+        decoder = json.dumps(json.loads(self._core.to_str())["decoder"])
+        self._byte_level = '"ByteLevel"' in decoder
+        # SentencePiece marks the first word with a space too, which is no part of the text.
+        word = self.encode("a", special_tokens=False)[0]
+        self.adds_leading_space = not self._byte_level and b"".join(map(self.piece, word)).startswith(b" ")
+
+    def encode(
+        self, text: str, *, special_tokens: bool = True, counting: bool = False
+    ) -> tuple[list[int], list[int]]:
+        """The tokens, and where each starts in the text. It releases the GIL."""
+        if len(text) > _SLICE_CHARACTERS:  # a token takes hundreds of bytes meanwhile, so count them first
+            slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
+            counts = itertools.accumulate(len(self._core.encode_batch_fast([part])[0]) for part in slices)
+            most = max(2 * self._context, MAX_COUNTED * counting)
+            if any(count > most for count in counts):
+                raise TooLong
+        (encoding,) = self._core.encode_batch([text], add_special_tokens=special_tokens)
+        return encoding.ids, [start for start, _ in encoding.offsets]
+
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        """Raises ValueError if the model's template refuses the messages."""
+        if not self._template:
+            raise ValueError("this model has no chat template; use /v1/completions, or see --chat-template")
+        if "developer" not in self._template:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        try:
+            text: str = self._templates.apply_chat_template(
+                self.format.adapt(messages, variables.get("tools") or []), tokenize=False, **variables
+            )
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("the prompt holds half of a surrogate pair, which is not text") from None
+        except (
+            Exception
+        ) as error:  # a template is a program, and fails as any does on input that it did not expect
+            raise ValueError(f"the model's chat template refused them: {str(error)[:500]}") from error
+        return text
+
+    def piece(self, token: int) -> bytes:
+        """May be part of a character. Empty for the ids that only pad a model's vocabulary."""
+        if token in self._added:
+            return bytes(self._added[token])
+        name: str = self._core.id_to_token(token) or ""
+        if self._byte_level and all(character in _BYTE_OF for character in name):
+            return bytes(_BYTE_OF[character] for character in name)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        return name.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def label(self, token: int) -> str:
+        """A token's name in log-probabilities, written as OpenAI does."""
+        piece = self.piece(token)
+        try:
+            return piece.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def import_transformers() -> Any:
+    with torch_hidden():
+        from transformers import AutoTokenizer
+
+    return AutoTokenizer
+
+
+def _load(files: Mapping[str, bytes]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in files.keys() & set(TOKENIZER_FILES):
+            Path(folder, name).write_bytes(files[name])
+        try:
+            tokenizer = import_transformers().from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each of its backends has its own types
+            raise ExpertdError(
+                f"cannot load the model's tokenizer: {' '.join(str(error).split())}"
+            ) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ExpertdError("cannot load the model's tokenizer: it needs a tokenizer.json")
+    return tokenizer

@@ -1,0 +1,60 @@
+"""The routes, and what stands in front of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request
+from fastapi.responses import Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from expertd.api.http.errors import ApiError, unexpected
+from expertd.api.http.guards import Guards, Queue
+from expertd.api.http.records import Recorder
+from expertd.api.http.transport import CLIENT_LEFT
+from expertd.api.router_client import RouterClient
+from expertd.api.routes.language import language_routes
+from expertd.api.routes.layers import layer_routes
+from expertd.api.routes.page import page_routes
+from expertd.api.routes.status import status_routes
+
+
+@dataclass(frozen=True)
+class HttpOptions:
+    expert_metrics: bool
+    api_key: str | None
+    cors_origins: Sequence[str]
+    max_queue: int
+
+
+def create_app(router: RouterClient, options: HttpOptions) -> ASGIApp:
+    routes, queue = (
+        FastAPI(title="expertd", version=version("expertd"), redoc_url=None),
+        Queue(options.max_queue),
+    )
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        routes.add_exception_handler(kind, _respond)
+    routes.include_router(language_routes(router, queue))
+    routes.include_router(status_routes(router, expert_metrics=options.expert_metrics))
+    routes.include_router(layer_routes(router))
+    routes.include_router(page_routes())
+
+    app: ASGIApp = Guards(routes, options.api_key, queue)
+    if options.cors_origins:  # in front of the key, since a browser's preflight has none
+        exposed = ["Retry-After", "X-Request-Id"]
+        app = CORSMiddleware(app, options.cors_origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+    return Recorder(app)  # outermost, so that it also sees the answer to an unexpected failure
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        response = ApiError(error.status_code, error.detail).response(path)
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
+    return (error if isinstance(error, ApiError) else unexpected()).response(path)

@@ -1,0 +1,52 @@
+"""A failure, and its body in the shape of the protocol that was spoken."""
+
+from fastapi.responses import Response
+
+from expertd.api.http.transport import Json, encode, is_inference
+
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    @property
+    def body(self) -> Json:
+        """As OpenAI has it."""
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> Json:
+        kind = _ANTHROPIC_KINDS.get(
+            self.status, "invalid_request_error" if self.status < 500 else "api_error"
+        )
+        # Its clients know an overlong prompt by these words.
+        message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.message
+        return {"type": "error", "error": self.body["error"] | {"type": kind, "message": message}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        content = encode({"error": self.message} if is_inference(path) else body)
+        return Response(content, self.status, _HEADERS.get(self.status), "application/json")
+
+
+def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param, code)
+
+
+def unavailable(reason: str) -> ApiError:
+    return ApiError(503, f"The server cannot take requests now: {reason}.", code="unavailable")
+
+
+def unexpected() -> ApiError:
+    return ApiError(500, "The server failed; its log says why.")

@@ -1,0 +1,95 @@
+"""What a request must pass before any work is done for it: the key, the queue, and the size of its body."""
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+from collections.abc import Iterator
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from expertd.api.http.errors import ApiError
+from expertd.api.http.transport import MAX_BODY, MAX_TENSOR_BODY, is_inference
+from expertd.api.routes.page import is_page
+
+_SILENT_SECONDS = 30  # in mid-body, after which a request gives up its place
+_PUBLIC = frozenset({"/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/metrics"})
+
+
+class Queue:
+    """Counts the open requests, each once for every choice that it generates."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._open = limit, 0
+
+    def enter(self) -> contextlib.AbstractContextManager[None]:
+        return self._hold(1, others=self._open)
+
+    def widen(self, choices: int) -> contextlib.AbstractContextManager[None]:
+        """For a request that has entered. It may overfill the queue, or a large one would never get in."""
+        return self._hold(choices - 1, others=self._open - 1 if choices > 1 else 0)
+
+    @contextlib.contextmanager
+    def _hold(self, places: int, others: int) -> Iterator[None]:
+        if others >= self._limit:
+            raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
+        self._open += places
+        try:
+            yield
+        finally:
+            self._open -= places
+
+
+class Guards:
+    def __init__(self, app: ASGIApp, key: str | None, queue: Queue) -> None:
+        self._app, self._key, self._queue = app, _digest(key) if key else None, queue
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.ExitStack() as held:
+            try:
+                self._authorise(scope)
+                if scope.get("method") == "POST":
+                    held.enter_context(self._queue.enter())
+            except ApiError as error:
+                await error.response(scope["path"])(scope, receive, send)
+            else:
+                await self._app(scope, _limited(scope, receive), send)
+
+    def _authorise(self, scope: Scope) -> None:
+        if self._key is None or scope["path"] in _PUBLIC or is_page(scope["path"]):
+            return
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")
+        if not sum(hmac.compare_digest(_digest(key), self._key) for key in offered):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
+
+
+def _digest(key: str) -> bytes:
+    """So that not even a key's length shows in the time that a comparison takes."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _limited(scope: Scope, receive: Receive) -> Receive:
+    received, limit = 0, MAX_TENSOR_BODY if is_inference(scope["path"]) else MAX_BODY
+    unfinished = True
+    declared = int(dict(scope["headers"]).get(b"content-length", 0))
+
+    async def counted() -> Message:
+        nonlocal received, unfinished
+        if declared <= limit:
+            try:
+                async with asyncio.timeout(_SILENT_SECONDS if unfinished else None):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"The body stopped arriving for {_SILENT_SECONDS} s.") from None
+            unfinished = message.get("more_body", False)
+            received += len(message.get("body", b""))
+            if received <= limit:
+                return message
+        raise HTTPException(413, f"The body is larger than {limit >> 20} MiB.")
+
+    return counted

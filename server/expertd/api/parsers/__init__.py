@@ -1,0 +1,23 @@
+"""How each model family writes reasoning and tool calls: parsers, grammars, and the history it expects."""
+
+from expertd.api.parsers.detection import detect
+from expertd.api.parsers.events import Arguments, Ask, Call, Content, Event, Reasoning, Tool
+from expertd.api.parsers.format import Format
+from expertd.api.parsers.scanner import Parser
+from expertd.api.parsers.schemas import check_schema
+from expertd.api.parsers.validation import TooComplex
+
+__all__ = [
+    "Arguments",
+    "Ask",
+    "Call",
+    "Content",
+    "Event",
+    "Format",
+    "Parser",
+    "Reasoning",
+    "TooComplex",
+    "Tool",
+    "check_schema",
+    "detect",
+]

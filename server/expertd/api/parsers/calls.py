@@ -1,0 +1,178 @@
+"""Reads the calls that follow an opening mark."""
+
+import functools
+import re
+from typing import Any
+
+from expertd.api.parsers import schemas
+from expertd.api.parsers.events import Tool
+from expertd.api.parsers.json_text import INVALID, dumps, loads, read_text, read_value
+from expertd.api.parsers.output import Output
+from expertd.api.parsers.scanner import Reader, Scanner, discard
+from expertd.api.parsers.syntax import MARK, Syntax, Tags
+
+_NAME = re.compile(r"[^\s<>\[\]{}\"]*")
+_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them in a history
+
+
+class CallReader:
+    """A call is announced once it names a tool on offer. Until then the scanner records it."""
+
+    def __init__(self, scanner: Scanner, output: Output, syntax: Syntax, tools: tuple[Tool, ...]) -> None:
+        self._scanner, self._output, self._syntax = scanner, output, syntax
+        self._tools = {tool.name: tool for tool in tools}
+
+    def read(self, opener: str) -> Reader[str]:
+        """Returns the text that it read and that was no call."""
+        scanner, syntax = self._scanner, self._syntax
+        scanner.record()
+        scanner.advance(len(opener))
+        yield from scanner.skip_space()
+        if not (yield from scanner.sees(syntax.open)):  # which may begin as a list does
+            yield from self._literal(syntax.first)
+        while (yield from self._object_call() if syntax.in_object else self._named_call()):
+            yield from self._closing(syntax.after.removeprefix("}"))
+            if not syntax.last:
+                break
+            yield from self._closing(syntax.between)
+            if (yield from self._closing(syntax.last)):
+                yield from self._closing(opener.replace("<", "</") if opener in syntax.aliases else "")
+                break
+            scanner.record()
+        return scanner.stop_recording()
+
+    def _literal(self, text: str) -> Reader[bool]:
+        for word in _words(text):
+            yield from self._scanner.skip_space()
+            if not (yield from self._scanner.take(word)):
+                return False
+        return True
+
+    def _closing(self, text: str) -> Reader[bool]:
+        """Takes as much of it as is there."""
+        found = False
+        for word in _words(text):
+            yield from self._scanner.skip_space()
+            found |= yield from self._scanner.take(word, or_cut=True)
+        return found
+
+    def _next(self) -> Reader[str]:
+        yield from self._scanner.skip_space()
+        return (yield from self._scanner.peek())
+
+    def _name(self) -> Reader[str]:
+        pieces: list[str] = []
+        yield from self._scanner.skip_space()
+        yield from self._scanner.run(_NAME, pieces.append)
+        return "".join(pieces)
+
+    def _announce(self, name: str) -> None:
+        self._scanner.stop_recording()
+        self._output.call(name)
+
+    def _named_call(self) -> Reader[bool]:
+        syntax = self._syntax
+        if not (yield from self._literal(syntax.before)):
+            return False
+        if (name := (yield from self._name())) not in self._tools:
+            return False
+        if syntax.id_mark and (yield from self._literal(syntax.id_mark)):
+            yield from self._name()
+        if not (yield from self._literal(syntax.middle)):
+            return False
+        if (yield from self._next()) != ("<" if syntax.tags else "{"):
+            return False
+        self._announce(name)
+        if syntax.tags:
+            yield from self._tagged_arguments(syntax.tags, self._tools[name].parameters)
+        else:
+            yield from read_value(self._scanner, self._output.arguments)
+        return True
+
+    def _object_call(self) -> Reader[bool]:
+        if not (yield from self._literal("{")):
+            return False
+        name, arguments, announced = "", "{}", False
+        while (yield from self._next()) == '"':
+            key = loads((yield from read_text(self._scanner)))
+            if not (yield from self._literal(":")):
+                return announced
+            first = yield from self._next()
+            if announced or key not in ("name", "arguments", "parameters"):
+                yield from read_value(self._scanner, discard)
+            elif key == "name":
+                name = loads((yield from read_text(self._scanner)))
+                if not isinstance(name, str) or name not in self._tools:
+                    return False
+            elif name and first == "{":
+                self._announce(name)
+                announced = True
+                yield from read_value(self._scanner, self._output.arguments)
+            elif not (arguments := _object_text((yield from read_text(self._scanner)))):
+                return False
+            yield from self._literal(",")
+        if (yield from self._literal("}")) and name and not announced:
+            self._announce(name)
+            self._output.arguments(arguments)
+            return True
+        return announced
+
+    def _tagged_arguments(self, tags: Tags, schema: schemas.Schema) -> Reader[None]:
+        scanner, write = self._scanner, self._output.arguments
+        listed, separator = schemas.properties(schema), ""
+        key_end, *value_start = _words(tags.value)
+        write("{")
+        while (yield from self._closing(tags.key)):
+            pieces: list[str] = []
+            if not (yield from scanner.until((key_end,), pieces.append)):
+                return
+            scanner.advance(len(key_end))
+            yield from self._closing("".join(value_start))
+            if tags.value.endswith("\n"):
+                yield from scanner.take("\n")
+            key = "".join(pieces).strip()
+            write(f"{separator}{dumps(key)}: ")
+            if not (yield from self._tagged_value(tags, schemas.types(listed.get(key), schema))):
+                return
+            separator = ", "
+        if (yield from scanner.peek()):
+            write("}")
+
+    def _tagged_value(self, tags: Tags, types: set[str]) -> Reader[bool]:
+        """False if the text ends first. Only a value that must be a string can be passed on as it comes."""
+        scanner, write = self._scanner, self._output.arguments
+        ends = (tags.close.rstrip(), tags.close.strip())
+        if types == {"string"}:
+            write('"')
+            end = yield from scanner.until(ends, lambda text: write(dumps(text)[1:-1]))
+            write('"' if end else "")
+        else:
+            pieces: list[str] = []
+            if types and "string" not in types and (yield from self._next()) in ("{", "["):
+                yield from read_value(scanner, pieces.append)
+            end = yield from scanner.until(ends, pieces.append)
+            write(dumps(_typed("".join(pieces), types)) if end else "")
+        scanner.advance(len(end))
+        return bool(end)
+
+
+@functools.cache
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(word for part in MARK.split(text) for word in part.split())
+
+
+def _object_text(text: str) -> str:
+    """The JSON of arguments that may have been quoted once more, or be null. Empty if they are no object."""
+    value = loads(text)
+    if isinstance(value, str):
+        text, value = value, loads(value)
+    return text if isinstance(value, dict) else "{}" if value is None else ""
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    value = loads(_PYTHON.get(text.strip(), text) if types else text)
+    if value is INVALID or isinstance(value, str):
+        return text
+    kind = schemas.type_of(value)
+    fits = kind in types or (kind == "integer" and "number" in types)
+    return value if fits or "string" not in types else text

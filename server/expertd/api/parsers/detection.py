@@ -1,0 +1,39 @@
+"""Tells a model's family from its chat template."""
+
+import functools
+import re
+from collections.abc import Mapping
+
+from expertd.api.parsers import harmony, history, syntax
+from expertd.api.parsers.format import Format
+from expertd.api.parsers.inline import Inline
+
+# The first family whose signs are all in the template.
+_FAMILIES: tuple[tuple[str, syntax.Syntax, tuple[str, ...], tuple[history.Step, ...]], ...] = (
+    ("granite", syntax.GRANITE, ("<|tool_call|>", "<|start_of_role|>"), (history.granite_turns,)),
+    ("qwen-xml", syntax.QWEN_XML, ("<tool_call>", "<function=", "<parameter="), ()),
+    ("glm", syntax.GLM_COMPACT, ("<tool_call>", "</arg_key><arg_value>"), ()),
+    ("glm", syntax.GLM, ("<tool_call>", "<arg_key>"), ()),
+    ("hermes", syntax.HERMES, ("<tool_call>", "</tool_call>", '"arguments'), ()),
+    ("mistral-args", syntax.MISTRAL_ARGS, ("[TOOL_CALLS]", "[ARGS]"), (history.shorten_ids,)),
+    ("mistral", syntax.MISTRAL, ("[TOOL_CALLS]",), (history.shorten_ids,)),
+    ("deepseek-v3", syntax.DEEPSEEK_V3, (syntax.DEEPSEEK_V3.open, "```json"), (history.null_content,)),
+    ("deepseek-v3.1", syntax.DEEPSEEK_V31, (syntax.DEEPSEEK_V31.open,), (history.null_content,)),
+)
+_JOINS_ARGUMENTS = re.compile(r"\['arguments'\]\s*\+")  # to other text, so they must stay text
+_READS_TOOLS = re.compile(r"\{[{%][^{}]*\btools\b")
+
+
+def detect(template: str, added: Mapping[str, int]) -> Format:
+    """`template` is the chat template's source, and `added` gives the id of each added token's text."""
+    if added.keys() >= harmony.SIGNS:
+        return harmony.Harmony(added, has_tools="tools" in template)
+    kinds = (syntax.THINK, syntax.MISTRAL_THINK)
+    thinking = next((marks for marks in kinds if any(mark in template for mark in marks)), None)
+    first = () if _JOINS_ARGUMENTS.search(template) else (history.parse_arguments,)
+    for name, calls, signs, steps in _FAMILIES:
+        if all(sign in template for sign in signs):
+            if not _READS_TOOLS.search(template):
+                steps = (*steps, functools.partial(history.list_tools, calls))
+            return Inline(name, added, (*first, *steps), calls, thinking)
+    return Inline("plain", added, first, None, thinking)

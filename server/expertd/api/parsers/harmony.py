@@ -1,0 +1,89 @@
+"""gpt-oss writes messages, each with a header that names its channel and perhaps a function to call."""
+
+import re
+from collections.abc import Mapping
+
+from expertd.api.parsers import history
+from expertd.api.parsers.events import Ask
+from expertd.api.parsers.format import Format
+from expertd.api.parsers.grammar import Grammar, either
+from expertd.api.parsers.json_text import read_value
+from expertd.api.parsers.output import Output
+from expertd.api.parsers.scanner import Reader, Scanner, Sink, discard
+
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_MARKS = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
+SIGNS = frozenset({_START, _CHANNEL, _MESSAGE, "<|end|>"})
+
+
+class Harmony(Format):
+    """A prompt ends inside a header, after `<|start|>assistant`."""
+
+    def __init__(self, added: Mapping[str, int], *, has_tools: bool) -> None:
+        super().__init__("harmony", added, (history.parse_arguments, history.harmony_turns))
+        self.has_tools = has_tools
+        self.marks = frozenset(_MARKS & added.keys())
+
+    def _read(self, scanner: Scanner, output: Output, ask: Ask, prompt: str) -> Reader[None]:
+        names = {f"functions.{tool.name}": tool.name for tool in ask.tools}
+        said = False
+        while (header := (yield from _read_header(scanner))) is not None:
+            channel = re.search(rf"{re.escape(_CHANNEL)}\s*(\w*)", header)
+            recipient = re.search(r"\bto=([^\s<]+)", header)
+            name = names.get(recipient[1]) if recipient else None
+            if name:
+                yield from scanner.skip_space()
+            if name and (yield from scanner.peek()) == "{":
+                output.call(name)
+                yield from read_value(scanner, output.arguments)
+                yield from _read_body(scanner, discard)
+            elif channel and channel[1] == "analysis":
+                output.boundary()
+                yield from _read_body(scanner, output.reasoning)
+                output.boundary()
+            elif ask.schema is not None and channel and channel[1] == "final":
+                yield from scanner.until((), output.verbatim)  # its strings may spell out marks
+            else:
+                if said:
+                    output.paragraph()
+                yield from _read_body(scanner, output.content)
+                said = True
+        output.flush()
+
+    def _start(self, grammar: Grammar, ask: Ask, prompt: str) -> str:
+        """A call ends the answer, so there is never more than one."""
+        literal, text = grammar.literal, grammar.text(_MARKS)
+
+        def aside(channel: str) -> str:
+            return (
+                f"({literal(_CHANNEL + channel + _MESSAGE)} {text} {literal(f'<|end|>{_START}assistant')})?"
+            )
+
+        answers = []
+        for tool in ask.tools:
+            to = f" to=functions.{tool.name}"
+            header = either(map(literal, (f"{_CHANNEL}commentary{to} ", f"{to}{_CHANNEL}commentary ")))
+            kind = f"({literal(_CONSTRAIN)})? {literal('json' + _MESSAGE)}"
+            answers.append(f"{header} {kind} {grammar.arguments(tool)}")
+        if not ask.required:
+            body = text if ask.schema is None else grammar.json(ask.schema)
+            answers.append(f"{literal(f'{_CHANNEL}final{_MESSAGE}')} {body}")
+        preamble = "" if ask.required or ask.schema is not None else aside("commentary")
+        return f"{aside('analysis')} {preamble} {either(answers)}"
+
+
+def _read_header(scanner: Scanner) -> Reader[str | None]:
+    """None if the text ends first."""
+    pieces: list[str] = []
+    while mark := (yield from scanner.until((_MESSAGE, _START, *_ENDS), pieces.append)):
+        scanner.advance(len(mark))
+        if mark == _MESSAGE:
+            return "".join(pieces)
+        pieces.clear()
+    return None
+
+
+def _read_body(scanner: Scanner, sink: Sink) -> Reader[None]:
+    while (mark := (yield from scanner.until(_MARKS, sink))) in (_CONSTRAIN, _MESSAGE):
+        scanner.advance(len(mark))

@@ -1,0 +1,113 @@
+"""Rewrites OpenAI's messages as each family's chat templates want them. No step changes its input."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from expertd.api.parsers.json_text import dumps, loads
+from expertd.api.parsers.syntax import GRANITE, Syntax
+
+Message = dict[str, Any]
+Tools = Sequence[dict[str, Any]]  # as a chat template takes them
+Step = Callable[[list[Message], Tools], list[Message]]
+
+MISTRAL_ID_LENGTH = 9
+
+
+def parse_arguments(messages: list[Message], tools: Tools) -> list[Message]:
+    def parsed(call: Message) -> Message:
+        text = call["function"]["arguments"]
+        value = loads(text.strip() or "{}")
+        arguments = value if isinstance(value, dict) else {"arguments": text}
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        m | {"tool_calls": list(map(parsed, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
+    ]
+
+
+def shorten_ids(messages: list[Message], tools: Tools) -> list[Message]:
+    def short(name: str) -> str:
+        if re.fullmatch(f"[A-Za-z0-9]{{{MISTRAL_ID_LENGTH}}}", name):
+            return name
+        return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:MISTRAL_ID_LENGTH]
+
+    def shortened(message: Message) -> Message:
+        if "tool_calls" in message:
+            return message | {"tool_calls": [c | {"id": short(c["id"])} for c in message["tool_calls"]]}
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+        return message
+
+    return list(map(shortened, messages))
+
+
+def null_content(messages: list[Message], tools: Tools) -> list[Message]:
+    """DeepSeek's templates know a message of calls by its null content."""
+    return [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
+
+
+def list_tools(syntax: Syntax, messages: list[Message], tools: Tools) -> list[Message]:
+    """For a template that writes calls, but never says what may be called."""
+    if not tools:
+        return messages
+    listing = "\n".join(dumps(tool.get("function", tool)) for tool in tools)
+    call = f"{syntax.open}{syntax.before}NAME{syntax.middle}ARGUMENTS{syntax.after}{syntax.last}"
+    text = (
+        f"## Tools\nYou may call these tools:\n{listing}\n\nWith ARGUMENTS as a JSON object, write:\n{call}"
+    )
+    return _instruct(messages, text)
+
+
+def granite_turns(messages: list[Message], tools: Tools) -> list[Message]:
+    """Granite 3's template ignores calls, and explains them only in its own system message."""
+
+    def turn(message: Message) -> Message:
+        if message["role"] == "tool":
+            return message | {"role": "tool_response"}
+        if "tool_calls" not in message:
+            return message
+        calls = [
+            {key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]
+        ]
+        return {"role": message["role"], "content": message["content"] + GRANITE.open + dumps(calls)}
+
+    if tools and _has_system(messages):
+        how = f"When a tool is required, respond with {GRANITE.open} followed by a JSON list of tools used."
+        messages = _instruct(messages, how)
+    return list(map(turn, messages))
+
+
+def harmony_turns(messages: list[Message], tools: Tools) -> list[Message]:
+    """gpt-oss's template writes one call a message, and credits a result to the call just before it."""
+    turns: list[Message] = []
+    waiting: list[Message] = []  # calls whose results have not come
+    for message in messages:
+        if message["role"] == "tool":
+            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
+            if waiting:
+                name = message.get("tool_call_id")
+                turns.append(waiting.pop(ids.index(name) if name in ids else 0))
+            turns.append(message)
+            continue
+        turns += waiting
+        waiting = [
+            {"role": "assistant", "content": "", "tool_calls": [c]} for c in message.get("tool_calls", ())
+        ]
+        thinking = message.get("reasoning_content", "")
+        if not waiting:
+            turns.append(message | {"thinking": thinking} if thinking else message)
+        elif thinking := "\n\n".join(filter(None, (thinking, message["content"]))):  # it refuses to take both
+            waiting[0]["thinking"] = thinking
+    return turns + waiting
+
+
+def _has_system(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "developer")
+
+
+def _instruct(messages: list[Message], text: str) -> list[Message]:
+    if not _has_system(messages):
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]

@@ -1,0 +1,72 @@
+"""Collects a parser's events, less the whitespace around reasoning and calls."""
+
+import itertools
+
+from expertd.api.parsers.events import Arguments, Call, Content, Event, Reasoning
+
+Prose = type[Content] | type[Reasoning]
+
+
+class Output:
+    def __init__(self, *, parallel: bool) -> None:
+        self._parallel = parallel
+        self._pieces: list[tuple[type[Event], str]] = []
+        self._space: list[str] = []  # held until it is known what follows
+        self._trimming = False
+        self._calls = 0
+
+    def prose(self, kind: Prose, text: str) -> None:
+        if self._trimming:
+            text = text.lstrip()
+        if body := text.rstrip():
+            self._add(kind, "".join(self._space) + body)
+            self._space, self._trimming = [], False
+        self._space.append(text[len(body) :])
+
+    def content(self, text: str) -> None:
+        self.prose(Content, text)
+
+    def reasoning(self, text: str) -> None:
+        self.prose(Reasoning, text)
+
+    def verbatim(self, text: str) -> None:
+        """Content that no call can follow, whose whitespace need not wait."""
+        self.content(text)
+        self.flush()
+
+    def flush(self) -> None:
+        self._add(Content, "".join(self._space))
+        self._space = []
+
+    def boundary(self) -> None:
+        """Drops the whitespace on both sides of this place."""
+        self._space, self._trimming = [], True
+
+    def paragraph(self) -> None:
+        self._space, self._trimming = ["\n\n"], True
+
+    def call(self, name: str) -> None:
+        self.boundary()
+        self._calls += 1
+        if self._wanted:
+            self._add(Call, name)
+
+    def arguments(self, text: str) -> None:
+        if self._wanted:
+            self._add(Arguments, text)
+
+    def drain(self) -> list[Event]:
+        events: list[Event] = []
+        for kind, group in itertools.groupby(self._pieces, key=lambda piece: piece[0]):
+            texts = [text for _, text in group]
+            events += map(kind, texts if kind is Call else ["".join(texts)])
+        self._pieces = []
+        return events
+
+    @property
+    def _wanted(self) -> bool:
+        return self._parallel or self._calls == 1
+
+    def _add(self, kind: type[Event], text: str) -> None:
+        if text:
+            self._pieces.append((kind, text))

@@ -1,0 +1,72 @@
+"""The routes of a language model."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+
+from expertd.api.generation.job import Job
+from expertd.api.generation.request import Request
+from expertd.api.http.bodies import BodyRoute
+from expertd.api.http.guards import Queue
+from expertd.api.http.replies import Streamed, Whole, Writer
+from expertd.api.http.transport import Json, encode
+from expertd.api.protocols import chat, completions, messages, responses, tokens
+from expertd.api.protocols.chat_body import ChatBody
+from expertd.api.protocols.messages_body import MessagesBody
+from expertd.api.protocols.responses_body import ResponsesBody
+from expertd.api.router_client import RouterClient, Served
+
+
+class Generating(Protocol):
+    model: str | None
+    stream: bool
+
+    def request(self, served: Served) -> Request: ...
+
+
+B = TypeVar("B", bound=Generating)
+
+
+def language_routes(router: RouterClient, queue: Queue) -> APIRouter:
+    routes = APIRouter(route_class=BodyRoute)
+
+    def generate(body: B, writer: Callable[[B, Job], Writer]) -> Response:
+        served = router.served(body.model)
+        job = Job(body.request(served), served, router, queue)
+        return (Streamed if body.stream else Whole)(job, writer(body, job))
+
+    @routes.post("/v1/chat/completions")
+    def chat_completions(body: ChatBody) -> Response:
+        return generate(body, chat.ChatWriter)
+
+    @routes.post("/v1/completions")
+    def text_completions(body: completions.CompletionBody) -> Response:
+        return generate(body, completions.CompletionWriter)
+
+    @routes.post("/v1/responses")
+    def create_response(body: ResponsesBody) -> Response:
+        return generate(body, responses.ResponseWriter)
+
+    @routes.post("/v1/messages")
+    def create_message(body: MessagesBody) -> Response:
+        return generate(body, messages.MessageWriter)
+
+    @routes.post("/v1/messages/count_tokens")
+    def count_tokens(body: MessagesBody) -> Response:
+        return _json({"input_tokens": len(body.conversation().tokens(router.served(body.model)))})
+
+    @routes.post("/tokenize")
+    def tokenize(body: tokens.TokenizeBody) -> Response:
+        return _json(body.answer(router.served(body.model)))
+
+    @routes.post("/detokenize")
+    def detokenize(body: tokens.DetokenizeBody) -> Response:
+        return _json(body.answer(router.served(body.model)))
+
+    return routes
+
+
+def _json(content: Json) -> Response:
+    return Response(encode(content), media_type="application/json")

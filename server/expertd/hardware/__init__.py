@@ -1,0 +1,1 @@
+"""The host, its GPUs, and which process runs on which device."""

@@ -1,0 +1,109 @@
+"""Which process runs on which device, and which link joins two of them. Pure functions."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from expertd.hardware.gpus import Gpu
+from expertd.runtime.errors import ExpertdError
+
+_OLDEST = (8, 0)  # the first with bfloat16 tensor cores
+_CPU_WORKERS = 2
+
+
+class DeviceLayout(NamedTuple):
+    router: str
+    workers: tuple[str, ...]  # the device of each worker process
+
+
+class HostState(NamedTuple):
+    """What a supervisor saw before it started anything."""
+
+    layout: DeviceLayout
+    free: dict[str, int]  # the bytes of each device
+
+    @classmethod
+    def parse(cls, text: str) -> "HostState":
+        (router, workers), free = json.loads(text)
+        return cls(DeviceLayout(router, tuple(workers)), free)
+
+    def __str__(self) -> str:
+        return json.dumps(self)
+
+
+class Location(NamedTuple):
+    """Where a process runs."""
+
+    locality: str  # equal for processes that can share memory
+    gpu: str = ""  # its UUID, since two containers may both call their own card cuda:0
+
+    @property
+    def processor(self) -> str:
+        """Equal for processes on one GPU, or on one host's cores, in whichever containers."""
+        return self.gpu or self.locality.partition(" ")[0]
+
+
+def has_local_worker(router: str, workers: int) -> bool:
+    """NCCL refuses two ranks on one GPU, so the router's own GPU is used from inside its process."""
+    return router != "cpu" or workers == 0
+
+
+def worker_name(seat: int) -> str:
+    """Of a worker that `expertd serve` starts, and of each that replaces it. The router's own comes first."""
+    return f"worker-{seat}"
+
+
+def parse_device(text: str) -> str:
+    name = text.strip().lower()
+    if name == "cpu":
+        return name
+    if match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name):
+        return f"cuda:{int(match[1] or 0)}"
+    raise ValueError(f"{text!r} is not a device such as cpu, cuda:1 or 1")
+
+
+def fastest_first(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Of those that are new enough."""
+    usable = [gpu for gpu in gpus if gpu.capability >= _OLDEST]
+    return sorted(usable, key=lambda gpu: (gpu.bandwidth, gpu.processors, gpu.memory), reverse=True)
+
+
+def arrange(
+    gpus: Sequence[Gpu], asked: Sequence[str] = (), workers: int | None = None, visible: str | None = None
+) -> DeviceLayout:
+    """The router takes the first device asked for, or the fastest GPU. Further workers get the CPU.
+
+    `gpus` are those that CUDA_VISIBLE_DEVICES leaves, and `visible` is its value.
+    """
+    _check(gpus, asked, visible)
+    router, *others = asked or [gpu.device for gpu in fastest_first(gpus)] or ["cpu"]
+    if workers is None:
+        workers = len(others) or (_CPU_WORKERS if router == "cpu" else 0)
+    if workers < len(asked) - 1:
+        raise ExpertdError(f"--devices names {len(others)} after the router's, but --workers is {workers}")
+    return DeviceLayout(router, tuple([*others, *["cpu"] * workers][:workers]))
+
+
+def choose_link(asked: str, router: Location, worker: Location) -> str:
+    two_gpus = bool(router.gpu and worker.gpu) and router.gpu != worker.gpu
+    same_host = router.locality == worker.locality
+    if asked == "auto":
+        return "nccl" if two_gpus else "shm" if same_host and not (router.gpu or worker.gpu) else "gloo"
+    if asked == "shm" and not same_host:
+        raise ExpertdError("shm needs one host and one network namespace; start the router with --link auto")
+    if asked == "nccl" and not two_gpus:
+        raise ExpertdError("nccl needs the router and the worker on two different GPUs; use --link auto")
+    return asked
+
+
+def _check(gpus: Sequence[Gpu], asked: Sequence[str], visible: str | None) -> None:
+    known = {gpu.device: gpu for gpu in gpus}
+    for device in (device for device in asked if device != "cpu"):
+        if device not in known:
+            mask = "" if visible is None else f" (counted within CUDA_VISIBLE_DEVICES={visible})"
+            raise ExpertdError(f"there is no {device}; the devices are {', '.join([*known, 'cpu'])}{mask}")
+        if known[device].capability < _OLDEST:
+            raise ExpertdError(f"{device} ({known[device].name}) is too old: the kernels need sm_80 or later")
+        if asked.count(device) > 1:
+            raise ExpertdError(f"{device} is named twice; a GPU takes one process")

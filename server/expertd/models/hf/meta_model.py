@@ -1,0 +1,168 @@
+"""transformers' model without any weights, from config.json alone."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from expertd.models.hf.activation import ExpertFunction, identify_function
+from expertd.models.spec import end_tokens
+from expertd.planner.requirements import Requirements, worker_scratch
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import read_json
+from expertd.weights.experts import aligned
+from expertd_kernels import BLOCK_TOKENS, ExpertShape, Format
+
+_IMPLEMENTATION = "expertd"
+_EXPERT_TENSORS = [name + end for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias")]
+_UNLIMITED_CONTEXT = 1 << 17  # for a model whose config names none
+
+# `TransformersModel` gives each module its `dispatch`.
+ALL_EXPERTS_FUNCTIONS.register(
+    _IMPLEMENTATION, lambda module, *rows, **named: module.dispatch(*rows, **named)
+)
+
+
+@dataclass(frozen=True)
+class ExpertsModule:
+    """One layer's experts module."""
+
+    name: str
+    module: Any
+    shape: ExpertShape
+    function: ExpertFunction
+    tensors: dict[str, tuple[int, ...]]  # the shapes of those that belong to the workers
+
+
+class MetaModel:
+    """Raises for a model that cannot be served, so that happens before its weights are downloaded."""
+
+    def __init__(self, folder: Path) -> None:
+        content = read_json(folder / "config.json")
+        self.model_type = str(content.get("model_type"))
+        try:
+            self.model = _build(folder, content)
+            self.blocks = [_block(*named) for named in self.model.named_modules() if _is_experts(named[1])]
+            self._text = text = self.model.config.get_text_config()
+            if not self.blocks:
+                raise ExpertdError(_why_no_experts(self.model))
+            if "reference_sliding_attention" in (getattr(text, "layer_types", None) or ()):
+                raise ExpertdError("its attention depends on where a prefill ends, and prompts go in chunks")
+        except ExpertdError as error:
+            raise ExpertdError(f"cannot serve this {self.model_type} model: {error}") from error
+        declared = str(content.get("dtype") or content.get("torch_dtype") or text.dtype)
+        self.format = next((f for f in Format if declared.removeprefix("torch.") == f), Format.FLOAT32)
+        head = self.model.get_output_embeddings()
+        self.vocab_size: int = min(text.vocab_size, getattr(head, "out_features", text.vocab_size))
+        self.end_tokens = end_tokens(folder, content.get("eos_token_id"), getattr(text, "eos_token_id", None))
+
+    def requirements(self, max_batch_tokens: int) -> Requirements:
+        """All but the experts is float32. Every layer counts as full attention, which bounds the cache."""
+        size, shapes = self.format.storage.itemsize, [block.shape for block in self.blocks]
+        theirs = {f"{block.name}.{name}" for block in self.blocks for name in block.tensors}
+        hidden_size, heads = self._most("hidden_size"), self._most("num_attention_heads") or 1
+        head = (
+            max(self._most("head_dim"), self._most("qk_head_dim"), self._most("v_head_dim"))
+            or hidden_size // heads
+        )
+        pairs = max_batch_tokens * (self._most("num_experts_per_tok") or 8)
+
+        def slot(block: ExpertsModule) -> int:
+            return sum(aligned(math.prod(shape[1:]) * size) for shape in block.tensors.values())
+
+        return Requirements(
+            experts=sum(shape.experts for shape in shapes),
+            expert=max(map(slot, self.blocks)),
+            worker_scratch=worker_scratch(shapes, pairs, hidden_size),
+            dense=4 * sum(p.numel() for name, p in self.model.named_parameters() if name not in theirs),
+            router_scratch=4
+            * ((24 * max_batch_tokens + 2 * pairs) * hidden_size + 2 * max_batch_tokens * self.vocab_size),
+            kv_block=BLOCK_TOKENS
+            * (self._most("num_hidden_layers") or len(shapes))
+            * (2 * (self._most("num_key_value_heads") or heads) * head * 4),
+            context=self._most("max_position_embeddings") or _UNLIMITED_CONTEXT,
+        )
+
+    def _most(self, name: str) -> int:
+        """A size's largest value in any layer, or 0 if the config has none."""
+        configs = self._text.per_layer_config if self._text.is_heterogeneous else [self._text]
+        values = [getattr(config, name, None) or 0 for config in configs]
+        return int(max(max(value) if isinstance(value, list) else value for value in values))
+
+
+def _build(folder: Path, content: dict[str, Any]) -> Any:
+    if content.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ExpertdError(
+            f"transformers {transformers.__version__} does not know it, and a repository's own code is never "
+            "run; try a newer transformers"
+        )
+    if any(part.get("quantization_config") for part in (content, content.get("text_config") or {})):
+        raise ExpertdError(
+            "quantised checkpoints do not run through transformers; use one in bfloat16, float16 or float32"
+        )
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        auto = auto_class(config)
+        with torch.device("meta"):
+            # The attention is never the config's choice, which may name a kernel on the hub.
+            model = auto.from_config(
+                config,
+                dtype=torch.float32,
+                attn_implementation=None,
+                experts_implementation="eager",
+                trust_remote_code=False,
+            )
+    except ExpertdError:
+        raise
+    except Exception as error:  # its validators raise several unrelated types
+        raise ExpertdError(f"transformers cannot build it: {' '.join(str(error).split())}") from error
+    for module in filter(_is_experts, model.modules()):
+        module.config._experts_implementation = _IMPLEMENTATION
+    return model.eval().requires_grad_(False)
+
+
+def auto_class(config: Any) -> Any:
+    """A model that also takes images is served for its text."""
+    if not config.is_encoder_decoder and "diffusion" not in config.model_type:
+        for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+            if type(config) in auto._model_mapping:
+                return auto
+    raise ExpertdError("it is not a causal language model")
+
+
+def _is_experts(module: Any) -> bool:
+    """Whether `use_experts_implementation` has decorated its class."""
+    return all(hasattr(module, mark) for mark in ("_apply_gate", "has_gate", "is_transposed"))
+
+
+def _why_no_experts(model: Any) -> str:
+    if any(
+        re.search("expert|moe$", f"{name} {type(one).__name__}".lower())
+        for name, one in model.named_modules()
+    ):
+        return "its experts do not use transformers' experts interface"
+    return "it is dense, with no experts to spread over workers; give a mixture-of-experts model"
+
+
+def _block(name: str, module: Any) -> ExpertsModule:
+    own = dict(module.named_parameters(recurse=False))
+    tensors = {tensor: tuple(own[tensor].shape) for tensor in _EXPERT_TENSORS if tensor in own}
+    first = tensors.get("gate_up_proj" if module.has_gate else "up_proj", ())
+    down = tensors.get("down_proj", ())
+    if len(first) != 3 or len(down) != 3 or first[0] != down[0]:
+        raise ExpertdError("its experts are not all feed-forward networks of one shape")
+    (_, hidden_size), (output_size, intermediate_size) = (
+        s[:0:-1] if module.is_transposed else s[1:] for s in (first, down)
+    )
+    function = identify_function(module, intermediate_size)
+    shape = ExpertShape(
+        down[0], hidden_size, intermediate_size, output_size, module.has_gate, function.activation
+    )
+    return ExpertsModule(name, module, shape, function, tensors)

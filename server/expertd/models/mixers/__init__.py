@@ -1,0 +1,1 @@
+"""The part of a layer that mixes tokens: each form of attention."""

@@ -1,0 +1,1 @@
+"""A router's workers: admission, heartbeats, the routing table and rebalancing."""

@@ -1,0 +1,1 @@
+"""Continuous batching: the scheduler, the KV block pool, and the runners that execute a step."""

@@ -1,0 +1,119 @@
+"""One generation: what was asked for, and how far it has come."""
+
+import hashlib
+import struct
+from array import array
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from expertd.router.sampling.constraint import Constraint, Grammar
+from expertd.router.sampling.penalties import Penalties
+from expertd_kernels import BLOCK_TOKENS, Sampling
+
+
+class FinishReason(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+    INVALID = "invalid"
+    UNAVAILABLE = "unavailable"
+    FAILED = "failed"
+
+
+class Score(NamedTuple):
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Route(NamedTuple):
+    """The experts that one position chose."""
+
+    experts: list[int]  # every MoE layer's in turn, best first
+    counts: list[int]  # how many of them belong to each layer
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompt: list[int]
+    max_tokens: int  # `generated` included
+    generated: tuple[int, ...] = ()
+    end_tokens: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    logprobs: int | None = None
+    score_prompt: bool = False
+    request_id: str = ""
+    min_p: float = 0.0
+    penalties: Penalties | None = None
+    grammar: "Grammar | None" = None
+    return_experts: bool = False
+    return_prompt_experts: bool = False
+
+
+class Sequence:
+    def __init__(self, request: GenerationRequest) -> None:
+        self.request = request
+        self.tokens = [*request.prompt, *request.generated]
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.blocks: list[int] = []
+        self.prompt_scores: list[Score] = []
+        self.prompt_routes: list[Route] = []
+        self.constraint = Constraint(request.grammar, len(request.prompt)) if request.grammar else None
+        self.cached_tokens: int | None = None  # None until it is first admitted
+        self.arrived = 0.0
+        self.queued_seconds: float | None = None  # None until its first step
+        self._keys: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed, to score the prompt's next token."""
+        return range(
+            len(self.prompt_scores), len(self.request.prompt) - 1 if self.request.score_prompt else 0
+        )
+
+    @property
+    def unrouted(self) -> range:
+        """The prompt's positions whose experts are still to be noted."""
+        return range(
+            len(self.prompt_routes), len(self.request.prompt) if self.request.return_prompt_experts else 0
+        )
+
+    @property
+    def wants_routes(self) -> bool:
+        return self.request.return_experts or bool(self.unrouted)
+
+    @property
+    def ending(self) -> FinishReason | None:
+        """Why it takes no more tokens."""
+        generated = len(self.tokens) - len(self.request.prompt)
+        if generated and self.tokens[-1] in self.request.end_tokens:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if generated >= self.request.max_tokens else None
+
+    def reusable_keys(self) -> list[bytes]:
+        """The keys of the blocks that need not be computed, since no logits or routes are wanted there."""
+        wanted = [positions.start for positions in (self.unscored, self.unrouted) if positions]
+        skippable = min(wanted, default=len(self.tokens) - 1)
+        return [self.key(block) for block in range(skippable // BLOCK_TOKENS)]
+
+    def key(self, block: int) -> bytes:
+        """A hash of the tokens up to the end of a full block."""
+        for index in range(len(self._keys), block + 1):
+            tokens = array("I", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
+            before = self._keys[-1] if self._keys else b""
+            self._keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+        return self._keys[block]
+
+    def sampling(self) -> Sampling:
+        """The draw depends on the seed and the position alone, so a resumed request repeats it."""
+        request = self.request
+        bits = hashlib.blake2b(struct.pack("<QQ", request.seed, len(self.tokens)), digest_size=8).digest()
+        draw = (int.from_bytes(bits, "little") >> 11) / 2**53
+        return Sampling(request.temperature, request.top_k, request.top_p, draw, request.min_p)

@@ -1,0 +1,1 @@
+"""Which experts go on which worker, and which replica gets a row. Pure functions."""

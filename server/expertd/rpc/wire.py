@@ -1,0 +1,84 @@
+"""What routers and workers tell each other, as protobuf messages, and back."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+
+from expertd.rpc.stats import WorkerStats
+from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.experts import ExpertLayer, ExpertRegions
+from expertd_kernels import Activation, Clamp, Format
+from expertd_protos import model_pb2, worker_pb2
+
+# Raise it when a router and a worker of different versions would misunderstand each other.
+PROTOCOL = 2
+
+
+def identity(checkpoint: Checkpoint, settings: str, quantize: Format | None = None) -> model_pb2.Identity:
+    return model_pb2.Identity(
+        protocol=PROTOCOL,
+        precision=quantize or checkpoint.precision,
+        fingerprint=checkpoint.fingerprint,
+        settings=settings,
+    )
+
+
+def quantize_of(identity: model_pb2.Identity) -> Format | None:
+    return next((format for format in Format if format.bits and format == identity.precision), None)
+
+
+def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | None:
+    """Why the two cannot work together, if they cannot."""
+    for field, meaning in (
+        ("protocol", "protocol version"),
+        ("precision", "precision"),
+        ("fingerprint", "checkpoint"),
+        ("settings", "digest of the layers' settings"),
+    ):
+        if (ours := getattr(router, field)) != (theirs := getattr(worker, field)):
+            return f"the router's {meaning} is {ours}, but the worker's is {theirs}"
+    return None
+
+
+def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
+    def region(r: Region) -> model_pb2.Region:
+        return model_pb2.Region(
+            file=r.file, offset=r.offset, shape=r.shape, format=r.format, strides=r.strides, block=r.block
+        )
+
+    def expert(e: ExpertRegions) -> model_pb2.ExpertRegions:
+        return model_pb2.ExpertRegions(**{role: region(r) for role, r in e._asdict().items() if r})
+
+    return [
+        model_pb2.ExpertLayer(
+            activation=layer.activation, experts=map(expert, layer.experts), clamp=layer.clamp or ()
+        )
+        for layer in layers
+    ]
+
+
+def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
+    def region(r: model_pb2.Region) -> Region:
+        return Region(
+            r.file, r.offset, tuple(r.shape), Format(r.format), tuple(r.strides), (r.block[0], r.block[1])
+        )
+
+    def expert(e: model_pb2.ExpertRegions) -> ExpertRegions:
+        regions = {field.name: region(r) for field, r in e.ListFields()}
+        return ExpertRegions(regions.pop("gate", None), **regions)
+
+    return [
+        ExpertLayer(
+            Activation(layer.activation),
+            tuple(map(expert, layer.experts)),
+            Clamp(*layer.clamp) if layer.clamp else None,
+        )
+        for layer in layers
+    ]
+
+
+def encode_stats(stats: WorkerStats) -> worker_pb2.WorkerStats:
+    return worker_pb2.WorkerStats(**asdict(stats))
+
+
+def decode_stats(stats: worker_pb2.WorkerStats) -> WorkerStats:
+    return WorkerStats(**{field.name: getattr(stats, field.name) for field in fields(WorkerStats)})

@@ -1,0 +1,1 @@
+"""What every process needs: start and exit, logs, errors, sizes and addresses."""

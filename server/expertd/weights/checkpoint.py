@@ -1,0 +1,250 @@
+"""A safetensors checkpoint, read by byte range.
+
+The safetensors library maps whole files, and what a process has touched then stays in its resident set.
+"""
+
+import hashlib
+import json
+import math
+import os
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expertd.runtime.errors import ExpertdError
+from expertd_kernels import Format, Host
+
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
+_QUANTISED = {
+    Format.FLOAT8: "F8_E4M3",
+    Format.MXFP4: "U8",
+    Format.POWER: "U8",
+    Format.INT8: "U8",
+    Format.INT4: "U8",
+}
+_MAX_HEADER = 100 << 20
+_SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Where a tensor lies in a checkpoint. It is always read into memory row-major."""
+
+    file: int
+    offset: int
+    shape: tuple[int, ...]
+    format: Format
+    strides: tuple[int, ...] = ()  # in values; none if it is row-major in the file too
+    block: tuple[int, int] = (1, 1)  # of scales: the rows and columns that each is for
+    columns: int = 0  # of a matrix in an integer format, whose shape counts bytes
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.format.storage.itemsize
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """Its strides in any case."""
+        return self.strides or _packed(self.shape)
+
+    def rows(self, start: int, count: int, every: int = 1) -> "Region":
+        first, *rest = self.steps
+        return self._part(start * first, (count, *self.shape[1:]), (first * every, *rest))
+
+    def item(self, index: int) -> "Region":
+        return self._part(index * self.steps[0], self.shape[1:], self.steps[1:])
+
+    def transposed(self) -> "Region":
+        return self._part(0, self.shape[::-1], self.steps[::-1])
+
+    def _part(self, skipped: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Region":
+        offset = self.offset + skipped * self.format.storage.itemsize
+        return replace(self, offset=offset, shape=shape, strides=() if strides == _packed(shape) else strides)
+
+    def view(self, memory: Host) -> Host:
+        """The first bytes of `memory`, with this tensor's shape and storage type."""
+        return memory[: self.nbytes].view(self.format.storage).reshape(self.shape)
+
+
+def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class _Entry(NamedTuple):
+    file: int
+    offset: int
+    nbytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ExpertdError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ExpertdError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ExpertdError(f"{path} does not hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The files that make up the checkpoint, chosen as transformers does. Any other file is ignored."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
+        return [SINGLE_FILE]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ExpertdError(f"{folder / INDEX} has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+class Shard:
+    """One open file."""
+
+    def __init__(self, path: Path, disposable: bool = False) -> None:
+        self.path, self._disposable = path, disposable
+        try:
+            self.fd = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            hint = " (weights must be in the safetensors format)" if path.name == SINGLE_FILE else ""
+            raise ExpertdError(f"cannot read {path}: {error.strerror}{hint}") from error
+        weakref.finalize(self, os.close, self.fd)
+        self._opened = os.fstat(self.fd)
+
+    def read(self, offset: int, into: Host) -> None:
+        """Fills a byte array."""
+        done = 0
+        try:
+            while done < len(into) and (count := os.preadv(self.fd, [into[done:].data], offset + done)):
+                done += count
+        except OSError as error:
+            raise ExpertdError(f"cannot read {self.path}: {error.strerror}") from error
+        self.check_unchanged()
+        if done < len(into):
+            raise ExpertdError(f"{self.path} is truncated; download it again")
+
+    def check_unchanged(self) -> None:
+        try:
+            now = os.fstat(self.fd) if self._disposable else self.path.stat()
+        except OSError as error:
+            raise ExpertdError(
+                f"{self.path} vanished while it was being served; restore it and restart"
+            ) from error
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            raise ExpertdError(f"{self.path} changed while it was being served; restart the server")
+
+    def entries(self, file: int) -> dict[str, _Entry]:
+        prefix = np.zeros(8, np.uint8)
+        self.read(0, prefix)
+        start = 8 + int.from_bytes(prefix.tobytes(), "little")
+        if start > _MAX_HEADER:
+            pointer = prefix.tobytes() == b"version "
+            what = "a Git LFS pointer; run `git lfs pull`" if pointer else "not a safetensors file"
+            raise ExpertdError(f"{self.path} is {what}")
+        header = np.empty(start - 8, np.uint8)
+        self.read(8, header)
+        entries = {}
+        try:
+            for name, tensor in json.loads(header.tobytes()).items():
+                if name != "__metadata__":
+                    begin, end = tensor["data_offsets"]
+                    entries[name] = _Entry(
+                        file, start + begin, end - begin, tensor["dtype"], tuple(tensor["shape"])
+                    )
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ExpertdError(f"{self.path} has a damaged header; download it again") from error
+        if any(entry.offset + entry.nbytes > self._opened.st_size for entry in entries.values()):
+            raise ExpertdError(f"{self.path} is truncated; download it again")
+        return entries
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, *, disposable: bool = False) -> None:
+        """A `disposable` one may be deleted meanwhile, since its open files stay readable."""
+        self.folder = folder
+        self.shards = [Shard(folder / name, disposable) for name in weight_files(folder)]
+        self._entries: dict[str, _Entry] = {}
+        for file, shard in enumerate(self.shards):
+            self._entries |= shard.entries(file)
+        if not self._entries:
+            raise ExpertdError(f"the checkpoint in {folder} holds no tensors")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._entries.keys()
+
+    def is_float8(self, name: str) -> bool:
+        return name in self and self._entries[name].dtype == _QUANTISED[Format.FLOAT8]
+
+    def whole(self, name: str, dimensions: int | None = None) -> Region:
+        """The tensor of that name, whatever its sizes."""
+        shape = self._entries[name].shape if name in self else ()
+        return self.region(name, *shape[:dimensions])
+
+    def check_unchanged(self) -> None:
+        for shard in self.shards:
+            shard.check_unchanged()
+
+    def region(self, name: str, *shape: int, format: Format | None = None) -> Region:
+        """The tensor of that name, which must have that shape, and be plain or in that quantised format."""
+        if name not in self:
+            raise ExpertdError(f"the checkpoint in {self.folder} has no tensor {name}")
+        entry = self._entries[name]
+        formats = {_QUANTISED[format]: format} if format else FORMATS
+        if entry.dtype not in formats:
+            raise ExpertdError(
+                f"{name} is stored as {entry.dtype}, but config.json implies {' or '.join(formats)}"
+            )
+        if entry.shape != shape:
+            raise ExpertdError(f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
+        region = Region(entry.file, entry.offset, shape, formats[entry.dtype])
+        if region.nbytes != entry.nbytes:
+            raise ExpertdError(f"{self.shards[entry.file].path} has a damaged header; download it again")
+        return region
+
+    def read(self, region: Region, into: Host | None = None) -> Host:
+        """The tensor as stored, in the byte array `into` if that is given."""
+        memory = np.empty(region.nbytes, np.uint8) if into is None else into
+        if not region.strides:
+            self.shards[region.file].read(region.offset, memory[: region.nbytes])
+            return region.view(memory)
+        dtype, strides = region.format.storage, np.array(region.strides) * region.format.storage.itemsize
+        span = np.empty(strides @ (np.array(region.shape) - 1) + dtype.itemsize, np.uint8)
+        self.shards[region.file].read(region.offset, span)
+        region.view(memory)[:] = np.ndarray(region.shape, dtype, span, strides=strides.tolist())
+        return region.view(memory)
+
+    def read_floats(self, region: Region) -> Host:
+        return region.format.widen(self.read(region))
+
+    @cached_property
+    def precision(self) -> str:
+        """The format of most of the bytes."""
+        sizes: Counter[str] = Counter()
+        for entry in self._entries.values():
+            sizes[entry.dtype] += entry.nbytes
+        dtype = sizes.most_common(1)[0][0]
+        return (FORMATS | {"F8_E4M3": Format.FLOAT8, "U8": Format.MXFP4}).get(dtype, dtype)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the layout, and of a sample of the weights that tells two fine-tunes apart."""
+        entries = sorted(self._entries.items())
+        digest = hashlib.blake2b(json.dumps(entries).encode(), digest_size=8)
+        for _, entry in entries[:: math.ceil(len(entries) / _SAMPLED_TENSORS)]:
+            sample = np.empty(min(entry.nbytes, _SAMPLE_BYTES), np.uint8)
+            self.shards[entry.file].read(entry.offset + (entry.nbytes - len(sample)) // 2, sample)
+            digest.update(sample.data)
+        return digest.hexdigest()

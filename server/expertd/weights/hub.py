@@ -1,0 +1,131 @@
+"""Turns MODEL into a folder, downloading from the Hugging Face hub only what is needed."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import INDEX, SINGLE_FILE, weight_files
+
+TOKENIZER_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+
+
+def locate(
+    model: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    check: Callable[[Path], None] = lambda folder: None,
+) -> Path:
+    """`check` sees the folder before any weights are downloaded into it, and may refuse them."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.is_file():
+        if path.name in (SINGLE_FILE, INDEX, "config.json") or path.name in weight_files(path.parent):
+            return path.parent.resolve()
+        raise ExpertdError(
+            f"{model} is not part of a safetensors checkpoint; give a hub id or a model's folder"
+        )
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise ExpertdError(f"{model} does not exist")
+    small = [*TOKENIZER_FILES, INDEX] if weights else ["config.json"]
+    folder = _download(model, revision, small, progress=False)
+    if not (folder / "config.json").exists():
+        raise _lacking(model, folder, "config.json")
+    if weights and (missing := missing_weights(folder)):
+        check(folder)
+        if not any((folder / name).exists() for name in _VOCABULARIES):
+            raise _lacking(model, folder, "tokenizer.json")
+        if _offline():
+            raise _not_cached(model, revision)
+        print(f"Downloading {model}", file=sys.stderr)
+        _download(model, revision_of(folder), missing, progress=True)
+        if missing := missing_weights(folder):
+            raise _lacking(model, folder, missing[0])
+    return folder
+
+
+def gguf_refusal(model: str) -> ExpertdError:
+    return ExpertdError(
+        f"{model} is GGUF, which cannot be served; give the safetensors model it was made from"
+    )
+
+
+def missing_weights(folder: Path) -> list[str]:
+    return [name for name in weight_files(folder) if not (folder / name).exists()]
+
+
+def revision_of(folder: Path) -> str:
+    """The commit of a folder in the hub's cache, and nothing for any other folder."""
+    return folder.name if folder.parent.name == "snapshots" else ""
+
+
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+    if not files.keys() & _VOCABULARIES:
+        raise ExpertdError(
+            f"{folder} has no tokenizer, or one that needs its own code; save a tokenizer.json there"
+        )
+    return files
+
+
+def _offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def _not_cached(model: str, revision: str | None) -> ExpertdError:
+    name = f"{model} at {revision}" if revision else model
+    return ExpertdError(f"{name} is not wholly in the hub's cache; unset HF_HUB_OFFLINE to download it")
+
+
+def _lacking(model: str, folder: Path, name: str) -> ExpertdError:
+    from huggingface_hub import list_repo_files
+
+    with contextlib.suppress(Exception):  # the list only makes the message better
+        if any(file.endswith(".gguf") for file in list_repo_files(model, revision=revision_of(folder))):
+            return gguf_refusal(model)
+    return ExpertdError(f"{model} has no {name}; give a model that transformers saved as safetensors")
+
+
+def _download(model: str, revision: str | None, files: list[str], *, progress: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with contextlib.nullcontext() if progress else disable_progress_bars():
+            # On a thread, because an interrupted `snapshot_download` waits for its files to finish.
+            download = ThreadPoolExecutor(1).submit(
+                snapshot_download, model, revision=revision, allow_patterns=files
+            )
+            return Path(download.result())
+    except errors.GatedRepoError as error:
+        raise ExpertdError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise ExpertdError(f"{model} has no revision {revision}; give a branch, a tag or a commit") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ExpertdError(
+            f"{model} is neither a folder nor a model on the hub; a private one needs HF_TOKEN"
+        ) from error
+    except Exception as error:  # the hub's client lets its transports' errors through
+        if _offline():
+            raise _not_cached(model, revision) from error
+        raise ExpertdError(
+            f"{model} is not a folder, and cannot be downloaded: {' '.join(str(error).split())}"
+        ) from error

@@ -1,0 +1,134 @@
+"""Experts in int8 or int4: a checkpoint of our own in the cache, which workers read like any other."""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from expertd.hardware.host import usable_cores
+from expertd.runtime.errors import ExpertdError
+from expertd.weights import derived
+from expertd.weights.checkpoint import SINGLE_FILE, Checkpoint, Region
+from expertd.weights.experts import ExpertLayer, ExpertRegions, aligned
+from expertd_kernels import Format, integers
+
+log = logging.getLogger("expertd")
+VERSION = 1  # raise it with any change to the bytes, and `wire.PROTOCOL` too
+_SOURCE_BYTES_AT_ONCE = 48 << 20  # unless one matrix is larger. Each takes about five times that meanwhile.
+
+
+class _Stack(NamedTuple):
+    """One role of all of a layer's experts."""
+
+    layer: int
+    role: str
+    sources: list[Region]
+    format: Format
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}.{self.role}"
+
+    @property
+    def region(self) -> Region:
+        rows, *columns = self.sources[0].shape
+        if not columns:
+            return Region(0, 0, (len(self.sources), rows), Format.FLOAT32)
+        shape = len(self.sources), rows, integers.row_bytes(self.format.bits, *columns)
+        return Region(0, 0, shape, self.format, columns=columns[0])
+
+
+def planned(layers: Sequence[ExpertLayer], format: Format) -> list[ExpertLayer]:
+    """With the sizes that they will have, and no place yet."""
+    return _layers(layers, format, lambda stack: stack.region)
+
+
+def open_quantized(
+    source: Checkpoint, layers: Sequence[ExpertLayer], format: Format | None
+) -> tuple[Checkpoint, Sequence[ExpertLayer]]:
+    """What a worker reads. The first process to ask writes it, and the others wait."""
+    if format is None:
+        return source, layers
+    states = [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in source.shards)]
+    family = derived.root("experts") / f"{derived.digest(source.folder.resolve())}-{format}"
+    folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, states, layers])}"
+
+    def opened() -> tuple[Checkpoint, Sequence[ExpertLayer]]:
+        def found(stack: _Stack) -> Region:
+            expected = stack.region
+            stored = copy.region(stack.name, *expected.shape, format=format if expected.columns else None)
+            return replace(stored, columns=expected.columns)
+
+        copy = Checkpoint(folder, disposable=True)
+        return copy, _layers(layers, format, found)
+
+    # A whole copy needs no turn, so the cache may then be read-only.
+    with contextlib.suppress(ExpertdError):  # absent, or damaged
+        return opened()
+    with derived.turn(family):
+        with contextlib.suppress(ExpertdError):
+            return opened()
+        derived.remove_unless_in_use(family.glob("*"))
+        stacks = list(_stacks(layers, format))
+        derived.require_room(family, sum(stack.region.nbytes for stack in stacks))
+        log.warning("quantising the experts into %s; later starts reuse that", folder)
+        with derived.building(folder, Path.exists) as building:
+            _write(building / SINGLE_FILE, source, stacks)
+        return opened()
+
+
+def _stacks(layers: Sequence[ExpertLayer], format: Format) -> Iterator[_Stack]:
+    for number, layer in enumerate(layers):
+        for role, regions in zip(ExpertRegions._fields, zip(*layer.experts, strict=True), strict=True):
+            if regions[0]:
+                yield _Stack(number, role, list(regions), format)
+
+
+def _layers(
+    layers: Sequence[ExpertLayer], format: Format, find: Callable[[_Stack], Region]
+) -> list[ExpertLayer]:
+    result = []
+    for number, stacks in itertools.groupby(_stacks(layers, format), lambda stack: stack.layer):
+        whole, layer = {stack.role: find(stack) for stack in stacks}, layers[number]
+        items = (
+            {role: one.item(index) for role, one in whole.items()} for index in range(len(layer.experts))
+        )
+        result.append(
+            replace(layer, experts=tuple(ExpertRegions(one.pop("gate", None), **one) for one in items))
+        )
+    return result
+
+
+def _write(path: Path, source: Checkpoint, stacks: list[_Stack]) -> None:
+    """A safetensors file, an expert at a time. The library would want all of it in memory."""
+    ends = [0, *itertools.accumulate(stack.region.nbytes for stack in stacks)]
+    entries = {
+        stack.name: {
+            "dtype": "U8" if stack.region.columns else "F32",
+            "shape": stack.region.shape,
+            "data_offsets": span,
+        }
+        for stack, span in zip(stacks, itertools.pairwise(ends), strict=True)
+    }
+    header = json.dumps(entries).encode()
+    header = header.ljust(aligned(8 + len(header)) - 8)
+
+    def converted(region: Region, format: Format) -> bytes:
+        values = source.read_floats(region)
+        return (integers.quantise(values, format.bits) if values.ndim == 2 else values).tobytes()
+
+    with path.open("wb") as file, ThreadPoolExecutor(usable_cores()) as threads:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for stack in stacks:
+            count = max(_SOURCE_BYTES_AT_ONCE // stack.sources[0].nbytes, 1)
+            for first in range(0, len(stack.sources), count):
+                some = stack.sources[first : first + count]
+                file.writelines(threads.map(converted, some, itertools.repeat(stack.format)))
+        file.flush()
+        os.fsync(file.fileno())

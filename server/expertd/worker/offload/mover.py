@@ -1,0 +1,114 @@
+"""Moves a CPU worker's experts between the checkpoint and its slots, and is the base for a GPU's."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions, slot_bytes
+from expertd.worker.offload.cold import ColdExperts
+from expertd.worker.offload.slots import expert_in, read_into
+from expertd_kernels import Expert, Host, Kernels
+from expertd_kernels.memory import release, reserve
+
+LOADERS = 2
+
+
+class TableMover(ABC):
+    """A `Mover` whose slots the kernels find through their tables."""
+
+    cold: ColdExperts | None = None
+
+    def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels) -> None:
+        self.tables = [kernels.expert_table(layer.shape, layer.format) for layer in layers]
+        for table in self.tables:
+            table.warm_up()
+        self.resident = [set[int]() for _ in layers]
+        self.resident_bytes = self.bytes_loaded = 0
+        self.pinned: dict[ExpertId, Host] = {}
+        self._checkpoint, self._layers, self._slot_bytes = checkpoint, layers, slot_bytes(layers)
+        # They start from the computing thread, and must not inherit its one core.
+        self._loaders = ThreadPoolExecutor(
+            LOADERS, "loader", os.sched_setaffinity, (0, os.sched_getaffinity(0))
+        )
+
+    def install(self, key: ExpertId, slot: int) -> None:
+        regions = self._regions(key)
+        self.tables[key[0]].put(key[1], self._expert(slot, regions))
+        self.resident[key[0]].add(key[1])
+        self.resident_bytes += regions.nbytes
+        self.bytes_loaded += regions.nbytes
+
+    def remove(self, key: ExpertId) -> None:
+        self.tables[key[0]].drop(key[1])
+        self.resident[key[0]].remove(key[1])
+        self.resident_bytes -= self._regions(key).nbytes
+
+    @abstractmethod
+    def load(self, key: ExpertId, slot: int) -> Future[None]: ...
+
+    @abstractmethod
+    def release(self, slots: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def computes_cold(self, rows: int) -> bool: ...
+
+    @abstractmethod
+    def releasable(self, idle: set[int], busy: set[int]) -> set[int]:
+        """The idle slots whose memory would go back to the system."""
+
+    @abstractmethod
+    def pin(self, keys: Sequence[ExpertId]) -> Iterator[None]:
+        """Holds as many of these as it can, and no others, in a tier between the slots and the checkpoint.
+
+        It pauses after each that it reads, so that calls can go on.
+        """
+
+    @abstractmethod
+    def _expert(self, slot: int, regions: ExpertRegions) -> Expert: ...
+
+    def _regions(self, key: ExpertId) -> ExpertRegions:
+        return self._layers[key[0]].experts[key[1]]
+
+
+class HostMover(TableMover):
+    """Equal slots in one slab of huge pages. A miss is cheaper to compute in place, where it can be."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, capacity: int
+    ) -> None:
+        super().__init__(checkpoint, layers, kernels)
+        self.cold = ColdExperts(checkpoint, layers, kernels, self.tables)
+        self._in_place = all(layer.readable_in_place for layer in layers)
+        self._slab = reserve(capacity * self._slot_bytes, huge_pages=True)
+
+    def remove(self, key: ExpertId) -> None:
+        super().remove(key)
+        assert self.cold
+        self.cold.forget(key)
+
+    def load(self, key: ExpertId, slot: int) -> Future[None]:
+        return self._loaders.submit(read_into, self._memory(slot), self._regions(key), self._checkpoint)
+
+    def release(self, slots: Sequence[int]) -> None:
+        """Neighbours go together, since slots do not end where pages do."""
+        empty = set(slots)
+        firsts = sorted(slot for slot in empty if slot - 1 not in empty)
+        for first, last in zip(firsts, sorted(slot for slot in empty if slot + 1 not in empty), strict=True):
+            release(self._memory(first, last - first + 1))
+
+    def computes_cold(self, rows: int) -> bool:
+        return self._in_place
+
+    def releasable(self, idle: set[int], busy: set[int]) -> set[int]:
+        return idle
+
+    def pin(self, keys: Sequence[ExpertId]) -> Iterator[None]:
+        return iter(())  # the page cache is that tier
+
+    def _expert(self, slot: int, regions: ExpertRegions) -> Expert:
+        return expert_in(self._memory(slot), regions)
+
+    def _memory(self, slot: int, count: int = 1) -> Host:
+        return self._slab[slot * self._slot_bytes : (slot + count) * self._slot_bytes]

@@ -1,0 +1,143 @@
+"""Each family's grammars, through llguidance."""
+
+import json
+
+import jsonschema_rs
+import pytest
+
+from expertd.api.parsers import Ask, Tool, check_schema, detect
+from tests.support.formats import FAMILIES, NOW, TOOLS, WEATHER, Vocabulary, answer
+
+SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
+PLACE = {"type": "object", "properties": {"x": SMALL}, "required": ["x"], "additionalProperties": False}
+TRIP = Tool(
+    "now_trip",
+    {
+        "type": "object",
+        "$defs": {"place": PLACE, "mode": {"enum": ["bus", "bus stop", 3]}},
+        "properties": {
+            "to": {"$ref": "#/$defs/place"},
+            "mode": {"$ref": "#/$defs/mode"},
+            "via": {"type": "array", "items": {"$ref": "#/$defs/place"}, "maxItems": 2},
+            "code": {"type": "string", "pattern": "^[a-c]/[0-9]$"},
+            "name": {"type": "string", "minLength": 1, "maxLength": 3},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        },
+        "required": ["to", "mode"],
+    },
+    strict=True,
+)
+UNSUPPORTED = {"type": "object", "properties": {"x": {"type": "array", "uniqueItems": True}}}
+each_family = pytest.mark.parametrize("name", FAMILIES)
+WITH_AND_WITHOUT_TOKENS = [(name, True) for name in FAMILIES] + [
+    (n, False) for n in FAMILIES if n != "harmony"
+]
+
+
+def accepts(name, ask, text, prompt=""):
+    family = FAMILIES[name]
+    return Vocabulary(family.tokens).accepts(family.format().grammar(ask, prompt), text)
+
+
+@pytest.mark.parametrize(("name", "tokens"), WITH_AND_WITHOUT_TOKENS)
+@pytest.mark.parametrize(
+    "ask",
+    [
+        Ask((TRIP, NOW), required=True),
+        Ask((TRIP,), required=True, parallel=False),
+        Ask((TRIP, NOW), schema=PLACE),
+        Ask((TRIP, NOW)),
+    ],
+    ids=["required", "named", "schema", "strict"],
+)
+def test_random_walks_parse_into_valid_answers(name, tokens, ask):
+    family = FAMILIES[name]
+    format, vocabulary = family.format(tokens=tokens), Vocabulary(family.tokens if tokens else ())
+    called = 0
+    for seed in range(12):
+        prompt = ("", "<think>\n", "</think>")[seed % 3]
+        text = vocabulary.walk(format.grammar(ask, prompt), seed, family.tokens)
+        _, content, calls = answer(format, ask, text, prompt)
+        called += len(calls)
+        for tool, arguments in calls:
+            assert arguments == {} if tool == "now" else jsonschema_rs.is_valid(TRIP.parameters, arguments), (
+                text
+            )
+        if ask.required or (ask.schema and calls):
+            assert calls and not content, text
+        elif ask.schema:
+            assert jsonschema_rs.is_valid(PLACE, json.loads(content)), text
+    assert called
+
+
+@each_family
+def test_a_family_may_write_as_it_was_taught(name):
+    family = FAMILIES[name]
+    calls = family.calls.partition("<|call|>")[0]
+    required, strict = Ask(TOOLS, required=True), Ask((WEATHER._replace(strict=True), NOW))
+    for ask in (required, strict, Ask(TOOLS, schema=PLACE)):
+        assert accepts(name, ask, calls)
+        assert accepts(name, ask, family.thought + calls)
+        assert not accepts(name, ask, calls.replace("city", "town"))
+    assert accepts(name, strict, family.says.format("Hello <b>"))
+    assert not accepts(name, required, family.says.format("Hello"))
+    assert not accepts(name, Ask(TOOLS, required=True, parallel=False), family.calls)
+    assert family.format().grammar(Ask(TOOLS), "") == ""
+
+
+@pytest.mark.parametrize("name", ["granite", "hermes"])
+def test_a_strict_call_cannot_escape_by_spelling_out_its_mark(name):
+    grammar = FAMILIES[name].format().grammar(Ask((TRIP,)), "")
+    assert not Vocabulary(("<unused>",) * 4).accepts(grammar, "So <tool_call>[1]")
+
+
+@pytest.mark.parametrize(
+    ("text", "allowed"),
+    [('{"a": 1, "b": [2,3]}', True), ('{"a":1}', True), ('{"a":  1}', False), ("{\n}", False), ("[]", False)],
+)
+def test_whitespace_is_bounded(text, allowed):
+    grammar = detect("", {}).grammar(
+        Ask(schema={"type": "object", "x-guidance": {"whitespace_flexible": True}}), ""
+    )
+    assert Vocabulary(()).accepts(grammar, text) == allowed
+
+
+@each_family
+def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(name):
+    family = FAMILIES[name]
+    tool = Tool("weather", UNSUPPORTED)
+    assert accepts(name, Ask((tool, NOW), required=True), family.calls.partition("<|call|>")[0])
+    with pytest.raises(ValueError, match=r"weather.*uniqueItems"):
+        family.format().grammar(Ask((tool._replace(strict=True),)), "")
+
+
+def chain(length):
+    links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$defs": links | {f"d{length}": SMALL}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        UNSUPPORTED,
+        {"type": "nothing"},
+        {"$ref": "#/$defs/absent"},
+        {"type": "string", "pattern": "("},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"const": float("nan")},
+        {"const": "\ud800"},
+        chain(30_000),
+    ],
+)
+def test_a_bad_schema_gets_a_short_message(schema):
+    with pytest.raises(ValueError, match=r"\A.{5,200}\Z"):
+        check_schema(schema)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    check_schema(chain(4000))
+
+
+def test_a_plain_model_cannot_be_made_to_call():
+    with pytest.raises(ValueError, match="tools"):
+        detect("", {}).grammar(Ask(TOOLS, required=True), "")

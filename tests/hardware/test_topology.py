@@ -1,0 +1,132 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from expertd.hardware.claims import claim_device
+from expertd.hardware.gpus import Gpu
+from expertd.hardware.topology import Location, arrange, choose_link, has_local_worker, parse_device
+from expertd.runtime.errors import ExpertdError
+
+CARDS = {"H100": ((9, 0), 80, 3350, 132), "A100": ((8, 0), 80, 2039, 108), "4090": ((8, 9), 24, 1008, 128)}
+CARDS["V100"] = (7, 0), 32, 900, 80
+
+
+def gpus(*names):
+    return [Gpu(f"cuda:{index}", name, f"uuid-{index}", *CARDS[name]) for index, name in enumerate(names)]
+
+
+def links(layout):
+    def location(device):
+        return Location("here", "" if device == "cpu" else f"uuid-{device}")
+
+    local = ["local"] * has_local_worker(layout.router, len(layout.workers))
+    return local + [
+        choose_link("auto", location(layout.router), location(worker)) for worker in layout.workers
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cards", "asked", "workers", "devices", "expected"),
+    [
+        ([], [], None, "cpu cpu cpu", "shm shm"),
+        ([], [], 0, "cpu", "local"),
+        (["H100"], [], None, "0", "local"),
+        (["H100"] * 2, [], None, "0 1", "local nccl"),
+        (["H100"] * 8, [], None, "0 1 2 3 4 5 6 7", "local" + " nccl" * 7),
+        (["H100"] * 8, [], 1, "0 1", "local nccl"),
+        (["4090", "V100", "H100", "A100"], [], None, "2 3 0", "local nccl nccl"),
+        (["V100"], [], None, "cpu cpu cpu", "shm shm"),
+        (["4090"], [], 2, "0 cpu cpu", "local gloo gloo"),
+        (["4090", "H100"], ["0", "cpu", "1"], None, "0 cpu 1", "local gloo nccl"),
+        (["H100"], ["cpu"], None, "cpu cpu cpu", "shm shm"),
+        (["H100"], ["cpu", "0"], None, "cpu 0", "gloo"),
+    ],
+)
+def test_devices_and_links(cards, asked, workers, devices, expected):
+    layout = arrange(gpus(*cards), list(map(parse_device, asked)), workers)
+    assert [layout.router, *layout.workers] == list(map(parse_device, devices.split()))
+    assert links(layout) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("asked", "workers", "message"),
+    [
+        (
+            ["cuda:5"],
+            None,
+            r"no cuda:5; the devices are cuda:0, cuda:1, cpu \(counted within CUDA_VISIBLE_DEVICES=5,3\)",
+        ),
+        (["cuda:1"], None, "V100.* too old"),
+        (["cuda:0", "cuda:0"], None, "named twice"),
+        (["cuda:0", "cpu"], 0, "--workers is 0"),
+    ],
+)
+def test_an_impossible_choice_is_explained(asked, workers, message):
+    with pytest.raises(ExpertdError, match=message):
+        arrange(gpus("H100", "V100"), asked, workers, visible="5,3")
+
+
+def test_links_between_hosts_and_links_that_cannot_be():
+    assert choose_link("auto", Location("a"), Location("b")) == "gloo"
+    assert choose_link("auto", Location("a", "x"), Location("b", "y")) == "nccl"
+    assert choose_link("auto", Location("a", "x"), Location("b", "x")) == "gloo"  # two containers on one card
+    for asked, worker in [("shm", Location("b", "y")), ("nccl", Location("a")), ("nccl", Location("a", "x"))]:
+        with pytest.raises(ExpertdError, match="--link auto"):
+            choose_link(asked, Location("a", "x"), worker)
+
+
+# Eight cards, of which a later one is faster. As NVIDIA's does, it numbers those that the variable lists.
+DRIVER = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+static int cards[8] = {0, 1, 2, 3, 4, 5, 6, 7}, count = 8;
+int cuInit(unsigned flags) {
+  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (visible) count = sscanf(visible, "%d,%d,%d", cards, cards + 1, cards + 2);
+  return count > 0 ? 0 : 100;
+}
+int cuDeviceGetCount(int* out) { *out = count; return 0; }
+int cuDeviceGet(int* out, int index) { *out = cards[index]; return 0; }
+int cuDeviceGetName(char* out, int size, int card) { snprintf(out, size, "card %d", card); return 0; }
+int cuDeviceGetUuid_v2(char* out, int card) { memset(out, card, 16); return 0; }
+int cuDeviceTotalMem_v2(size_t* out, int card) { *out = 80ul << 30; return 0; }
+int cuDeviceGetAttribute(int* out, int which, int card) {
+  *out = which == 36 ? 2000000 + card : which == 37 ? 5120 : which == 75 ? 9 : which == 16 ? 132 : 0;
+  return 0;
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "order"), [(None, [7, 6, 5, 4, 3, 2, 1, 0]), ("2,6,4", [6, 4, 2]), ("", [])]
+)
+def test_cuda_visible_devices_reaches_the_choice_through_the_driver(tmp_path, visible, order):
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"],
+        input=DRIVER.encode(),
+        check=True,
+    )
+    code = """if True:
+        import json
+        from expertd.hardware import gpus
+        from expertd.hardware import topology
+        found = {gpu.device: gpu for gpu in gpus.visible_gpus()}
+        router, workers = topology.arrange(list(found.values()))
+        print(json.dumps([found[device] for device in (router, *workers) if device != "cpu"]))"""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": visible}
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], env={k: v for k, v in environment.items() if v is not None}
+    )
+    chosen = [Gpu(*fields) for fields in json.loads(output)]
+    assert [(gpu.name, gpu.uuid) for gpu in chosen] == [(f"card {card}", f"0{card}" * 16) for card in order]
+    assert all((gpu.memory, gpu.bandwidth // 10**9) == (80 << 30, 2560) for gpu in chosen)
+
+
+def test_each_claim_gets_its_own_card_until_none_is_left(tmp_path, caplog):
+    cards = [Gpu(f"cuda:{n}", "card", f"uuid{n}", (9, 0), 1, speed, 1) for n, speed in enumerate([1, 3, 2])]
+    assert [claim_device(tmp_path, cards) for _ in range(4)] == ["cuda:1", "cuda:2", "cuda:0", "cpu"]
+    assert "falls back to the CPU" in caplog.text

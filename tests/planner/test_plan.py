@@ -1,0 +1,157 @@
+"""The memory planner."""
+
+from dataclasses import replace
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from expertd.hardware.topology import DeviceLayout
+from expertd.models.spec import read_spec
+from expertd.planner.plan import GIB, MIB, MemoryConfig, plan, roles_of
+from expertd.planner.requirements import needs_of
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.experts import slot_bytes
+from tests.support import models
+from tests.support.engines import Parts
+from tests.support.servers import Command
+
+GB = 10**9
+ONE_GPU, CPU = DeviceLayout("cuda:0", ()), DeviceLayout("cpu", ("cpu", "cpu"))
+
+
+@pytest.fixture(scope="module")
+def qwen_folder(tmp_path_factory):
+    """Only a config, with Qwen3-30B-A3B's sizes."""
+    folder = tmp_path_factory.mktemp("qwen")
+    transformers.MixtralConfig(
+        vocab_size=151936,
+        hidden_size=2048,
+        intermediate_size=768,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_local_experts=128,
+        num_experts_per_tok=8,
+        max_position_embeddings=40960,
+        dtype="bfloat16",
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def qwen(qwen_folder):
+    spec = read_spec(qwen_folder)
+    return needs_of(spec, spec.format, 512)
+
+
+def planned(requirements, layout, free, **memory):
+    return plan(requirements, roles_of(layout, requirements.experts, "auto"), free, MemoryConfig(**memory))
+
+
+def held(one, requirements):
+    return one.overhead + one.dense + one.kv + min(one.experts, one.role.experts * requirements.expert)
+
+
+def test_qwen3_30b_on_one_24_gb_gpu_with_64_gb_of_ram(qwen):
+    assert (qwen.experts, qwen.expert, qwen.kv_block) == (6144, 9 * MIB, 16 * 96 * 1024)
+    assert (qwen.dense + qwen.experts * qwen.expert) / 2 == pytest.approx(30.5e9, rel=0.005)  # its parameters
+    (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 64 * GB})
+    assert 21 * GB < held(router, qwen) <= 0.9 * 24 * GB
+    assert kv.max_model_len == 32768 and router.experts > 13 * GB
+    assert 31 * GB < router.pinned <= 32 * GB
+
+
+def test_options_are_kept(qwen):
+    memory = {"kv_memory": 4 * GIB, "expert_memory": 9 * GIB, "host_memory": 45 * GIB, "max_model_len": 4096}
+    (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 64 * GB}, **memory)
+    assert (router.kv, router.experts, router.pinned, kv.max_model_len) == (4 * GIB, 9 * GIB, 45 * GIB, 4096)
+
+
+def test_what_the_experts_leave_on_a_gpu_goes_to_the_kv_cache(qwen):
+    layout = DeviceLayout("cuda:0", ("cuda:1",))
+    (router, worker, _), _ = planned(qwen, layout, {"cuda:0": 80 * GB, "cuda:1": 80 * GB, "cpu": 64 * GB})
+    assert (router.experts, worker.experts) == (27 * GIB, 54 * GIB) and router.kv > 38 * GB
+    assert router.pinned == worker.pinned == 2 * qwen.expert
+
+
+def test_a_tight_fit_keeps_a_usable_context_and_pins_only_what_is_left(qwen):
+    memory = {"expert_memory": 17 * GIB}
+    (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 3 * GIB // 2}, **memory)
+    assert kv.max_model_len == 2048 and router.pinned < 100 * MIB
+    with pytest.raises(ExpertdError, match="for --host-memory"):
+        planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 4 * GB}, host_memory=9 * GB)
+
+
+def test_the_context_follows_the_kv_cache_on_a_cpu(qwen):
+    long = replace(qwen, context=131072)
+    assert planned(long, CPU, {"cpu": 128 * GB}).kv == (2730, 341, 43680)  # 4 GiB
+    assert planned(long, CPU, {"cpu": 128 * GB}, max_model_len=131072).kv.blocks == 8192
+
+
+@pytest.mark.parametrize(
+    ("wishes", "message"),
+    [
+        ({"expert_memory": 8 * MIB}, "--expert-memory is 8.0 MiB, but one expert takes 9.0 MiB"),
+        ({"expert_memory": 0}, "one expert takes"),
+        ({"expert_memory": 23 * GB}, "cuda:0 has 22.4 GiB free, but needs at least .* for --expert-memory"),
+        ({"kv_memory": 1}, "one block takes"),
+        ({"kv_memory": GIB, "max_model_len": 20000}, "--max-model-len 20000 takes 1.8 GiB"),
+        ({"max_model_len": 50000}, "context is 40960"),
+    ],
+)
+def test_what_cannot_work_is_explained(qwen, memory, message):
+    with pytest.raises(ExpertdError, match=message):
+        planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 64 * GB}, **memory)
+
+
+sizes = st.integers(0, 200).map(lambda n: int(1.05**n * 20 * MIB))
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([ONE_GPU, CPU, DeviceLayout("cpu", ()), DeviceLayout("cuda:0", ("cuda:1", "cpu"))]),
+    st.tuples(*[st.integers(4, 200).map(lambda n: n * GB)] * 3),
+    st.builds(MemoryConfig, st.none() | sizes, st.none(), st.none() | sizes, st.none() | sizes),
+)
+def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
+    free = dict(zip(("cpu", "cuda:0", "cuda:1"), frees, strict=True))
+    try:
+        budgets, kv = planned(qwen, layout, free, **vars(memory))
+    except ExpertdError:
+        assert memory != MemoryConfig() or min(frees) < 8 * GB  # defaults fit wherever the dense weights do
+        return
+    pinned = sum(one.pinned for one in budgets)
+    for device, size in free.items():
+        assert (
+            sum(held(one, qwen) for one in budgets if one.role.device == device) + pinned * (device == "cpu")
+            <= size
+        )
+    assert pinned <= (memory.host_memory or pinned) and kv.blocks >= 1
+    assert all(
+        qwen.expert <= one.experts <= (memory.expert_memory or one.experts)
+        for one in budgets
+        if one.role.experts
+    )
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_the_config_alone_gives_the_real_sizes(family, tmp_path):
+    model = models.build(family).bfloat16()
+    parts = Parts(models.save(model, tmp_path))
+    requirements = needs_of(parts.spec, parts.spec.format, 512)
+    dense = sum(weights.nbytes for name, weights in model.named_parameters() if ".experts." not in name)
+    assert requirements.expert == slot_bytes(parts.layers)
+    assert requirements.kv_block == sum(cache.blocks.nbytes for cache in parts.decoder.new_caches(1))
+    assert dense <= requirements.dense <= 1.1 * dense
+
+
+def test_a_dry_run_needs_only_the_config(qwen_folder):
+    hardware = "--dry-run", "--imagine-ram=64GB"
+    with Command("serve", qwen_folder, *hardware, "--imagine-gpus=24GB") as fits:
+        with Command("serve", qwen_folder, *hardware, "--imagine-gpus=4GB") as too_small:
+            assert "it does not fit: cuda:0 has 3.7 GiB free" in too_small.failure()
+        assert fits.process.wait(90) == 0
+        assert "of 6144" in fits.output and "offloaded. A request may have 32768 tokens" in fits.output

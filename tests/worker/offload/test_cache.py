@@ -1,0 +1,161 @@
+"""The cache and its policy, with a mover that holds names and no weights."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from expertd.worker.offload.cache import ExpertCache
+from expertd.worker.offload.policy import EvictionPolicy
+from tests.support.traces import CHATS, NoMover, replay, step
+
+LAYERS, EXPERTS = 2, 12
+keys = st.lists(st.tuples(st.integers(0, LAYERS - 1), st.integers(0, EXPERTS - 1)), max_size=12, unique=True)
+faults = st.lists(st.sampled_from(["", "", "slow", "slow", "fails", "refused"]), max_size=6)
+
+
+class Failure(Exception):
+    pass
+
+
+class Slots:
+    """Copies run on threads. Using a slot that is being written, or holds another expert, is an error."""
+
+    def __init__(self, cold_rows):
+        self.content, self.table, self.writing, self.faults = {}, {}, set(), []
+        self._cold_rows, self.threads = cold_rows, ThreadPoolExecutor(3)
+
+    def load(self, key, slot):
+        assert slot not in self.table.values() and slot not in self.writing
+        fault = self.faults.pop(0) if self.faults else ""
+        if fault == "refused":
+            raise Failure
+        self.writing.add(slot)
+        self.content[slot] = None
+        return self.threads.submit(self._copy, key, slot, fault)
+
+    def _copy(self, key, slot, fault):
+        time.sleep(0.002 if fault == "slow" else 0)
+        self.content[slot] = None if fault == "fails" else key
+        self.writing.remove(slot)
+        if fault == "fails":
+            raise Failure
+
+    def install(self, key, slot):
+        self.table[key] = slot
+
+    def remove(self, key):
+        del self.table[key]
+
+    def release(self, slots):
+        self.content |= dict.fromkeys(slots)
+
+    def computes_cold(self, rows):
+        return rows <= self._cold_rows
+
+
+class CacheMachine(RuleBasedStateMachine):
+    @initialize(capacity=st.integers(1, 20), cold_rows=st.sampled_from([0, 2, 100]))
+    def start(self, capacity, cold_rows):
+        self.mover = Slots(cold_rows)
+        self.cache = ExpertCache(capacity, self.mover, EvictionPolicy(LAYERS))
+
+    @rule(
+        layer=st.integers(0, LAYERS - 1),
+        counts=st.lists(st.integers(0, 4), min_size=EXPERTS, max_size=EXPERTS),
+        rows=st.sampled_from([4, 100]),
+        faults=faults,
+        kernel_fails=st.sampled_from([False] * 5 + [True]),
+    )
+    def call(self, layer, counts, rows, faults, kernel_fails):
+        def compute(experts, cold):
+            assert [self.mover.content[self.mover.table[layer, e]] for e in experts] == [
+                (layer, e) for e in experts
+            ]
+            if kernel_fails:
+                raise Failure
+            assert all(self.mover.computes_cold(counts[expert]) for expert in cold)
+            done.extend(experts + cold)
+
+        needed, done, self.mover.faults = np.flatnonzero(counts).tolist(), [], list(faults)
+        hits, misses = self.cache.hits, self.cache.misses
+        resident = sum((layer, expert) in self.cache.slots for expert in needed)
+        try:
+            self.cache.run(layer, {e: counts[e] for e in needed}, rows, compute)
+        except Failure:
+            assert kernel_fails or {"fails", "refused"} & set(faults)
+        else:
+            assert sorted(done) == needed
+        assert (self.cache.hits - hits, self.cache.misses - misses) == (resident, len(needed) - resident)
+
+    @rule(keys=keys, faults=faults)
+    def fill(self, keys, faults):
+        self.mover.faults, expected = list(faults), min(len({*self.cache.slots, *keys}), self.cache.capacity)
+        try:
+            self.cache.fill(keys)
+        except Failure:
+            assert {"fails", "refused"} & set(faults)
+        else:
+            assert len(self.cache.slots) == expected  # so no failure has leaked a slot
+
+    @rule(keys=keys)
+    def offload(self, keys):
+        self.cache.offload(keys)
+        assert not self.cache.slots.keys() & set(keys)
+
+    @invariant()
+    def slots_hold_what_the_cache_says(self):
+        assert not self.mover.writing and self.mover.table == self.cache.slots
+        assert all(
+            self.mover.content[slot] == key and slot < self.cache.capacity
+            for key, slot in self.cache.slots.items()
+        )
+
+    def teardown(self):
+        self.mover.threads.shutdown()
+
+
+TestCache = CacheMachine.TestCase
+TestCache.settings = settings(max_examples=60, stateful_step_count=25)
+
+
+def test_resident_experts_compute_while_a_slow_copy_runs():
+    mover, computed, order = Slots(cold_rows=0), threading.Event(), []
+    cache = ExpertCache(2, mover, EvictionPolicy(LAYERS))
+    cache.fill([(0, 0)])
+    copy = mover._copy
+    mover._copy = lambda *arguments: (computed.wait(30), order.append("copied"), copy(*arguments))
+    cache.run(0, {0: 1, 1: 1}, 1, lambda experts, cold: (order.append(experts), computed.set()))
+    assert order == [[0], "copied", [1]]
+
+
+@pytest.mark.parametrize(("capacity", "least"), [(96, 0.28), (192, 0.47), (384, 0.75)])
+def test_decode_hit_rates_on_granites_routes(capacity, least):
+    assert replay(capacity).hit_rate >= least
+
+
+def test_the_policy_follows_another_model_whose_favourites_change():
+    """64 experts, top 4, Zipf's law, and new favourites in each chat. The yardstick knows them beforehand."""
+    rng, chats, known = np.random.default_rng(0), [], []
+    for _ in range(3):
+        ranks = np.array([rng.permutation(64) for _ in range(6)])
+        ids = (rng.gumbel(size=(340, 6, 64)) - np.log(ranks + 1)).argsort()[..., -4:]
+        chats.append((ids[:40], ids[40:]))
+        known.append((np.take_along_axis(ranks[None], ids[40:], 2) < 8).mean())
+    assert replay(6 * 8, chats=chats).hit_rate >= 0.9 * np.mean(known)
+
+
+@pytest.mark.parametrize(("cold_rows", "most_lost"), [(10**9, 0), (0, 16)], ids=["cpu", "gpu"])
+def test_a_long_prefill_does_not_flush_what_decode_uses(cold_rows, most_lost):
+    cache = ExpertCache(192, NoMover(cold_rows), EvictionPolicy(24))
+    for token in CHATS[0][1]:
+        step(cache, token[None])
+    before = set(cache.slots)
+    for _ in range(20):
+        step(cache, np.concatenate([decode for _, decode in CHATS[1:4]]))
+    assert len(before - cache.slots.keys()) <= most_lost

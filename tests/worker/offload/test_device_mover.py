@@ -1,0 +1,99 @@
+"""A GPU worker's cache. Interpreted, or on the GPU that `make gpu-check` names."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from expertd.planner.plan import WorkerLimits
+from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.experts import ExpertLayer, ExpertRegions, slot_bytes
+from expertd.worker.offload import device_mover
+from expertd.worker.worker import Worker
+from expertd_kernels import Activation, Format, Owners, Share
+from tests.support.engines import Parts
+from tests.support.kernels import REFERENCE, floats, triton_kernels
+
+X = floats(np.random.default_rng(0), 40, 60)
+PAIRS = np.int32([range(40), [-1, *range(8), *[2, 5, 7] * 10, 7]])  # three busy experts and five with one row
+
+
+@pytest.fixture(scope="module")
+def parts(tiny):
+    return Parts(tiny, triton_kernels())
+
+
+def worker_with(parts, slots, pinned=0, idle_offload=0):
+    size = slot_bytes(parts.layers)
+    worker = Worker(
+        parts.checkpoint, parts.layers, parts.kernels, WorkerLimits(slots * size, pinned * size, idle_offload)
+    )
+    worker.load([(layer, expert) for layer in range(2) for expert in range(8)])
+    return worker
+
+
+def run(worker):
+    return worker.kernels.download(worker.compute(0, Share(worker.kernels.upload(X), PAIRS)))
+
+
+@pytest.mark.parametrize(("slots", "pinned"), [(1, 0), (2, 8)])
+def test_eight_experts_go_through_a_small_cache_in_waves(parts, slots, pinned):
+    worker = worker_with(parts, slots, pinned)
+    worker.mover.cold_rows = 0
+    np.testing.assert_allclose(run(worker), run(parts.workers[0]), rtol=0, atol=1e-5)
+    stats, tiers = worker.stats(), worker.experts().tiers
+    assert (stats.resident_experts, stats.hits, stats.misses, stats.cold_bytes) == (slots, 1, 7, 0)
+    assert stats.pinned_bytes == max(pinned - 2, 0) * slot_bytes(parts.layers)  # two slots are for staging
+    assert ("pinned" in tiers, "disk" in tiers) == (pinned > 0, True)
+
+
+def test_a_cold_expert_with_few_rows_runs_on_the_cpu_and_one_with_many_is_copied(parts):
+    worker, size = worker_with(parts, 1, pinned=8), parts.layers[0].experts[0].nbytes
+    worker.load([])
+    worker.mover.enable_cold(REFERENCE)  # which a bare checkout has too
+    worker.load([(0, 0)])
+    list(worker.mover.pin([(0, 1), (0, 2), (0, 3)]))
+    worker.mover.cold_rows = 4
+    np.testing.assert_allclose(run(worker), run(parts.workers[0]), rtol=0, atol=1e-5)
+    assert (worker.stats().cold_bytes, worker.stats().loaded_bytes) == (4 * size, (2 + 3) * size)
+
+
+def test_the_threshold_follows_the_measured_speeds():
+    assert device_mover.max_cold_rows(copy=120e-6, one_row=150e-6, many_rows=200e-6) == 0
+    assert device_mover.max_cold_rows(copy=120e-6, one_row=40e-6, many_rows=400e-6) == 9
+    assert device_mover.max_cold_rows(copy=120e-6, one_row=100e-6, many_rows=9000e-6) == 1
+
+
+def test_idle_slabs_are_freed_though_only_the_device_saw_the_calls(parts, monkeypatch):
+    monkeypatch.setattr(device_mover, "_SLAB_BYTES", 4 * slot_bytes(parts.layers))
+    worker, kernels, now = worker_with(parts, 16, idle_offload=10), parts.kernels, time.monotonic()
+    (share,), _ = kernels.split(
+        kernels.upload(X[:1]), kernels.upload(np.int32([[1, 2]])), Owners(np.zeros(8, np.int32)), 1
+    )
+    expected = worker.compute(0, share).tolist()
+    worker.tend(now + 5)
+    worker.tend(now + 11)
+    assert (worker.stats().resident_experts, len(worker.mover._slabs)) == (4, 1)
+    worker.tend(now + 16)
+    assert not worker.mover._slabs
+    assert worker.compute(0, share).tolist() == expected
+    assert (worker.stats().hits, worker.stats().misses, worker.stats().rows) == (2, 2, 4)
+
+
+def test_200_pinned_experts_of_2_1_mib_take_what_their_budget_says(tmp_path):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    save_file({"all": torch.ones(1 << 20)}, tmp_path / "model.safetensors")
+    up, down = (Region(0, 1024, shape, Format.FLOAT16) for shape in [(700, 524), (524, 700)])
+    layers, kernels = [ExpertLayer(Activation.SILU, (ExpertRegions(up, up, down),) * 200)], triton_kernels()
+    budget = 202 * slot_bytes(layers)
+    device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, 1, 0)  # compiles the kernels
+    before = resident()
+    mover = device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, 1, budget)
+    list(mover.pin([(0, expert) for expert in range(200)]))
+    assert len(mover.pinned) == 200
+    assert 0.9 * budget < resident() - before < 1.1 * budget
