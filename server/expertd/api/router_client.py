@@ -198,11 +198,7 @@ class RouterClient:
                     raise Unavailable(f"it serves {model.name}, which is not what the other routers serve")
                 # Any router must be able to take over.
                 model.max_model_len = min(model.max_model_len, served.max_model_len)
-                model.generation_version = min(model.generation_version, served.generation_version)
-                if (model.max_model_len, model.generation_version) == (
-                    served.max_model_len,
-                    served.generation_version,
-                ):
+                if model.max_model_len == served.max_model_len:
                     return
             if served != model:
                 files = (await tokenizer()).files

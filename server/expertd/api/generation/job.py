@@ -70,7 +70,7 @@ class Job:
         request, model = self.request, self.served.model
         room = model.max_model_len - len(prompt.tokens)  # always said, since routers may differ in theirs
         sampling = {**self.served.defaults, **request.sampling}
-        generation = router_pb2.Generation(
+        return router_pb2.Generation(
             prompt=prompt.tokens,
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             ignore_eos=request.ignore_eos,
@@ -90,14 +90,6 @@ class Job:
             return_prompt_experts=request.return_experts and request.echo,
             request_id=self._record.id,
         )
-        if not model.generation_version and _is_steered(generation):
-            raise unavailable("a router is older than this front end, and would ignore part of the request")
-        return generation
-
-
-def _is_steered(one: router_pb2.Generation) -> bool:
-    penalised = one.presence_penalty or one.frequency_penalty or one.repetition_penalty != 1
-    return bool(penalised or one.min_p or one.logit_bias or one.grammar or one.return_experts)
 
 
 def _raise_failure(output: router_pb2.Output) -> None:
