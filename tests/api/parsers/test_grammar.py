@@ -5,7 +5,8 @@ import json
 import jsonschema_rs
 import pytest
 
-from expertd.api.parsers import Ask, Tool, check_schema, detect
+from expertd.api.parsers import Ask, Tool, detect
+from expertd.api.structured_output.schemas import check_schema
 from tests.support.formats import FAMILIES, NOW, TOOLS, WEATHER, Vocabulary, answer
 
 SMALL = {"type": "integer", "minimum": 0, "maximum": 9}

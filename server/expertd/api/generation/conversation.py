@@ -10,8 +10,10 @@ from expertd.api.generation.request import Prompt, too_long
 from expertd.api.generation.tokenizer import TooLong
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
-from expertd.api.parsers import Ask, TooComplex, Tool, check_schema
+from expertd.api.parsers import Ask, Tool
 from expertd.api.router_client import Served
+from expertd.api.structured_output.schemas import check_schema
+from expertd.api.structured_output.validation import TooComplex
 
 _LARGEST_SCHEMA = 64 << 10
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # that templates know

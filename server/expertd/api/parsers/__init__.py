@@ -4,8 +4,6 @@ from expertd.api.parsers.detection import detect
 from expertd.api.parsers.events import Arguments, Ask, Call, Content, Event, Reasoning, Tool
 from expertd.api.parsers.format import Format
 from expertd.api.parsers.scanner import Parser
-from expertd.api.parsers.schemas import check_schema
-from expertd.api.parsers.validation import TooComplex
 
 __all__ = [
     "Arguments",
@@ -16,8 +14,6 @@ __all__ = [
     "Format",
     "Parser",
     "Reasoning",
-    "TooComplex",
     "Tool",
-    "check_schema",
     "detect",
 ]

@@ -4,12 +4,12 @@ import functools
 import re
 from typing import Any
 
-from expertd.api.parsers import schemas
 from expertd.api.parsers.events import Tool
 from expertd.api.parsers.json_text import INVALID, dumps, loads, read_text, read_value
 from expertd.api.parsers.output import Output
 from expertd.api.parsers.scanner import Reader, Scanner, discard
 from expertd.api.parsers.syntax import MARK, Syntax, Tags
+from expertd.api.structured_output import schemas
 
 _NAME = re.compile(r"[^\s<>\[\]{}\"]*")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them in a history

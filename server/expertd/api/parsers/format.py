@@ -10,7 +10,7 @@ from expertd.api.parsers.events import Ask
 from expertd.api.parsers.grammar import Grammar
 from expertd.api.parsers.output import Output
 from expertd.api.parsers.scanner import Parser, Reader, Scanner
-from expertd.api.parsers.schemas import check_schema
+from expertd.api.structured_output.schemas import check_schema
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 

@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from expertd.api.parsers import schemas
 from expertd.api.parsers.events import Tool
 from expertd.api.parsers.json_text import dumps
-from expertd.api.parsers.schemas import Schema
 from expertd.api.parsers.syntax import MARK, Tags
-from expertd.api.parsers.validation import MAX_CHARACTERS, check_grammar
+from expertd.api.structured_output import schemas
+from expertd.api.structured_output.schemas import Schema
+from expertd.api.structured_output.validation import MAX_CHARACTERS, check_grammar
 
 ANYTHING = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,2}/?"
@@ -59,7 +59,7 @@ class Grammar:
     def arguments(self, tool: Tool, tags: Tags | None = None) -> str:
         """A tool that is not strict takes any object if its schema cannot be enforced."""
         try:
-            schema = schemas.arguments_schema(tool)
+            schema = schemas.arguments_schema(tool.parameters)
             schemas.check_schema(schema)
             if tags:
                 trial = Grammar({})

@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from expertd.api.parsers.events import Tool
-from expertd.api.parsers.validation import check_grammar
+from expertd.api.structured_output.validation import check_grammar
 
 Schema = dict[str, Any]
 
@@ -26,9 +25,9 @@ def check_schema(schema: Schema) -> None:
     check_grammar(f"start: {json_rule(schema)}")
 
 
-def arguments_schema(tool: Tool) -> Schema:
+def arguments_schema(parameters: Schema) -> Schema:
     """An object, with no keys but those listed unless the schema allows more."""
-    schema = tool.parameters or {"properties": {}}
+    schema = parameters or {"properties": {}}
     if schema.get("type", "object") != "object":
         raise ValueError("its parameters must be of type object")
     listed, required = schema.get("properties"), schema.get("required", [])

@@ -46,7 +46,7 @@ def _checker() -> subprocess.Popen[str]:
         while (checker := _idle.pop()).poll() is not None:
             checker.communicate()
         return checker
-    command = [sys.executable, "-P", "-m", "expertd.api.parsers.checker", str(_MAX_SECONDS)]
+    command = [sys.executable, "-P", "-m", "expertd.api.structured_output.checker", str(_MAX_SECONDS)]
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
     )
