@@ -9,9 +9,19 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from expertd.api.parsers import Arguments, Ask, Call, Content, Event, Format, Reasoning, Tool, detect
+from expertd.api.parsers import (
+    Arguments,
+    ChatFormat,
+    Content,
+    Event,
+    OutputSpec,
+    Reasoning,
+    ToolCallStart,
+    ToolSpec,
+    detect,
+)
 
-WEATHER = Tool(
+WEATHER = ToolSpec(
     "weather",
     {
         "type": "object",
@@ -19,7 +29,7 @@ WEATHER = Tool(
         "required": ["city"],
     },
 )
-NOW = Tool("now", {})
+NOW = ToolSpec("now", {})
 TOOLS = (WEATHER, NOW)
 ARGUMENTS = '{"city": "Paris", "days": 2}'
 CALLS = [("weather", {"city": "Paris", "days": 2}), ("now", {})]
@@ -44,7 +54,7 @@ class Family(NamedTuple):
     says: str = "{}"
     signs: str = ""  # what else is in its template
 
-    def format(self, *, tokens: bool = True) -> Format:
+    def format(self, *, tokens: bool = True) -> ChatFormat:
         added = {text: 257 + index for index, text in enumerate(self.tokens)} if tokens else {}
         return detect("{{ tools }}" + self.signs + self.thought + self.calls, added)
 
@@ -89,22 +99,22 @@ class Answer(NamedTuple):
     calls: list[tuple[str, object]]
 
 
-def events(format: Format, ask: Ask, chunks: Iterable[str], prompt: str = "") -> list[Event]:
+def events(format: ChatFormat, spec: OutputSpec, chunks: Iterable[str], prompt: str = "") -> list[Event]:
     """With neighbours of one kind joined."""
-    parser = format.parser(ask, prompt)
+    parser = format.parser(spec, prompt)
     parsed = [event for chunk in chunks for event in parser.push(chunk)] + parser.push("", last=True)
-    assert all(isinstance(event, Call) or event.text for event in parsed)
+    assert all(isinstance(event, ToolCallStart) or event.text for event in parsed)
     merged: list[Event] = []
     for kind, group in itertools.groupby(parsed, type):
         run = list(group)
-        merged += run if kind is Call else [kind("".join(event.text for event in run))]
+        merged += run if kind is ToolCallStart else [kind("".join(event.text for event in run))]
     return merged
 
 
-def answer(format: Format, ask: Ask, text: str, prompt: str = "") -> Answer:
-    parsed = events(format, ask, [text], prompt)
+def answer(format: ChatFormat, spec: OutputSpec, text: str, prompt: str = "") -> Answer:
+    parsed = events(format, spec, [text], prompt)
     reasoning, content = ("".join(e.text for e in parsed if type(e) is kind) for kind in (Reasoning, Content))
-    names = [event.name for event in parsed if isinstance(event, Call)]
+    names = [event.name for event in parsed if isinstance(event, ToolCallStart)]
     arguments = [json.loads(event.text) for event in parsed if isinstance(event, Arguments)]
     return Answer(reasoning, content, list(zip(names, arguments, strict=True)))
 

@@ -24,8 +24,8 @@ _IDLE_POLL_SECONDS = (
 _POLL_TIMEOUT = 5.0  # without an answer to a poll
 
 
-class Owner(Protocol[T]):
-    async def welcome(
+class Listener(Protocol[T]):
+    async def register_model(
         self, model: model_pb2.Model, tokenizer: Callable[[], Awaitable[router_pb2.TokenizerFiles]]
     ) -> None:
         """Raises Unavailable if that router cannot be used."""
@@ -34,39 +34,39 @@ class Owner(Protocol[T]):
 
     def on_state(self) -> None: ...
 
-    def on_end(self, entries: list[T], *, crashed: bool) -> None: ...
+    def on_disconnect(self, entries: list[T], *, crashed: bool) -> None: ...
 
 
 class Connection(Generic[T]):
     """T is the owner's record of a generation."""
 
-    def __init__(self, address: Address, auth: ClusterAuth, owner: Owner[T]) -> None:
-        self.address, self._auth, self._owner = address, auth, owner
+    def __init__(self, address: Address, auth: ClusterAuth, listener: Listener[T]) -> None:
+        self.address, self._auth, self._listener = address, auth, listener
         self.state: router_pb2.Cluster | None = None  # None while not connected
-        self.welcome = False  # from the moment that its model has been accepted
-        self.open: dict[int, T] = {}
-        self._foreign = 0  # requests of other front ends
-        self._inferring = 0
-        self._resting_until = 0.0
+        self.registered = False  # from the moment that its model has been accepted
+        self.in_flight: dict[int, T] = {}
+        self._external_load = 0  # requests of other front ends
+        self._infer_calls = 0
+        self._next_idle_poll = 0.0
         self._commands: asyncio.Queue[router_pb2.Command] = asyncio.Queue()
         self._ids = itertools.count(1)
 
     @property
     def load(self) -> int:
-        return self._foreign + self._own
+        return self._external_load + self._local_load
 
     @property
-    def _own(self) -> int:
-        return len(self.open) + self._inferring
+    def _local_load(self) -> int:
+        return len(self.in_flight) + self._infer_calls
 
     def start(self, entry: T, generation: router_pb2.Generation) -> int:
-        id, self._resting_until = next(self._ids), 0.0
-        self.open[id] = entry
+        id, self._next_idle_poll = next(self._ids), 0.0
+        self.in_flight[id] = entry
         self._commands.put_nowait(router_pb2.Command(id=id, start=generation))
         return id
 
     def cancel(self, id: int) -> None:
-        if self.open.pop(id, None):
+        if self.in_flight.pop(id, None):
             self._commands.put_nowait(router_pb2.Command(id=id, cancel=router_pb2.Cancel()))
 
     async def cluster(self, *, refresh: bool) -> router_pb2.Cluster:
@@ -79,7 +79,7 @@ class Connection(Generic[T]):
 
     async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
         """Raises ConnectionError if the router is lost meanwhile."""
-        self._inferring, self._resting_until = self._inferring + 1, 0.0
+        self._infer_calls, self._next_idle_poll = self._infer_calls + 1, 0.0
         call = self._stub.Infer(request)
         try:
             return await call
@@ -92,36 +92,38 @@ class Connection(Generic[T]):
                 raise ConnectionError from error
             raise
         finally:
-            self._inferring -= 1
+            self._infer_calls -= 1
 
-    async def stay_connected(self, waiting: RetryLog) -> NoReturn:
+    async def stay_connected(self, retry_log: RetryLog) -> NoReturn:
         """Each attempt has a new channel, so that the router's name is resolved afresh."""
         while True:
             async with open_async_channel(self.address, self._auth) as channel:
                 self._stub = self._auth.sign(router_pb2_grpc.RouterStub(channel))
                 try:
-                    await self._converse(waiting)
-                    self._end(crashed=False)
+                    await self._run_session(retry_log)
+                    self._disconnect(crashed=False)
                 except (grpc.aio.AioRpcError, Unavailable) as error:
                     if self.state is not None:
                         log.warning("lost the router at %s: %s", self.address, describe_error(error))
-                    self._end(crashed=True)
-                    waiting.note(self.address, error)
+                    self._disconnect(crashed=True)
+                    retry_log.note(self.address, error)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _converse(self, waiting: RetryLog) -> None:
+    async def _run_session(self, retry_log: RetryLog) -> None:
         """Returns when the router stops in good order."""
         model = await self._stub.GetModel(router_pb2.GetModelRequest(), timeout=_POLL_TIMEOUT)
-        await self._owner.welcome(model, lambda: self._stub.GetTokenizer(router_pb2.GetTokenizerRequest()))
-        self.welcome = True
-        waiting.reached(self.address)
+        await self._listener.register_model(
+            model, lambda: self._stub.GetTokenizer(router_pb2.GetTokenizerRequest())
+        )
+        self.registered = True
+        retry_log.reached(self.address)
         self._commands = asyncio.Queue()
         await self._poll()
         log.info("serving %s from the router at %s", model.name, self.address)
         receiving = asyncio.create_task(self._receive())
         try:
             while not (await asyncio.wait([receiving], timeout=_POLL_SECONDS))[0]:
-                if not self.load and time.monotonic() < self._resting_until:
+                if not self.load and time.monotonic() < self._next_idle_poll:
                     continue
                 try:
                     await self._poll()
@@ -134,9 +136,9 @@ class Connection(Generic[T]):
 
     async def _poll(self) -> None:
         self.state = await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=_POLL_TIMEOUT)
-        self._foreign = max(self.state.router.running + self.state.router.waiting - self._own, 0)
-        self._resting_until = time.monotonic() + _IDLE_POLL_SECONDS * self.state.ready
-        self._owner.on_state()
+        self._external_load = max(self.state.router.running + self.state.router.waiting - self._local_load, 0)
+        self._next_idle_poll = time.monotonic() + _IDLE_POLL_SECONDS * self.state.ready
+        self._listener.on_state()
 
     async def _receive(self) -> None:
         commands = self._commands
@@ -147,12 +149,14 @@ class Connection(Generic[T]):
 
         async for step in self._stub.Generate(outgoing()):
             for output in step.outputs:
-                if entry := (self.open.pop(output.id, None) if output.finish else self.open.get(output.id)):
-                    self._owner.on_output(entry, output)
+                if entry := (
+                    self.in_flight.pop(output.id, None) if output.finish else self.in_flight.get(output.id)
+                ):
+                    self._listener.on_output(entry, output)
 
-    def _end(self, *, crashed: bool) -> None:
-        self.welcome = False
+    def _disconnect(self, *, crashed: bool) -> None:
+        self.registered = False
         if self.state is not None:
-            entries = list(self.open.values())
-            self.state, self.open = None, {}
-            self._owner.on_end(entries, crashed=crashed)
+            entries = list(self.in_flight.values())
+            self.state, self.in_flight = None, {}
+            self._listener.on_disconnect(entries, crashed=crashed)

@@ -10,22 +10,24 @@ from prometheus_client.registry import Collector
 Json = dict[str, Any]
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
-_OWN = CollectorRegistry()
-_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
-_GAPS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 15)
+_REGISTRY = CollectorRegistry()
+_LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+_ITL_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 15)
 
 
-def _histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-    return Histogram(f"expertd_{name}_seconds", meaning, buckets=buckets, registry=_OWN)
+def _histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
+    return Histogram(f"expertd_{name}_seconds", description, buckets=buckets, registry=_REGISTRY)
 
 
-def _counter(name: str, meaning: str, *labels: str) -> Counter:
-    return Counter(f"expertd_{name}", meaning, labels, registry=_OWN)
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(f"expertd_{name}", description, labels, registry=_REGISTRY)
 
 
-QUEUE = _histogram("queue", "A generation's wait at its router for a place in the batch", _WAITS)
-FIRST_TOKEN = _histogram("first_token", "From a request's arrival to each choice's first token", _WAITS)
-INTER_TOKEN = _histogram("inter_token", "Between two tokens of a choice", _GAPS)
+QUEUE = _histogram("queue", "A generation's wait at its router for a place in the batch", _LATENCY_BUCKETS)
+FIRST_TOKEN = _histogram(
+    "first_token", "From a request's arrival to each choice's first token", _LATENCY_BUCKETS
+)
+INTER_TOKEN = _histogram("inter_token", "Between two tokens of a choice", _ITL_BUCKETS)
 REQUESTS = _counter("requests", "Requests that have ended; 499 means that the client left", "status")
 PROMPT_TOKENS = _counter("prompt_tokens", "Tokens of prompts that have been run")
 CACHED_TOKENS = _counter("prefix_hit_tokens", "Those that came from the prefix cache")
@@ -94,8 +96,8 @@ def _families(
 ) -> Iterator[Metric]:
     """`labels` names the field that gives each label its value."""
     for kind, fields in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-        for field, meaning in fields.items():
-            family = kind(f"expertd_{subject}_{field}", meaning, labels=list(labels))
+        for field, description in fields.items():
+            family = kind(f"expertd_{subject}_{field}", description, labels=list(labels))
             for row in rows:
                 family.add_metric([str(row[source]) for source in labels.values()], row[field])
             yield family
@@ -106,4 +108,4 @@ def render(cluster: Json, experts: Iterable[Json] = ()) -> bytes:
     rows = [
         one | {"resident": one["tier"] in ("gpu", "ram"), "replicas": len(one["workers"])} for one in experts
     ]
-    return generate_latest(_OWN) + generate_latest(_Snapshot(cluster, rows))
+    return generate_latest(_REGISTRY) + generate_latest(_Snapshot(cluster, rows))

@@ -16,7 +16,7 @@ import grpc
 
 from expertd.api import metrics
 from expertd.api.connection import Connection
-from expertd.api.generation.sampling import defaults_of
+from expertd.api.generation.sampling_params import defaults_of
 from expertd.api.generation.tokenizer import Tokenizer
 from expertd.api.http.errors import ApiError, unavailable
 from expertd.rpc.auth import ClusterAuth
@@ -29,11 +29,11 @@ T = TypeVar("T")
 log = logging.getLogger("expertd.api")
 _MAX_CRASHES = 3  # a generation that was open at this many may be their cause
 _MAX_INFERENCES = 128  # at once, since each holds one of a router's threads
-_WAITING_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.NOT_FOUND: 404}
 
 
-class Served(NamedTuple):
+class ServedModel(NamedTuple):
     model: model_pb2.Model
     tokenizer: Tokenizer
     names: Sequence[str]  # that a request may ask for
@@ -52,40 +52,42 @@ class Overrides(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Open:
+class _InFlight:
     outputs: asyncio.Queue[tuple[int, router_pb2.Output]]
     index: int
     generation: router_pb2.Generation  # with all that has been generated
     crashes: int = 0
-    at: tuple[Connection["_Open"], int] | None = None
+    assigned: tuple[Connection["_InFlight"], int] | None = None
     deadline: asyncio.TimerHandle | None = None  # while it waits for a router
 
 
-class Call:
+class GenerationStream:
     """One request's generations. It yields each output with its generation's index, until all have ended."""
 
     def __init__(
-        self, generations: Sequence[router_pb2.Generation], withdraw: Callable[[_Open], None]
+        self, generations: Sequence[router_pb2.Generation], abort: Callable[[_InFlight], None]
     ) -> None:
         self._outputs: asyncio.Queue[tuple[int, router_pb2.Output]] = asyncio.Queue()
-        self.open = {index: _Open(self._outputs, index, one) for index, one in enumerate(generations)}
-        self._withdraw = withdraw
+        self.in_flight = {
+            index: _InFlight(self._outputs, index, one) for index, one in enumerate(generations)
+        }
+        self._abort = abort
 
-    def __aiter__(self) -> "Call":
+    def __aiter__(self) -> "GenerationStream":
         return self
 
     async def __anext__(self) -> tuple[int, router_pb2.Output]:
-        while self.open:
+        while self.in_flight:
             index, output = await self._outputs.get()
-            if index in self.open:
+            if index in self.in_flight:
                 if output.finish:
                     self.cancel(index)
                 return index, output
         raise StopAsyncIteration
 
     def cancel(self, index: int) -> None:
-        if entry := self.open.pop(index, None):
-            self._withdraw(entry)
+        if entry := self.in_flight.pop(index, None):
+            self._abort(entry)
 
 
 class RouterClient:
@@ -93,24 +95,24 @@ class RouterClient:
         self, addresses: Sequence[Address], auth: ClusterAuth, timeout: float, overrides: Overrides
     ) -> None:
         """Without a router, a generation waits `timeout` seconds for one."""
-        self.connections = [Connection[_Open](address, auth, self) for address in addresses]
+        self.connections = [Connection[_InFlight](address, auth, self) for address in addresses]
         self._timeout, self._overrides = timeout, overrides
         self._model: model_pb2.Model | None = None
-        self._served: Served | None = None
-        self._waiting: dict[_Open, None] = {}  # in order
-        self._inferring = asyncio.Semaphore(_MAX_INFERENCES)
-        self._welcoming = asyncio.Lock()
+        self._served: ServedModel | None = None
+        self._waiting: dict[_InFlight, None] = {}  # in order
+        self._infer_slots = asyncio.Semaphore(_MAX_INFERENCES)
+        self._registering = asyncio.Lock()
 
     async def stay_connected(self) -> None:
-        waiting = RetryLog(log, [connection.address for connection in self.connections])
-        await asyncio.gather(*(connection.stay_connected(waiting) for connection in self.connections))
+        retry_log = RetryLog(log, [connection.address for connection in self.connections])
+        await asyncio.gather(*(connection.stay_connected(retry_log) for connection in self.connections))
 
     def model(self) -> model_pb2.Model:
         if self._model is None:
             raise self._no_router()
         return self._model
 
-    def served(self, name: str | None) -> Served:
+    def served(self, name: str | None) -> ServedModel:
         """A request may leave the model's name out. Any thread may call this."""
         self.model()
         if (served := self._served) is None:
@@ -126,7 +128,7 @@ class RouterClient:
         return served
 
     async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
-        async with self._inferring:
+        async with self._infer_slots:
             return await self._infer(request)
 
     async def _infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
@@ -141,7 +143,7 @@ class RouterClient:
                 return await connection.infer(request)
             except ConnectionError:
                 while connection.state is state:  # until it has noticed too
-                    await asyncio.sleep(_WAITING_SECONDS)
+                    await asyncio.sleep(_POLL_SECONDS)
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.ABORTED:
                     raise unavailable(describe_error(error)) from error
@@ -149,31 +151,34 @@ class RouterClient:
         raise unavailable(f"the router was lost {_MAX_CRASHES} times during this request")
 
     @contextlib.contextmanager
-    def generate(self, generations: Sequence[router_pb2.Generation]) -> Iterator[Call]:
+    def generate(self, generations: Sequence[router_pb2.Generation]) -> Iterator[GenerationStream]:
         """Cancels those that are still open when the block ends."""
-        call = Call(generations, self._withdraw)
-        for entry in call.open.values():
+        stream = GenerationStream(generations, self._abort)
+        for entry in stream.in_flight.values():
             self._dispatch(entry)
         try:
-            yield call
+            yield stream
         finally:
-            for index in list(call.open):
-                call.cancel(index)
+            for index in list(stream.in_flight):
+                stream.cancel(index)
 
     def fail_all(self, reason: str) -> None:
-        for entry in [*self._waiting, *(entry for one in self.connections for entry in one.open.values())]:
+        for entry in [
+            *self._waiting,
+            *(entry for one in self.connections for entry in one.in_flight.values()),
+        ]:
             self._fail(entry, reason)
 
     async def clusters(self, *, refresh: bool) -> dict[Address, router_pb2.Cluster]:
         """From each router that answers."""
-        return await self._ask(self._connected(), lambda connection: connection.cluster(refresh=refresh))
+        return await self._query(self._connected(), lambda connection: connection.cluster(refresh=refresh))
 
     async def require_ready(self) -> None:
         """Asks one router after another, the likeliest first, so that a frozen one seldom delays it."""
         failure = self._no_router()
         for connection in self._connected():
             try:
-                (state,) = (await self._ask([connection], lambda one: one.cluster(refresh=False))).values()
+                (state,) = (await self._query([connection], lambda one: one.cluster(refresh=False))).values()
             except ApiError as error:
                 failure = error
                 continue
@@ -183,17 +188,17 @@ class RouterClient:
         raise failure
 
     async def census(self) -> router_pb2.Census:
-        (census,) = (await self._ask(self._connected()[:1], Connection.census)).values()
+        (census,) = (await self._query(self._connected()[:1], Connection.census)).values()
         return census
 
     # What the connections report.
 
-    async def welcome(
+    async def register_model(
         self, model: model_pb2.Model, tokenizer: Callable[[], Awaitable[router_pb2.TokenizerFiles]]
     ) -> None:
-        async with self._welcoming:
+        async with self._registering:
             served = self._model
-            if served and any(connection.welcome for connection in self.connections):
+            if served and any(connection.registered for connection in self.connections):
                 if served.identity != model.identity:
                     raise Unavailable(f"it serves {model.name}, which is not what the other routers serve")
                 # Any router must be able to take over.
@@ -207,14 +212,14 @@ class RouterClient:
                     self.fail_all("the router came back with another model")
                 self._served, self._model = fresh, model
 
-    def _load(self, model: model_pb2.Model, files: Mapping[str, bytes]) -> Served:
+    def _load(self, model: model_pb2.Model, files: Mapping[str, bytes]) -> ServedModel:
         names, template = self._overrides
         tokenizer = Tokenizer(files, model.max_model_len, template)
-        return Served(
+        return ServedModel(
             model, tokenizer, names or [model.name], defaults_of(files.get("generation_config.json"))
         )
 
-    def on_output(self, entry: _Open, output: router_pb2.Output) -> None:
+    def on_output(self, entry: _InFlight, output: router_pb2.Output) -> None:
         entry.generation.generated.append(output.token)
         # What is asked of the prompt comes with the first output.
         entry.generation.score_prompt = entry.generation.return_prompt_experts = False
@@ -225,11 +230,11 @@ class RouterClient:
         stuck = [one for one in self._connected() if one.state and not one.state.ready]
         if len(stuck) == len(self._connected()):
             stuck = []
-        for entry in [*self._waiting, *(entry for one in stuck for entry in one.open.values())]:
-            self._withdraw(entry)
+        for entry in [*self._waiting, *(entry for one in stuck for entry in one.in_flight.values())]:
+            self._abort(entry)
             self._dispatch(entry)
 
-    def on_end(self, entries: list[_Open], *, crashed: bool) -> None:
+    def on_disconnect(self, entries: list[_InFlight], *, crashed: bool) -> None:
         metrics.ROUTER_FAILOVERS.inc(crashed)
         for entry in entries:
             entry.crashes += crashed
@@ -242,46 +247,48 @@ class RouterClient:
                 )
                 self._dispatch(entry)
 
-    def _connected(self) -> list[Connection[_Open]]:
+    def _connected(self) -> list[Connection[_InFlight]]:
         """The best for a new generation first. Ties go to the same one, which may have the prompt's start."""
         states = {one: one.state for one in self.connections if one.state}
         return sorted(states, key=lambda one: (not states[one].ready, states[one].router.draining, one.load))
 
-    async def _next_connection(self) -> Connection[_Open]:
+    async def _next_connection(self) -> Connection[_InFlight]:
         deadline = time.monotonic() + self._timeout
         while not (connected := self._connected()):
             if time.monotonic() > deadline:
                 raise unavailable(f"no router has answered for {self._timeout:g} s")
-            await asyncio.sleep(_WAITING_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         return connected[0]
 
-    def _dispatch(self, entry: _Open) -> None:
+    def _dispatch(self, entry: _InFlight) -> None:
         if connected := self._connected():
-            entry.at = connected[0], connected[0].start(entry, entry.generation)
+            entry.assigned = connected[0], connected[0].start(entry, entry.generation)
         else:
             reason = f"no router has answered for {self._timeout:g} s"
             entry.deadline = asyncio.get_running_loop().call_later(self._timeout, self._fail, entry, reason)
             self._waiting[entry] = None
 
-    def _withdraw(self, entry: _Open) -> None:
+    def _abort(self, entry: _InFlight) -> None:
         self._waiting.pop(entry, None)
         if entry.deadline:
             entry.deadline.cancel()
-        if entry.at:
-            entry.at[0].cancel(entry.at[1])
+        if entry.assigned:
+            entry.assigned[0].cancel(entry.assigned[1])
 
-    def _fail(self, entry: _Open, reason: str) -> None:
-        self._withdraw(entry)
+    def _fail(self, entry: _InFlight, reason: str) -> None:
+        self._abort(entry)
         entry.outputs.put_nowait(
             (entry.index, router_pb2.Output(finish=router_pb2.FINISH_UNAVAILABLE, error=reason))
         )
 
-    async def _ask(
-        self, connections: Sequence[Connection[_Open]], ask: Callable[[Connection[_Open]], Awaitable[T]]
+    async def _query(
+        self,
+        connections: Sequence[Connection[_InFlight]],
+        query: Callable[[Connection[_InFlight]], Awaitable[T]],
     ) -> dict[Address, T]:
         """Raises if none answers."""
         answers, failure = {}, self._no_router()
-        replies = await asyncio.gather(*map(ask, connections), return_exceptions=True)
+        replies = await asyncio.gather(*map(query, connections), return_exceptions=True)
         for connection, reply in zip(connections, replies, strict=True):
             if isinstance(reply, grpc.RpcError | grpc.aio.UsageError | asyncio.CancelledError):
                 failure = unavailable(f"the router could not answer ({describe_error(reply)})")

@@ -5,13 +5,13 @@ import json
 import jsonschema_rs
 import pytest
 
-from expertd.api.parsers import Ask, Tool, detect
+from expertd.api.parsers import OutputSpec, ToolSpec, detect
 from expertd.api.structured_output.schemas import check_schema
 from tests.support.formats import FAMILIES, NOW, TOOLS, WEATHER, Vocabulary, answer
 
 SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
 PLACE = {"type": "object", "properties": {"x": SMALL}, "required": ["x"], "additionalProperties": False}
-TRIP = Tool(
+TRIP = ToolSpec(
     "now_trip",
     {
         "type": "object",
@@ -35,38 +35,38 @@ WITH_AND_WITHOUT_TOKENS = [(name, True) for name in FAMILIES] + [
 ]
 
 
-def accepts(name, ask, text, prompt=""):
+def accepts(name, spec, text, prompt=""):
     family = FAMILIES[name]
-    return Vocabulary(family.tokens).accepts(family.format().grammar(ask, prompt), text)
+    return Vocabulary(family.tokens).accepts(family.format().grammar(spec, prompt), text)
 
 
 @pytest.mark.parametrize(("name", "tokens"), WITH_AND_WITHOUT_TOKENS)
 @pytest.mark.parametrize(
-    "ask",
+    "spec",
     [
-        Ask((TRIP, NOW), required=True),
-        Ask((TRIP,), required=True, parallel=False),
-        Ask((TRIP, NOW), schema=PLACE),
-        Ask((TRIP, NOW)),
+        OutputSpec((TRIP, NOW), required=True),
+        OutputSpec((TRIP,), required=True, parallel=False),
+        OutputSpec((TRIP, NOW), schema=PLACE),
+        OutputSpec((TRIP, NOW)),
     ],
     ids=["required", "named", "schema", "strict"],
 )
-def test_random_walks_parse_into_valid_answers(name, tokens, ask):
+def test_random_walks_parse_into_valid_answers(name, tokens, spec):
     family = FAMILIES[name]
     format, vocabulary = family.format(tokens=tokens), Vocabulary(family.tokens if tokens else ())
     called = 0
     for seed in range(12):
         prompt = ("", "<think>\n", "</think>")[seed % 3]
-        text = vocabulary.walk(format.grammar(ask, prompt), seed, family.tokens)
-        _, content, calls = answer(format, ask, text, prompt)
+        text = vocabulary.walk(format.grammar(spec, prompt), seed, family.tokens)
+        _, content, calls = answer(format, spec, text, prompt)
         called += len(calls)
         for tool, arguments in calls:
             assert arguments == {} if tool == "now" else jsonschema_rs.is_valid(TRIP.parameters, arguments), (
                 text
             )
-        if ask.required or (ask.schema and calls):
+        if spec.required or (spec.schema and calls):
             assert calls and not content, text
-        elif ask.schema:
+        elif spec.schema:
             assert jsonschema_rs.is_valid(PLACE, json.loads(content)), text
     assert called
 
@@ -75,20 +75,20 @@ def test_random_walks_parse_into_valid_answers(name, tokens, ask):
 def test_a_family_may_write_as_it_was_taught(name):
     family = FAMILIES[name]
     calls = family.calls.partition("<|call|>")[0]
-    required, strict = Ask(TOOLS, required=True), Ask((WEATHER._replace(strict=True), NOW))
-    for ask in (required, strict, Ask(TOOLS, schema=PLACE)):
-        assert accepts(name, ask, calls)
-        assert accepts(name, ask, family.thought + calls)
-        assert not accepts(name, ask, calls.replace("city", "town"))
+    required, strict = OutputSpec(TOOLS, required=True), OutputSpec((WEATHER._replace(strict=True), NOW))
+    for spec in (required, strict, OutputSpec(TOOLS, schema=PLACE)):
+        assert accepts(name, spec, calls)
+        assert accepts(name, spec, family.thought + calls)
+        assert not accepts(name, spec, calls.replace("city", "town"))
     assert accepts(name, strict, family.says.format("Hello <b>"))
     assert not accepts(name, required, family.says.format("Hello"))
-    assert not accepts(name, Ask(TOOLS, required=True, parallel=False), family.calls)
-    assert family.format().grammar(Ask(TOOLS), "") == ""
+    assert not accepts(name, OutputSpec(TOOLS, required=True, parallel=False), family.calls)
+    assert family.format().grammar(OutputSpec(TOOLS), "") == ""
 
 
 @pytest.mark.parametrize("name", ["granite", "hermes"])
 def test_a_strict_call_cannot_escape_by_spelling_out_its_mark(name):
-    grammar = FAMILIES[name].format().grammar(Ask((TRIP,)), "")
+    grammar = FAMILIES[name].format().grammar(OutputSpec((TRIP,)), "")
     assert not Vocabulary(("<unused>",) * 4).accepts(grammar, "So <tool_call>[1]")
 
 
@@ -98,7 +98,7 @@ def test_a_strict_call_cannot_escape_by_spelling_out_its_mark(name):
 )
 def test_whitespace_is_bounded(text, allowed):
     grammar = detect("", {}).grammar(
-        Ask(schema={"type": "object", "x-guidance": {"whitespace_flexible": True}}), ""
+        OutputSpec(schema={"type": "object", "x-guidance": {"whitespace_flexible": True}}), ""
     )
     assert Vocabulary(()).accepts(grammar, text) == allowed
 
@@ -106,10 +106,10 @@ def test_whitespace_is_bounded(text, allowed):
 @each_family
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(name):
     family = FAMILIES[name]
-    tool = Tool("weather", UNSUPPORTED)
-    assert accepts(name, Ask((tool, NOW), required=True), family.calls.partition("<|call|>")[0])
+    tool = ToolSpec("weather", UNSUPPORTED)
+    assert accepts(name, OutputSpec((tool, NOW), required=True), family.calls.partition("<|call|>")[0])
     with pytest.raises(ValueError, match=r"weather.*uniqueItems"):
-        family.format().grammar(Ask((tool._replace(strict=True),)), "")
+        family.format().grammar(OutputSpec((tool._replace(strict=True),)), "")
 
 
 def chain(length):
@@ -141,4 +141,4 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
 
 def test_a_plain_model_cannot_be_made_to_call():
     with pytest.raises(ValueError, match="tools"):
-        detect("", {}).grammar(Ask(TOOLS, required=True), "")
+        detect("", {}).grammar(OutputSpec(TOOLS, required=True), "")

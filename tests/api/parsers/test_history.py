@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from expertd.api.parsers import Ask, detect
+from expertd.api.parsers import OutputSpec, detect
 from tests.support.formats import ARGUMENTS, CALLS, DEEPSEEK, FAMILIES, TOOLS, answer
 
 
@@ -59,7 +59,7 @@ def test_granite_sees_its_calls_as_it_writes_them():
     granite = FAMILIES["granite"].format()
     system, calling, *results = granite.adapt(MESSAGES, LISTED)
     assert re.match(r"Be brief\.\n\n.*<\|tool_call\|>", system["content"])
-    assert answer(granite, Ask(TOOLS), calling["content"]) == ("", "I look.", CALLS)
+    assert answer(granite, OutputSpec(TOOLS), calling["content"]) == ("", "I look.", CALLS)
     assert [result["role"] for result in results] == ["tool_response"] * 2
 
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from expertd.api.parsers import Arguments, Ask, Call, Content, Reasoning, Tool, detect
+from expertd.api.parsers import Arguments, Content, OutputSpec, Reasoning, ToolCallStart, ToolSpec, detect
 from tests.support.formats import ARGUMENTS, CALLS, FAMILIES, TOOLS, answer, events
 
-AUTO = Ask(TOOLS)
+AUTO = OutputSpec(TOOLS)
 each_family = pytest.mark.parametrize("name", FAMILIES)
 each_inline = pytest.mark.parametrize("name", [name for name in FAMILIES if name != "harmony"])
 GRANITE, HERMES, HARMONY = (FAMILIES[name].format() for name in ("granite", "hermes", "harmony"))
@@ -21,9 +21,9 @@ GRANITE, HERMES, HARMONY = (FAMILIES[name].format() for name in ("granite", "her
 def test_reasoning_and_calls(name):
     family = FAMILIES[name]
     assert family.format().name == name.removesuffix("-compact")
-    assert family.format().marks == set(family.tokens)
+    assert family.format().markers == set(family.tokens)
     assert answer(family.format(), AUTO, family.thought + family.calls) == ("Hm.", "", CALLS)
-    assert answer(family.format(), Ask(TOOLS, parallel=False), family.calls) == ("", "", CALLS[:1])
+    assert answer(family.format(), OutputSpec(TOOLS, parallel=False), family.calls) == ("", "", CALLS[:1])
     assert answer(family.format(), AUTO, family.thought + family.says.format("a <b\n")) == (
         "Hm.",
         "a <b\n",
@@ -43,13 +43,17 @@ def test_cuts_change_nothing(name, data):
     places = st.integers(0, len(valid))
     mangled = st.builds(lambda a, middle, b: valid[:a] + middle + valid[b:], places, garbage, places)
     text = data.draw(st.just(valid) | places.map(lambda end: valid[:end]) | garbage | mangled)
-    ask = data.draw(st.sampled_from([AUTO, AUTO, Ask(), Ask(TOOLS, parallel=False), Ask(TOOLS, schema={})]))
+    spec = data.draw(
+        st.sampled_from(
+            [AUTO, AUTO, OutputSpec(), OutputSpec(TOOLS, parallel=False), OutputSpec(TOOLS, schema={})]
+        )
+    )
     prompt = data.draw(st.sampled_from(["", "<think>\n", "</think>"]))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
-    whole = events(family.format(), ask, [text], prompt)
-    assert events(family.format(), ask, text, prompt) == whole
+    whole = events(family.format(), spec, [text], prompt)
+    assert events(family.format(), spec, text, prompt) == whole
     chunks = [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
-    assert events(family.format(), ask, chunks, prompt) == whole
+    assert events(family.format(), spec, chunks, prompt) == whole
 
 
 @each_family
@@ -57,14 +61,14 @@ def test_content_and_arguments_stream(name):
     family = FAMILIES[name]
     assert family.format().parser(AUTO, "").push(family.says.format("Hello")) == [Content("Hello")]
     early = family.format().parser(AUTO, "").push(family.calls.partition("ris")[0])
-    assert early == [Call("weather"), Arguments('{"city": "Pa')]
+    assert early == [ToolCallStart("weather"), Arguments('{"city": "Pa')]
 
 
 @each_family
 def test_a_call_cut_short_is_not_valid_json(name):
     family = FAMILIES[name]
     parsed = events(family.format(), AUTO, family.calls.partition("ris")[0])
-    assert parsed == [Call("weather"), Arguments('{"city": "Pa')]
+    assert parsed == [ToolCallStart("weather"), Arguments('{"city": "Pa')]
 
 
 @each_inline
@@ -74,10 +78,12 @@ def test_whitespace_around_calls_is_dropped(name):
 
 
 @each_family
-@pytest.mark.parametrize("ask", [Ask(), Ask((Tool("other", {}),))], ids=["no tools", "other tools"])
-def test_what_is_no_call_is_content(name, ask):
+@pytest.mark.parametrize(
+    "spec", [OutputSpec(), OutputSpec((ToolSpec("other", {}),))], ids=["no tools", "other tools"]
+)
+def test_what_is_no_call_is_content(name, spec):
     family = FAMILIES[name]
-    _, content, calls = answer(family.format(), ask, family.calls)
+    _, content, calls = answer(family.format(), spec, family.calls)
     assert not calls
     assert "Paris" in content
     assert not [mark for mark in family.tokens if mark in content and not re.fullmatch(r"</?\w+>", mark)]
@@ -102,7 +108,7 @@ def test_marks_in_strings_do_not_end_a_call(name):
 def test_an_answer_to_a_schema_is_untouched(name):
     family = FAMILIES[name]
     text = json.dumps([family.calls], ensure_ascii=False)
-    assert answer(family.format(), Ask(TOOLS, schema={}), family.says.format(text)) == ("", text, [])
+    assert answer(family.format(), OutputSpec(TOOLS, schema={}), family.says.format(text)) == ("", text, [])
 
 
 @pytest.mark.parametrize(
@@ -153,21 +159,21 @@ def test_lookalikes_are_kept_whole(text):
     ],
 )
 def test_tagged_values_take_the_schemas_type(schema, text, value):
-    tool = Tool("f", {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
+    tool = ToolSpec("f", {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
     call = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
-    assert answer(FAMILIES["qwen-xml"].format(), Ask((tool,)), call).calls == [("f", {"x": value})]
+    assert answer(FAMILIES["qwen-xml"].format(), OutputSpec((tool,)), call).calls == [("f", {"x": value})]
 
 
 def test_the_prompt_says_whether_reasoning_is_open():
-    assert answer(HERMES, Ask(), "a</think>\n\nb", "<think>\n") == ("a", "b", [])
-    assert answer(HERMES, Ask(), "\na", "<think>\n\n</think>\n\n") == ("", "a", [])
-    assert events(HERMES, Ask(), "cut short ", "<think>") == [Reasoning("cut short")]
+    assert answer(HERMES, OutputSpec(), "a</think>\n\nb", "<think>\n") == ("a", "b", [])
+    assert answer(HERMES, OutputSpec(), "\na", "<think>\n\n</think>\n\n") == ("", "a", [])
+    assert events(HERMES, OutputSpec(), "cut short ", "<think>") == [Reasoning("cut short")]
 
 
 def test_the_plain_format_changes_nothing():
     plain, text = detect("{{ messages }}", {"<think>": 1}), " <think>a</think> <tool_call>\n"
-    assert (plain.name, plain.has_tools, plain.marks) == ("plain", False, frozenset())
-    assert plain.parser(Ask(), "").push(text) == [Content(text)]
+    assert (plain.name, plain.has_tools, plain.markers) == ("plain", False, frozenset())
+    assert plain.parser(OutputSpec(), "").push(text) == [Content(text)]
 
 
 def test_harmony_keeps_a_preamble_apart_from_the_answer():

@@ -10,8 +10,8 @@ from expertd.api.generation.request import Prompt, too_long
 from expertd.api.generation.tokenizer import TooLong
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
-from expertd.api.parsers import Ask, Tool
-from expertd.api.router_client import Served
+from expertd.api.parsers import OutputSpec, ToolSpec
+from expertd.api.router_client import ServedModel
 from expertd.api.structured_output.schemas import check_schema
 from expertd.api.structured_output.validation import TooComplex
 
@@ -35,7 +35,7 @@ class ToolChoice(NamedTuple):
     name: str | None = None
 
 
-class Schema(NamedTuple):
+class ResponseSchema(NamedTuple):
     """That of the answer's text."""
 
     content: Json
@@ -61,33 +61,33 @@ class Conversation:
     functions: Sequence[Function] = ()
     choice: ToolChoice = field(default_factory=ToolChoice)
     parallel: bool = True
-    schema: Schema | None = None
+    schema: ResponseSchema | None = None
     effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    opens_turn: bool = True
-    continues_turn: bool = False
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
-    def prompt(self, served: Served) -> Prompt:
-        format, ask, text = served.tokenizer.format, self._ask(served), self._render(served)
+    def prompt(self, served: ServedModel) -> Prompt:
+        format, spec, text = served.tokenizer.format, self._output_spec(served), self._render(served)
         tokens = self._encode(text, served, counting=False)
         try:
-            grammar = format.grammar(ask, text)
+            grammar = format.grammar(spec, text)
         except (ValueError, TooComplex) as error:
             raise invalid(
-                self.schema.param if self.schema and not ask.tools else "tools", str(error)
+                self.schema.param if self.schema and not spec.tools else "tools", str(error)
             ) from error
-        return Prompt(tokens, grammar=grammar, parser=partial(format.parser, ask, text))
+        return Prompt(tokens, grammar=grammar, parser=partial(format.parser, spec, text))
 
-    def tokens(self, served: Served) -> list[int]:
+    def tokens(self, served: ServedModel) -> list[int]:
         """Those of its prompt, even if they exceed the context."""
-        self._ask(served)
+        self._output_spec(served)
         return self._encode(self._render(served), served, counting=True)
 
     @property
     def _offered(self) -> Sequence[Function]:
         return () if self.choice.mode == "none" else self.functions
 
-    def _ask(self, served: Served) -> Ask:
+    def _output_spec(self, served: ServedModel) -> OutputSpec:
         if self._offered and not served.tokenizer.format.has_tools:
             problem = "this model's chat template has no tools that expertd knows; see --chat-template"
             raise invalid("tools", problem, "unsupported_parameter")
@@ -96,13 +96,15 @@ class Conversation:
         for function in self.functions:
             _check_size(function.schema, "tools")
         named, required = self.choice.name, self.choice.mode == "required"
-        tools = [Tool(one.name, one.schema, one.strict) for one in self._offered if named in (None, one.name)]
+        tools = [
+            ToolSpec(one.name, one.schema, one.strict) for one in self._offered if named in (None, one.name)
+        ]
         if required and not tools:
             raise invalid("tool_choice", f"there is no tool {named!r}" if named else "there are no tools")
         schema = self.schema.checked() if self.schema else None
-        return Ask(tuple(tools), required, self.parallel and not named, schema)
+        return OutputSpec(tuple(tools), required, self.parallel and not named, schema)
 
-    def _render(self, served: Served) -> str:
+    def _render(self, served: ServedModel) -> str:
         tools = [
             {
                 "type": "function",
@@ -123,15 +125,15 @@ class Conversation:
         variables |= {
             **self.variables,
             "tools": tools or None,
-            "add_generation_prompt": self.opens_turn and not self.continues_turn,
-            "continue_final_message": self.continues_turn,
+            "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
+            "continue_final_message": self.continue_final_message,
         }
         try:
             return served.tokenizer.render(self.messages, **variables)
         except ValueError as error:
             raise invalid(self.param, str(error)) from error
 
-    def _encode(self, text: str, served: Served, *, counting: bool) -> list[int]:
+    def _encode(self, text: str, served: ServedModel, *, counting: bool) -> list[int]:
         try:
             return served.tokenizer.encode(text, special_tokens=False, counting=counting)[0]
         except TooLong:

@@ -5,26 +5,30 @@ import time
 from collections.abc import AsyncGenerator
 
 from expertd.api import metrics
-from expertd.api.generation.choice import FINISH_REASONS, Choice, Delta
-from expertd.api.generation.request import Prompt, Request
+from expertd.api.generation.output_processor import FINISH_REASONS, Delta, OutputProcessor
+from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.http import records
 from expertd.api.http.errors import ApiError, unavailable
 from expertd.api.http.guards import Queue
-from expertd.api.router_client import RouterClient, Served
+from expertd.api.router_client import RouterClient, ServedModel
 from expertd_protos import router_pb2
 
 
 class Job:
     """Making one may take long, and touches nothing that the event loop owns."""
 
-    def __init__(self, request: Request, served: Served, router: RouterClient, queue: Queue) -> None:
+    def __init__(
+        self, request: GenerationRequest, served: ServedModel, router: RouterClient, queue: Queue
+    ) -> None:
         request.check(served)
         self.request, self.served, self._router, self._queue = request, served, router, queue
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in request.prompts)
         self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self._record = records.current.get()
         self._record.fields |= {"prompt_tokens": self.prompt_tokens, "choices": request.choices}
-        self._choices = [Choice(served.tokenizer, request, index) for index in range(request.choices)]
+        self._choices = [
+            OutputProcessor(served.tokenizer, request, index) for index in range(request.choices)
+        ]
         self._generations = [self._generation(one.prompt, one.index % request.n) for one in self._choices]
 
     def new_id(self, prefix: str) -> str:
@@ -33,23 +37,26 @@ class Job:
         return id
 
     async def run(self) -> AsyncGenerator[Delta]:
-        with self._queue.widen(len(self._choices)), self._router.generate(self._generations) as call:
-            async for index, output in call:
+        with (
+            self._queue.reserve_choices(len(self._choices)),
+            self._router.generate(self._generations) as stream,
+        ):
+            async for index, output in stream:
                 _raise_failure(output)
-                delta = self._choices[index].take(output)
+                delta = self._choices[index].process(output)
                 self._count(self._choices[index], output)
                 self.reasoning_tokens += bool(delta.reasoning)
                 if delta.finish_reason:
-                    call.cancel(index)  # the router knows nothing of stop strings
+                    stream.cancel(index)  # the router knows nothing of stop strings
                 yield delta
 
-    async def whole(self) -> list[Delta]:
+    async def collect(self) -> list[Delta]:
         choices = [Delta(choice.index) for choice in self._choices]
         async for delta in self.run():
             choices[delta.index].extend(delta)
         return choices
 
-    def _count(self, choice: Choice, output: router_pb2.Output) -> None:
+    def _count(self, choice: OutputProcessor, output: router_pb2.Output) -> None:
         now, first = time.perf_counter(), choice.outputs == 1
         if first:
             metrics.QUEUE.observe(output.queued_seconds)
@@ -62,9 +69,9 @@ class Job:
             self._record.fields["completion_tokens"] = self.completion_tokens
             metrics.GENERATED_TOKENS.inc()
             (metrics.FIRST_TOKEN if first else metrics.INTER_TOKEN).observe(
-                now - (choice.last_token or self._record.began)
+                now - (choice.last_token_time or self._record.started)
             )
-            choice.last_token = now
+            choice.last_token_time = now
 
     def _generation(self, prompt: Prompt, sample: int) -> router_pb2.Generation:
         request, model = self.request, self.served.model

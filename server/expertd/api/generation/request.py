@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from expertd.api.http.errors import ApiError, invalid
-from expertd.api.parsers import Parser
-from expertd.api.router_client import Served
+from expertd.api.parsers import OutputParser
+from expertd.api.router_client import ServedModel
 
 _MAX_GENERATIONS = 4096
 
@@ -17,11 +17,11 @@ class Prompt(NamedTuple):
     text: str = ""
     offsets: tuple[int, ...] = ()
     grammar: str = ""  # that its answer must follow
-    parser: Callable[[], Parser] | None = None  # for an answer that is a message, and no continuation
+    parser: Callable[[], OutputParser] | None = None  # for an answer that is a message, and no continuation
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     """Choice `p * n + i` is sample i of prompt p."""
 
     prompts: list[Prompt]
@@ -42,7 +42,7 @@ class Request:
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
-    def check(self, served: Served) -> None:
+    def check(self, served: ServedModel) -> None:
         if self.choices > _MAX_GENERATIONS:
             raise invalid("n", f"a request may ask for at most {_MAX_GENERATIONS} choices in all")
         for prompt in self.prompts:
@@ -50,12 +50,12 @@ class Request:
         check_ids(list(self.logit_bias), served, "logit_bias")
 
 
-def check_ids(tokens: list[int], served: Served, param: str) -> None:
+def check_ids(tokens: list[int], served: ServedModel, param: str) -> None:
     if tokens and (min(tokens) < 0 or max(tokens) >= served.model.vocab_size):
         raise invalid(param, f"token ids must be from 0 to {served.model.vocab_size - 1}")
 
 
-def check_prompt(tokens: list[int], served: Served, param: str, *, generates: bool = False) -> None:
+def check_prompt(tokens: list[int], served: ServedModel, param: str, *, generates: bool = False) -> None:
     if not tokens:
         raise invalid(param, "must not be empty")
     if len(tokens) + generates > served.model.max_model_len:
@@ -63,6 +63,6 @@ def check_prompt(tokens: list[int], served: Served, param: str, *, generates: bo
     check_ids(tokens, served, param)
 
 
-def too_long(param: str, served: Served, count: str = "far more") -> ApiError:
+def too_long(param: str, served: ServedModel, count: str = "far more") -> ApiError:
     problem = f"the maximum context length is {served.model.max_model_len} tokens; the prompt has {count}"
     return invalid(param, problem, "context_length_exceeded")

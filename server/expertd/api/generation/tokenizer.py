@@ -31,26 +31,26 @@ class Tokenizer:
     def __init__(self, files: Mapping[str, bytes], context: int, template: str | None = None) -> None:
         """`template` takes the place of the model's chat template."""
         self._context = context
-        self._templates = _load(files)
+        self._hf = _load(files)
         if template:
-            self._templates.chat_template = template
-        self._core = self._templates.backend_tokenizer
-        self._core.no_truncation()
-        self._core.no_padding()
-        added = self._core.get_added_tokens_decoder()
+            self._hf.chat_template = template
+        self._backend = self._hf.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._added = {token: entry.content.encode() for token, entry in added.items()}
-        named = self._templates.chat_template or ""
+        named = self._hf.chat_template or ""
         self._template = "\n".join(named.values()) if isinstance(named, dict) else named
         self.format = detect(self._template, {entry.content: token for token, entry in added.items()})
         self.hidden_in_chat = frozenset(
-            one for one in self.special if added[one].content not in self.format.marks
+            one for one in self.special if added[one].content not in self.format.markers
         )
         # These would reach transformers and not the template, and one of them is another template.
-        parameters = inspect.signature(self._templates.apply_chat_template).parameters
+        parameters = inspect.signature(self._hf.apply_chat_template).parameters
         self.reserved_variables = (parameters.keys() | {"messages", "conversations", "self"}) - {"documents"}
 
-        decoder = json.dumps(json.loads(self._core.to_str())["decoder"])
+        decoder = json.dumps(json.loads(self._backend.to_str())["decoder"])
         self._byte_level = '"ByteLevel"' in decoder
         # SentencePiece marks the first word with a space too, which is no part of the text.
         word = self.encode("a", special_tokens=False)[0]
@@ -62,11 +62,11 @@ class Tokenizer:
         """The tokens, and where each starts in the text. It releases the GIL."""
         if len(text) > _SLICE_CHARACTERS:  # a token takes hundreds of bytes meanwhile, so count them first
             slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
-            counts = itertools.accumulate(len(self._core.encode_batch_fast([part])[0]) for part in slices)
+            counts = itertools.accumulate(len(self._backend.encode_batch_fast([part])[0]) for part in slices)
             most = max(2 * self._context, MAX_COUNTED * counting)
             if any(count > most for count in counts):
                 raise TooLong
-        (encoding,) = self._core.encode_batch([text], add_special_tokens=special_tokens)
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=special_tokens)
         return encoding.ids, [start for start, _ in encoding.offsets]
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
@@ -76,7 +76,7 @@ class Tokenizer:
         if "developer" not in self._template:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
-            text: str = self._templates.apply_chat_template(
+            text: str = self._hf.apply_chat_template(
                 self.format.adapt(messages, variables.get("tools") or []), tokenize=False, **variables
             )
             text.encode()
@@ -92,7 +92,7 @@ class Tokenizer:
         """May be part of a character. Empty for the ids that only pad a model's vocabulary."""
         if token in self._added:
             return bytes(self._added[token])
-        name: str = self._core.id_to_token(token) or ""
+        name: str = self._backend.id_to_token(token) or ""
         if self._byte_level and all(character in _BYTE_OF for character in name):
             return bytes(_BYTE_OF[character] for character in name)
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):

@@ -18,7 +18,7 @@ from expertd.api.http.errors import ApiError, invalid
 from expertd.api.http.transport import encode
 from expertd.api.protocols.fields import Body
 
-_DEEPEST, _MAX_CONTAINERS = 64, 1 << 18
+_MAX_DEPTH, _MAX_CONTAINERS = 64, 1 << 18
 _NO_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
 _THREADS = ThreadPoolExecutor(32, "bodies")  # their own, since one may wait for a schema's check
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -56,7 +56,7 @@ def _parse(kind: type[Body], content: bytes) -> Body:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        raise _first_fault(error, kind) from None
+        raise _first_error(error, kind) from None
 
 
 def _check_structure(content: bytes) -> None:
@@ -67,17 +67,19 @@ def _check_structure(content: bytes) -> None:
     brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
     if len(brackets) > 2 * _MAX_CONTAINERS:
         raise ApiError(400, f"The body has more than {_MAX_CONTAINERS:,} arrays and objects.")
-    if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > _DEEPEST:
-        raise ApiError(400, f"The body's JSON is nested more than {_DEEPEST} deep.")
+    if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > _MAX_DEPTH:
+        raise ApiError(400, f"The body's JSON is nested more than {_MAX_DEPTH} deep.")
 
 
-def _first_fault(error: ValidationError, kind: type[Body]) -> ApiError:
+def _first_error(error: ValidationError, kind: type[Body]) -> ApiError:
     first = error.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:201]
     if first["type"] == "extra_forbidden":
-        neutral = " or ".join(encode(value).decode() for value in kind.neutral.get(param, ()))
+        noop_values = " or ".join(encode(value).decode() for value in kind.noop_values.get(param, ()))
         problem = (
-            f"this server supports only the value {neutral}" if neutral else "this server does not support it"
+            f"this server supports only the value {noop_values}"
+            if noop_values
+            else "this server does not support it"
         )
         return invalid(param, problem, "unsupported_parameter")
     return invalid(param or "body", first["msg"].removeprefix("Value error, "))

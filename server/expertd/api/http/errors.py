@@ -2,7 +2,7 @@
 
 from fastapi.responses import Response
 
-from expertd.api.http.transport import Json, encode, is_inference
+from expertd.api.http.transport import Json, encode, is_oip
 
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
@@ -36,7 +36,7 @@ class ApiError(Exception):
 
     def response(self, path: str) -> Response:
         body = self.anthropic_body if path.startswith("/v1/messages") else self.body
-        content = encode({"error": self.message} if is_inference(path) else body)
+        content = encode({"error": self.message} if is_oip(path) else body)
         return Response(content, self.status, _HEADERS.get(self.status), "application/json")
 
 

@@ -11,10 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import MAX_BODY, MAX_TENSOR_BODY, is_inference
+from expertd.api.http.transport import MAX_BODY, MAX_TENSOR_BODY, is_oip
 from expertd.api.routes.page import is_page
 
-_SILENT_SECONDS = 30  # in mid-body, after which a request gives up its place
+_BODY_TIMEOUT = 30  # in mid-body, after which a request gives up its place
 _PUBLIC = frozenset({"/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/metrics"})
 
 
@@ -27,19 +27,19 @@ class Queue:
     def enter(self) -> contextlib.AbstractContextManager[None]:
         return self._hold(1, others=self._open)
 
-    def widen(self, choices: int) -> contextlib.AbstractContextManager[None]:
+    def reserve_choices(self, choices: int) -> contextlib.AbstractContextManager[None]:
         """For a request that has entered. It may overfill the queue, or a large one would never get in."""
         return self._hold(choices - 1, others=self._open - 1 if choices > 1 else 0)
 
     @contextlib.contextmanager
-    def _hold(self, places: int, others: int) -> Iterator[None]:
+    def _hold(self, slots: int, others: int) -> Iterator[None]:
         if others >= self._limit:
             raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
-        self._open += places
+        self._open += slots
         try:
             yield
         finally:
-            self._open -= places
+            self._open -= slots
 
 
 class Guards:
@@ -74,7 +74,7 @@ def _digest(key: str) -> bytes:
 
 
 def _limited(scope: Scope, receive: Receive) -> Receive:
-    received, limit = 0, MAX_TENSOR_BODY if is_inference(scope["path"]) else MAX_BODY
+    received, limit = 0, MAX_TENSOR_BODY if is_oip(scope["path"]) else MAX_BODY
     unfinished = True
     declared = int(dict(scope["headers"]).get(b"content-length", 0))
 
@@ -82,10 +82,10 @@ def _limited(scope: Scope, receive: Receive) -> Receive:
         nonlocal received, unfinished
         if declared <= limit:
             try:
-                async with asyncio.timeout(_SILENT_SECONDS if unfinished else None):
+                async with asyncio.timeout(_BODY_TIMEOUT if unfinished else None):
                     message = await receive()
             except TimeoutError:
-                raise HTTPException(408, f"The body stopped arriving for {_SILENT_SECONDS} s.") from None
+                raise HTTPException(408, f"The body stopped arriving for {_BODY_TIMEOUT} s.") from None
             unfinished = message.get("more_body", False)
             received += len(message.get("body", b""))
             if received <= limit:

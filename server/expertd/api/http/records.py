@@ -20,7 +20,7 @@ _HEADER = b"x-request-id"
 @dataclass
 class Record:
     id: str
-    began: float = field(default_factory=time.perf_counter)
+    started: float = field(default_factory=time.perf_counter)
     status: int = CLIENT_LEFT
     failure: int | None = None  # the status that a stream would have had, had it failed before it began
     fields: dict[str, object] = field(default_factory=dict)
@@ -56,6 +56,6 @@ class Recorder:
         finally:
             if scope.get("method") == "POST":
                 metrics.REQUESTS.labels(record.status).inc()
-                seconds = round(time.perf_counter() - record.began, 3)
+                seconds = round(time.perf_counter() - record.started, 3)
                 fields = {"path": scope["path"], "status": record.status, "seconds": seconds, **record.fields}
                 log.info("a request ended", extra={"fields": fields})

@@ -9,11 +9,11 @@ from typing import Protocol
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from expertd.api.generation.choice import Delta
 from expertd.api.generation.job import Job
+from expertd.api.generation.output_processor import Delta
 from expertd.api.http import records
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import Json, encode, race
+from expertd.api.http.transport import Json, encode, run_until_disconnect
 
 _KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = [
@@ -26,7 +26,7 @@ _STREAM_HEADERS = [
 class Writer(Protocol):
     """One answer in one protocol."""
 
-    def whole(self, choices: list[Delta]) -> Json: ...
+    def response(self, choices: list[Delta]) -> Json: ...
 
     def events(self, delta: Delta) -> bytes: ...
 
@@ -41,57 +41,59 @@ class _Reply(Response):
         self._job, self._writer, self.background = job, writer, None
 
 
-class Whole(_Reply):
+class JsonReply(_Reply):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if finished := await race(self._job.whole(), receive):
-            body = await asyncio.to_thread(lambda: encode(self._writer.whole(finished[0])))
+        if finished := await run_until_disconnect(self._job.collect(), receive):
+            body = await asyncio.to_thread(lambda: encode(self._writer.response(finished[0])))
             await Response(body, media_type="application/json")(scope, receive, send)
 
 
-class Streamed(_Reply):
+class SseReply(_Reply):
     """Holds the status back until there is something to send, so that an early failure gets its own."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await race(self._stream(_Line(send)), receive)
+        await run_until_disconnect(self._stream(_SseStream(send)), receive)
 
-    async def _stream(self, line: "_Line") -> None:
-        keeping = asyncio.create_task(line.keep_alive())
+    async def _stream(self, stream: "_SseStream") -> None:
+        keep_alive = asyncio.create_task(stream.keep_alive())
         try:
-            await _forward(self._job.run(), self._writer.events, line)
+            await _forward(self._job.run(), self._writer.events, stream)
             last = self._writer.ending()
         except ApiError as error:
-            if not line.started:
+            if not stream.started:
                 raise
             records.current.get().failure = error.status
             last = self._writer.failure(error)
         finally:
-            keeping.cancel()
-        await line.write(last, more=False)
+            keep_alive.cancel()
+        await stream.write(last, more=False)
 
 
-async def _forward(deltas: AsyncGenerator[Delta], events: Callable[[Delta], bytes], line: "_Line") -> None:
+async def _forward(
+    deltas: AsyncGenerator[Delta], events: Callable[[Delta], bytes], stream: "_SseStream"
+) -> None:
     async with aclosing(deltas):
         async for delta in deltas:
             if part := events(delta):
-                await line.write(part)
+                await stream.write(part)
 
 
-class _Line:
+class _SseStream:
     def __init__(self, send: Send) -> None:
         self.started = False
-        self._send, self._turn, self._written = send, asyncio.Lock(), time.monotonic()
+        self._send, self._lock, self._last_write = send, asyncio.Lock(), time.monotonic()
 
     async def write(self, part: bytes, *, more: bool = True) -> None:
-        async with self._turn:
+        async with self._lock:
             if not self.started:
                 await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 self.started = True
             await self._send({"type": "http.response.body", "body": part, "more_body": more})
-            self._written = time.monotonic()
+            self._last_write = time.monotonic()
 
     async def keep_alive(self) -> None:
         while True:
-            if (wait := self._written + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+            if (wait := self._last_write + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
                 await self.write(b": keep-alive\n\n")

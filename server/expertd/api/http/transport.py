@@ -27,29 +27,29 @@ def named_event(content: Json) -> bytes:
     return f"event: {content['type']}\n".encode() + event(content)
 
 
-def is_inference(path: str) -> bool:
+def is_oip(path: str) -> bool:
     """Whether it is for the Open Inference Protocol."""
     return path.startswith("/v2")
 
 
-async def unless_gone(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+async def cancel_on_disconnect(work: Coroutine[Any, Any, T], receive: Receive) -> T:
     """For a route that has read its body."""
-    if results := await race(work, receive):
+    if results := await run_until_disconnect(work, receive):
         return results[0]
     raise HTTPException(CLIENT_LEFT, "The client has left.")
 
 
-async def race(work: Coroutine[Any, Any, T], receive: Receive) -> list[T]:
+async def run_until_disconnect(work: Coroutine[Any, Any, T], receive: Receive) -> list[T]:
     """Its result, or none if the client leaves first."""
-    working, departure = asyncio.create_task(work), asyncio.create_task(_until_gone(receive))
+    working, disconnect = asyncio.create_task(work), asyncio.create_task(_wait_for_disconnect(receive))
     try:
-        await asyncio.wait([working, departure], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
         return [working.result()] if working.done() else []
     finally:
         working.cancel()
-        departure.cancel()
+        disconnect.cancel()
 
 
-async def _until_gone(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,19 +1,27 @@
 """How each model family writes reasoning and tool calls: parsers, grammars, and the history it expects."""
 
+from expertd.api.parsers.chat_format import ChatFormat
 from expertd.api.parsers.detection import detect
-from expertd.api.parsers.events import Arguments, Ask, Call, Content, Event, Reasoning, Tool
-from expertd.api.parsers.format import Format
-from expertd.api.parsers.scanner import Parser
+from expertd.api.parsers.events import (
+    Arguments,
+    Content,
+    Event,
+    OutputSpec,
+    Reasoning,
+    ToolCallStart,
+    ToolSpec,
+)
+from expertd.api.parsers.scanner import OutputParser
 
 __all__ = [
     "Arguments",
-    "Ask",
-    "Call",
+    "ChatFormat",
     "Content",
     "Event",
-    "Format",
-    "Parser",
+    "OutputParser",
+    "OutputSpec",
     "Reasoning",
-    "Tool",
+    "ToolCallStart",
+    "ToolSpec",
     "detect",
 ]

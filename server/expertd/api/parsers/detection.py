@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 
 from expertd.api.parsers import harmony, history, syntax
-from expertd.api.parsers.format import Format
-from expertd.api.parsers.inline import Inline
+from expertd.api.parsers.chat_format import ChatFormat
+from expertd.api.parsers.inline import InlineFormat
 
 # The first family whose signs are all in the template.
-_FAMILIES: tuple[tuple[str, syntax.Syntax, tuple[str, ...], tuple[history.Step, ...]], ...] = (
+_FAMILIES: tuple[tuple[str, syntax.ToolCallSyntax, tuple[str, ...], tuple[history.Transform, ...]], ...] = (
     ("granite", syntax.GRANITE, ("<|tool_call|>", "<|start_of_role|>"), (history.granite_turns,)),
     ("qwen-xml", syntax.QWEN_XML, ("<tool_call>", "<function=", "<parameter="), ()),
     ("glm", syntax.GLM_COMPACT, ("<tool_call>", "</arg_key><arg_value>"), ()),
@@ -24,16 +24,16 @@ _JOINS_ARGUMENTS = re.compile(r"\['arguments'\]\s*\+")  # to other text, so they
 _READS_TOOLS = re.compile(r"\{[{%][^{}]*\btools\b")
 
 
-def detect(template: str, added: Mapping[str, int]) -> Format:
+def detect(template: str, added: Mapping[str, int]) -> ChatFormat:
     """`template` is the chat template's source, and `added` gives the id of each added token's text."""
-    if added.keys() >= harmony.SIGNS:
-        return harmony.Harmony(added, has_tools="tools" in template)
+    if added.keys() >= harmony.SIGNATURE:
+        return harmony.HarmonyFormat(added, has_tools="tools" in template)
     kinds = (syntax.THINK, syntax.MISTRAL_THINK)
-    thinking = next((marks for marks in kinds if any(mark in template for mark in marks)), None)
+    thinking = next((markers for markers in kinds if any(marker in template for marker in markers)), None)
     first = () if _JOINS_ARGUMENTS.search(template) else (history.parse_arguments,)
-    for name, calls, signs, steps in _FAMILIES:
-        if all(sign in template for sign in signs):
+    for name, calls, signature, transforms in _FAMILIES:
+        if all(part in template for part in signature):
             if not _READS_TOOLS.search(template):
-                steps = (*steps, functools.partial(history.list_tools, calls))
-            return Inline(name, added, (*first, *steps), calls, thinking)
-    return Inline("plain", added, first, None, thinking)
+                transforms = (*transforms, functools.partial(history.list_tools, calls))
+            return InlineFormat(name, added, (*first, *transforms), calls, thinking)
+    return InlineFormat("plain", added, first, None, thinking)

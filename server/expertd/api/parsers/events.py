@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Tool(NamedTuple):
+class ToolSpec(NamedTuple):
     name: str
     parameters: dict[str, Any]
     strict: bool = False
 
 
 @dataclass(frozen=True)
-class Ask:
-    tools: tuple[Tool, ...] = ()  # those that may be called
+class OutputSpec:
+    tools: tuple[ToolSpec, ...] = ()  # those that may be called
     required: bool = False
     parallel: bool = True
     schema: dict[str, Any] | None = None  # of the answer's text
@@ -33,7 +33,7 @@ class Content:
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCallStart:
     """A new call starts."""
 
     name: str
@@ -46,4 +46,4 @@ class Arguments:
     text: str
 
 
-Event = Reasoning | Content | Call | Arguments
+Event = Reasoning | Content | ToolCallStart | Arguments

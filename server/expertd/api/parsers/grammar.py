@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from expertd.api.parsers.events import Tool
+from expertd.api.parsers.events import ToolSpec
 from expertd.api.parsers.json_text import dumps
-from expertd.api.parsers.syntax import MARK, Tags
+from expertd.api.parsers.syntax import MARKER, Tags
 from expertd.api.structured_output import schemas
 from expertd.api.structured_output.schemas import Schema
 from expertd.api.structured_output.validation import MAX_CHARACTERS, check_grammar
@@ -39,24 +39,24 @@ class Grammar:
         return self.rule(schemas.json_rule(schema))
 
     def literal(self, text: str) -> str:
-        """A mark is written as its token, if it has one."""
-        parts = filter(None, MARK.split(text))
+        """A marker is written as its token, if it has one."""
+        parts = filter(None, MARKER.split(text))
         return " ".join(f"<[{self._added[p]}]>" if self._is_token(p) else dumps(p) for p in parts)
 
     def text(self, without: Iterable[str], shape: str = ANYTHING) -> str:
-        """Text that does not spell out any of these marks, since a parser would take that for the mark."""
+        """Text that does not spell out any of these markers, since a parser would take that for the marker."""
         spelled = either(map(dumps, sorted(without)))
         return self._define("T", f": {shape} & ~({ANYTHING} {spelled} {ANYTHING})")
 
-    def through(self, mark: str, shape: str = ANYTHING, *, without: Iterable[str] = ()) -> str:
-        """Text up to and including a mark, which may have whitespace before it."""
-        space, mark = mark.removesuffix(mark.lstrip()), mark.lstrip()
-        text = self.text({mark, *without}, shape) + (f" {dumps(space)}" if space else "")
-        if self._is_token(mark):
-            return f"{self._define('T', f': {text}')} {self.literal(mark)}"
-        return self._define("r", f"[lazy]: {text} {dumps(mark)}")
+    def through(self, marker: str, shape: str = ANYTHING, *, without: Iterable[str] = ()) -> str:
+        """Text up to and including a marker, which may have whitespace before it."""
+        space, marker = marker.removesuffix(marker.lstrip()), marker.lstrip()
+        text = self.text({marker, *without}, shape) + (f" {dumps(space)}" if space else "")
+        if self._is_token(marker):
+            return f"{self._define('T', f': {text}')} {self.literal(marker)}"
+        return self._define("r", f"[lazy]: {text} {dumps(marker)}")
 
-    def arguments(self, tool: Tool, tags: Tags | None = None) -> str:
+    def arguments(self, tool: ToolSpec, tags: Tags | None = None) -> str:
         """A tool that is not strict takes any object if its schema cannot be enforced."""
         try:
             schema = schemas.arguments_schema(tool.parameters)
@@ -102,7 +102,7 @@ class Grammar:
         return f"{either(options)} {self.literal(tags.close.removeprefix(close))}"
 
     def _is_token(self, text: str) -> bool:
-        return text in self._added and bool(MARK.fullmatch(text))
+        return text in self._added and bool(MARKER.fullmatch(text))
 
     def _define(self, prefix: str, body: str) -> str:
         self._size += 0 if (prefix, body) in self._names else len(body)

@@ -4,29 +4,29 @@ import re
 from collections.abc import Mapping
 
 from expertd.api.parsers import history
-from expertd.api.parsers.events import Ask
-from expertd.api.parsers.format import Format
+from expertd.api.parsers.chat_format import ChatFormat
+from expertd.api.parsers.event_buffer import EventBuffer
+from expertd.api.parsers.events import OutputSpec
 from expertd.api.parsers.grammar import Grammar, either
 from expertd.api.parsers.json_text import read_value
-from expertd.api.parsers.output import Output
 from expertd.api.parsers.scanner import Reader, Scanner, Sink, discard
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_MARKS = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
-SIGNS = frozenset({_START, _CHANNEL, _MESSAGE, "<|end|>"})
+_MARKERS = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
+SIGNATURE = frozenset({_START, _CHANNEL, _MESSAGE, "<|end|>"})
 
 
-class Harmony(Format):
+class HarmonyFormat(ChatFormat):
     """A prompt ends inside a header, after `<|start|>assistant`."""
 
     def __init__(self, added: Mapping[str, int], *, has_tools: bool) -> None:
         super().__init__("harmony", added, (history.parse_arguments, history.harmony_turns))
         self.has_tools = has_tools
-        self.marks = frozenset(_MARKS & added.keys())
+        self.markers = frozenset(_MARKERS & added.keys())
 
-    def _read(self, scanner: Scanner, output: Output, ask: Ask, prompt: str) -> Reader[None]:
-        names = {f"functions.{tool.name}": tool.name for tool in ask.tools}
+    def _read(self, scanner: Scanner, output: EventBuffer, spec: OutputSpec, prompt: str) -> Reader[None]:
+        names = {f"functions.{tool.name}": tool.name for tool in spec.tools}
         said = False
         while (header := (yield from _read_header(scanner))) is not None:
             channel = re.search(rf"{re.escape(_CHANNEL)}\s*(\w*)", header)
@@ -42,8 +42,8 @@ class Harmony(Format):
                 output.boundary()
                 yield from _read_body(scanner, output.reasoning)
                 output.boundary()
-            elif ask.schema is not None and channel and channel[1] == "final":
-                yield from scanner.until((), output.verbatim)  # its strings may spell out marks
+            elif spec.schema is not None and channel and channel[1] == "final":
+                yield from scanner.until((), output.verbatim)  # its strings may spell out markers
             else:
                 if said:
                     output.paragraph()
@@ -51,9 +51,9 @@ class Harmony(Format):
                 said = True
         output.flush()
 
-    def _start(self, grammar: Grammar, ask: Ask, prompt: str) -> str:
+    def _start_rule(self, grammar: Grammar, spec: OutputSpec, prompt: str) -> str:
         """A call ends the answer, so there is never more than one."""
-        literal, text = grammar.literal, grammar.text(_MARKS)
+        literal, text = grammar.literal, grammar.text(_MARKERS)
 
         def aside(channel: str) -> str:
             return (
@@ -61,29 +61,29 @@ class Harmony(Format):
             )
 
         answers = []
-        for tool in ask.tools:
+        for tool in spec.tools:
             to = f" to=functions.{tool.name}"
             header = either(map(literal, (f"{_CHANNEL}commentary{to} ", f"{to}{_CHANNEL}commentary ")))
             kind = f"({literal(_CONSTRAIN)})? {literal('json' + _MESSAGE)}"
             answers.append(f"{header} {kind} {grammar.arguments(tool)}")
-        if not ask.required:
-            body = text if ask.schema is None else grammar.json(ask.schema)
+        if not spec.required:
+            body = text if spec.schema is None else grammar.json(spec.schema)
             answers.append(f"{literal(f'{_CHANNEL}final{_MESSAGE}')} {body}")
-        preamble = "" if ask.required or ask.schema is not None else aside("commentary")
+        preamble = "" if spec.required or spec.schema is not None else aside("commentary")
         return f"{aside('analysis')} {preamble} {either(answers)}"
 
 
 def _read_header(scanner: Scanner) -> Reader[str | None]:
     """None if the text ends first."""
     pieces: list[str] = []
-    while mark := (yield from scanner.until((_MESSAGE, _START, *_ENDS), pieces.append)):
-        scanner.advance(len(mark))
-        if mark == _MESSAGE:
+    while marker := (yield from scanner.until((_MESSAGE, _START, *_ENDS), pieces.append)):
+        scanner.advance(len(marker))
+        if marker == _MESSAGE:
             return "".join(pieces)
         pieces.clear()
     return None
 
 
 def _read_body(scanner: Scanner, sink: Sink) -> Reader[None]:
-    while (mark := (yield from scanner.until(_MARKS, sink))) in (_CONSTRAIN, _MESSAGE):
-        scanner.advance(len(mark))
+    while (marker := (yield from scanner.until(_MARKERS, sink))) in (_CONSTRAIN, _MESSAGE):
+        scanner.advance(len(marker))

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from expertd.api.parsers.json_text import dumps, loads
-from expertd.api.parsers.syntax import GRANITE, Syntax
+from expertd.api.parsers.syntax import GRANITE, ToolCallSyntax
 
-Message = dict[str, Any]
+MessageDict = dict[str, Any]
 Tools = Sequence[dict[str, Any]]  # as a chat template takes them
-Step = Callable[[list[Message], Tools], list[Message]]
+Transform = Callable[[list[MessageDict], Tools], list[MessageDict]]
 
 MISTRAL_ID_LENGTH = 9
 
 
-def parse_arguments(messages: list[Message], tools: Tools) -> list[Message]:
-    def parsed(call: Message) -> Message:
+def parse_arguments(messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
+    def parsed(call: MessageDict) -> MessageDict:
         text = call["function"]["arguments"]
         value = loads(text.strip() or "{}")
         arguments = value if isinstance(value, dict) else {"arguments": text}
@@ -27,13 +27,13 @@ def parse_arguments(messages: list[Message], tools: Tools) -> list[Message]:
     ]
 
 
-def shorten_ids(messages: list[Message], tools: Tools) -> list[Message]:
+def shorten_ids(messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
     def short(name: str) -> str:
         if re.fullmatch(f"[A-Za-z0-9]{{{MISTRAL_ID_LENGTH}}}", name):
             return name
         return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:MISTRAL_ID_LENGTH]
 
-    def shortened(message: Message) -> Message:
+    def shortened(message: MessageDict) -> MessageDict:
         if "tool_calls" in message:
             return message | {"tool_calls": [c | {"id": short(c["id"])} for c in message["tool_calls"]]}
         if message["role"] == "tool":
@@ -43,12 +43,12 @@ def shorten_ids(messages: list[Message], tools: Tools) -> list[Message]:
     return list(map(shortened, messages))
 
 
-def null_content(messages: list[Message], tools: Tools) -> list[Message]:
+def null_content(messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
     """DeepSeek's templates know a message of calls by its null content."""
     return [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
 
 
-def list_tools(syntax: Syntax, messages: list[Message], tools: Tools) -> list[Message]:
+def list_tools(syntax: ToolCallSyntax, messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
     """For a template that writes calls, but never says what may be called."""
     if not tools:
         return messages
@@ -60,10 +60,10 @@ def list_tools(syntax: Syntax, messages: list[Message], tools: Tools) -> list[Me
     return _instruct(messages, text)
 
 
-def granite_turns(messages: list[Message], tools: Tools) -> list[Message]:
+def granite_turns(messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
     """Granite 3's template ignores calls, and explains them only in its own system message."""
 
-    def turn(message: Message) -> Message:
+    def turn(message: MessageDict) -> MessageDict:
         if message["role"] == "tool":
             return message | {"role": "tool_response"}
         if "tool_calls" not in message:
@@ -79,10 +79,10 @@ def granite_turns(messages: list[Message], tools: Tools) -> list[Message]:
     return list(map(turn, messages))
 
 
-def harmony_turns(messages: list[Message], tools: Tools) -> list[Message]:
+def harmony_turns(messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
     """gpt-oss's template writes one call a message, and credits a result to the call just before it."""
-    turns: list[Message] = []
-    waiting: list[Message] = []  # calls whose results have not come
+    turns: list[MessageDict] = []
+    waiting: list[MessageDict] = []  # calls whose results have not come
     for message in messages:
         if message["role"] == "tool":
             ids = [turn["tool_calls"][0]["id"] for turn in waiting]
@@ -103,11 +103,11 @@ def harmony_turns(messages: list[Message], tools: Tools) -> list[Message]:
     return turns + waiting
 
 
-def _has_system(messages: list[Message]) -> bool:
+def _has_system(messages: list[MessageDict]) -> bool:
     return bool(messages) and messages[0]["role"] in ("system", "developer")
 
 
-def _instruct(messages: list[Message], text: str) -> list[Message]:
+def _instruct(messages: list[MessageDict], text: str) -> list[MessageDict]:
     if not _has_system(messages):
         return [{"role": "system", "content": text}, *messages]
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]

@@ -51,18 +51,18 @@ class Scanner:
             yield
         return self._text[self._at : self._at + 1]
 
-    def sees(self, word: str, *, or_cut: bool = False) -> Reader[bool]:
-        """`or_cut` also accepts a text that ends part of the way through the word."""
+    def sees(self, word: str, *, or_truncated: bool = False) -> Reader[bool]:
+        """`or_truncated` also accepts a text that ends part of the way through the word."""
         while (seen := self._text[self._at : self._at + len(word)]) != word:
             if not word.startswith(seen):
                 return False
             if self._ended:
-                return or_cut and bool(seen)
+                return or_truncated and bool(seen)
             yield
         return True
 
-    def take(self, word: str, *, or_cut: bool = False) -> Reader[bool]:
-        if found := (yield from self.sees(word, or_cut=or_cut)):
+    def take(self, word: str, *, or_truncated: bool = False) -> Reader[bool]:
+        if found := (yield from self.sees(word, or_truncated=or_truncated)):
             self.advance(len(word))
         return found
 
@@ -78,14 +78,14 @@ class Scanner:
     def skip_space(self, sink: Sink = discard) -> Reader[None]:
         return self.run(_SPACE, sink)
 
-    def until(self, marks: tuple[str, ...], sink: Sink) -> Reader[str]:
-        """Reads up to the first mark, which it returns unread, or else to the end."""
-        whole, begun = _patterns(marks)
-        longest = max(map(len, marks), default=0)
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Reader[str]:
+        """Reads up to the first marker, which it returns unread, or else to the end."""
+        whole, begun = _patterns(markers)
+        longest = max(map(len, markers), default=0)
         while not (match := whole.search(self._text, self._at)):
             tail = max(self._at, len(self._text) - longest)
-            doubt = None if self._ended else begun.search(self._text, tail)
-            sink(self.advance((doubt.start() if doubt else len(self._text)) - self._at))
+            partial = None if self._ended else begun.search(self._text, tail)
+            sink(self.advance((partial.start() if partial else len(self._text)) - self._at))
             if self._ended:
                 return ""
             yield
@@ -94,14 +94,14 @@ class Scanner:
 
 
 @functools.cache
-def _patterns(marks: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One finds a mark, and the other the start of one at the end of a text."""
-    starts = {mark[:length] for mark in marks for length in range(1, len(mark))}
-    whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (marks, starts))
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """One finds a marker, and the other the start of one at the end of a text."""
+    starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
+    whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (markers, starts))
     return re.compile(whole), re.compile(rf"(?:{begun})\Z")
 
 
-class Parser:
+class OutputParser:
     """Turns one answer into events, a chunk at a time."""
 
     def __init__(self, scanner: Scanner, reader: Reader[None], drain: Callable[[], list[Event]]) -> None:

@@ -5,10 +5,10 @@ from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 # A piece of syntax that a vocabulary may hold as one token.
-MARK = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
+MARKER = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
 
 
-class Thinking(NamedTuple):
+class ReasoningMarkers(NamedTuple):
     open: str
     close: str
 
@@ -22,7 +22,7 @@ class Tags(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ToolCallSyntax:
     """Calls are `open first CALL between CALL last`, and a CALL is `before NAME middle ARGUMENTS after`.
 
     With no `last`, each call has an `open` of its own. The parser takes any whitespace between these parts.
@@ -36,7 +36,7 @@ class Syntax:
     between: str = ""
     last: str = ""
     tags: Tags | None = None  # otherwise the arguments are JSON
-    id_mark: str = ""  # it and an id may follow the name
+    id_marker: str = ""  # it and an id may follow the name
     aliases: tuple[str, ...] = ()  # what models write in place of `open`
     bare: bool = False  # an answer may start with its calls, and no `open`
 
@@ -46,20 +46,20 @@ class Syntax:
         return self.before == _OBJECT.before
 
     @property
-    def marks(self) -> set[str]:
+    def markers(self) -> set[str]:
         parts = [*astuple(self), *(self.tags or ())]
-        return {mark for part in parts if isinstance(part, str) for mark in MARK.findall(part)}
+        return {marker for part in parts if isinstance(part, str) for marker in MARKER.findall(part)}
 
 
-def is_control(mark: str) -> bool:
-    """Whether a mark means nothing to a reader. A tag such as <think> may be what an answer is about."""
-    return not re.fullmatch(r"</?\w+>", mark)
+def is_control(marker: str) -> bool:
+    """Whether a marker means nothing to a reader. A tag such as <think> may be what an answer is about."""
+    return not re.fullmatch(r"</?\w+>", marker)
 
 
-THINK = Thinking("<think>", "</think>")
-MISTRAL_THINK = Thinking("[THINK]", "[/THINK]")
+THINK = ReasoningMarkers("<think>", "</think>")
+MISTRAL_THINK = ReasoningMarkers("[THINK]", "[/THINK]")
 
-_OBJECT = Syntax("", before='{"name": "', middle='", "arguments": ', after="}")
+_OBJECT = ToolCallSyntax("", before='{"name": "', middle='", "arguments": ', after="}")
 _LIST = replace(_OBJECT, first="[", between=", ", last="]")
 _DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>".format
 _CALL_BEGIN, _CALL_END, _SEPARATOR = map(_DEEPSEEK, ("call\u2581begin", "call\u2581end", "sep"))
@@ -67,8 +67,8 @@ _CALL_BEGIN, _CALL_END, _SEPARATOR = map(_DEEPSEEK, ("call\u2581begin", "call\u2
 GRANITE = replace(_LIST, open="<|tool_call|>", aliases=("<tool_call>",), bare=True)
 HERMES = replace(_OBJECT, open="<tool_call>", first="\n", after="}\n</tool_call>", between="\n")
 MISTRAL = replace(_LIST, open="[TOOL_CALLS]")
-MISTRAL_ARGS = Syntax("[TOOL_CALLS]", middle="[ARGS]", id_mark="[CALL_ID]")
-QWEN_XML = Syntax(
+MISTRAL_ARGS = ToolCallSyntax("[TOOL_CALLS]", middle="[ARGS]", id_marker="[CALL_ID]")
+QWEN_XML = ToolCallSyntax(
     "<tool_call>",
     before="\n<function=",
     middle=">\n",
@@ -76,17 +76,17 @@ QWEN_XML = Syntax(
     after="</function>\n</tool_call>",
     between="\n",
 )
-GLM = Syntax(
+GLM = ToolCallSyntax(
     "<tool_call>",
     middle="\n",
     tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
     after="</tool_call>",
     between="\n",
 )
-GLM_COMPACT = Syntax(
+GLM_COMPACT = ToolCallSyntax(
     "<tool_call>", tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"), after="</tool_call>"
 )
-DEEPSEEK_V31 = Syntax(
+DEEPSEEK_V31 = ToolCallSyntax(
     _DEEPSEEK("calls\u2581begin"),
     before=_CALL_BEGIN,
     middle=_SEPARATOR,

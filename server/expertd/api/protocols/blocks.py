@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from expertd.api.generation.choice import Delta
 from expertd.api.generation.job import Job
+from expertd.api.generation.output_processor import Delta
 from expertd.api.http.transport import Json, named_event
-from expertd.api.parsers import Arguments, Call, Content, Event, Reasoning
+from expertd.api.parsers import Arguments, Content, Event, Reasoning, ToolCallStart
 
-_KINDS = {Reasoning: "reasoning", Content: "text", Call: "call", Arguments: "call"}
+_KINDS = {Reasoning: "reasoning", Content: "text", ToolCallStart: "call", Arguments: "call"}
 
 
 @dataclass
-class Block:
+class OutputBlock:
     index: int
     kind: str  # reasoning, text or call
     name: str = ""
@@ -31,7 +31,7 @@ class BlockWriter(ABC):
     """For a job of one choice."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._blocks = job, list[Block]()
+        self._job, self._blocks = job, list[OutputBlock]()
         self._latest: Delta | None = None
 
     @abstractmethod
@@ -39,24 +39,24 @@ class BlockWriter(ABC):
         """The whole answer, as far as it has come."""
 
     @abstractmethod
-    def begun(self) -> Iterator[Json]: ...
+    def on_start(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def on_block_start(self, block: OutputBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grown(self, block: Block, text: str) -> Iterator[Json]: ...
+    def on_block_delta(self, block: OutputBlock, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
+    def on_block_end(self, block: OutputBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def ended(self) -> Iterator[Json]: ...
+    def on_end(self) -> Iterator[Json]: ...
 
     def encode(self, content: Json) -> bytes:
         return named_event(content)
 
-    def whole(self, choices: list[Delta]) -> Json:
+    def response(self, choices: list[Delta]) -> Json:
         self.events(choices[0])
         return self.summary()
 
@@ -64,7 +64,7 @@ class BlockWriter(ABC):
         return b"".join(map(self.encode, self._advance(delta)))
 
     def ending(self) -> bytes:
-        return b"".join(map(self.encode, self.ended()))
+        return b"".join(map(self.encode, self.on_end()))
 
     @property
     def _finish_reason(self) -> str | None:
@@ -72,23 +72,23 @@ class BlockWriter(ABC):
 
     def _advance(self, delta: Delta) -> Iterator[Json]:
         if not self._latest:
-            yield from self.begun()
+            yield from self.on_start()
         for event in delta.events:
             yield from self._add(event)
         self._latest = delta
         if delta.finish_reason and self._blocks:
-            yield from self.closed(self._blocks[-1])
+            yield from self.on_block_end(self._blocks[-1])
 
     def _add(self, event: Event) -> Iterator[Json]:
         blocks, kind = self._blocks, _KINDS[type(event)]
-        if isinstance(event, Call) or not blocks or blocks[-1].kind != kind:
+        if isinstance(event, ToolCallStart) or not blocks or blocks[-1].kind != kind:
             if blocks:
-                yield from self.closed(blocks[-1])
-            block = Block(len(blocks), kind)
-            if isinstance(event, Call):
+                yield from self.on_block_end(blocks[-1])
+            block = OutputBlock(len(blocks), kind)
+            if isinstance(event, ToolCallStart):
                 block.name, block.call_id = event.name, self._job.served.tokenizer.format.call_id()
             blocks.append(block)
-            yield from self.opened(block)
-        if not isinstance(event, Call):
+            yield from self.on_block_start(block)
+        if not isinstance(event, ToolCallStart):
             blocks[-1].parts.append(event.text)
-            yield from self.grown(blocks[-1], event.text)
+            yield from self.on_block_delta(blocks[-1], event.text)

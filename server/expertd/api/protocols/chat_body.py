@@ -6,49 +6,51 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from expertd.api.generation.conversation import Conversation, tool_call
-from expertd.api.generation.request import Request
+from expertd.api.generation.request import GenerationRequest
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
 from expertd.api.protocols.generation_body import GenerationBody
-from expertd.api.router_client import Served
+from expertd.api.router_client import ServedModel
 
 
 class CalledFunction(f.Body):
-    bookkeeping = frozenset({"parsed_arguments"})
+    ignored_fields = frozenset({"parsed_arguments"})
 
     name: f.Text
     arguments: f.Text = "{}"
 
 
-class ToolCall(f.Body):
-    bookkeeping = frozenset({"index", "provider_specific_fields"})
+class ChatToolCall(f.Body):
+    ignored_fields = frozenset({"index", "provider_specific_fields"})
 
     id: f.Text = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(f.Body):
-    bookkeeping = frozenset({"annotations", "refusal", "parsed", "cache_control", "provider_specific_fields"})
+class ChatMessage(f.Body):
+    ignored_fields = frozenset(
+        {"annotations", "refusal", "parsed", "cache_control", "provider_specific_fields"}
+    )
 
-    neutral: ClassVar[f.Neutral] = {"images": ([],), "thinking_blocks": ([],)}
+    noop_values: ClassVar[f.NoopValues] = {"images": ([],), "thinking_blocks": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: f.Parts | None = None
     name: f.Text | None = None
     reasoning: f.Text | None = None
     reasoning_content: f.Text | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[ChatToolCall] = Field([], fail_fast=True)
     tool_call_id: f.Text | None = None
 
     @model_validator(mode="after")
-    def _needs_content(self) -> "Message":
+    def _needs_content(self) -> "ChatMessage":
         if self.role != "assistant":
-            self.need("content")
+            self.require("content")
         return self
 
-    def plain(self) -> Json:
+    def normalized(self) -> Json:
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
@@ -60,17 +62,17 @@ class Message(f.Body):
         return {"role": self.role, "content": self.content or ""} | {k: v for k, v in optional.items() if v}
 
 
-class Tool(f.Body):
-    bookkeeping = frozenset({"cache_control"})
+class ChatTool(f.Body):
+    ignored_fields = frozenset({"cache_control"})
 
     type: Literal["function"]
     function: f.FunctionBody
 
 
-class Templated(f.Body):
+class TemplateParams(f.Body):
     """All that the chat template is given, but the messages."""
 
-    tools: Annotated[list[Tool], Field(max_length=f.MAX_TOOLS)] = []
+    tools: Annotated[list[ChatTool], Field(max_length=f.MAX_TOOLS)] = []
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     reasoning_effort: f.Effort | None = None
@@ -78,31 +80,31 @@ class Templated(f.Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def conversation(self, messages: list[Message]) -> Conversation:
+    def conversation(self, messages: list[ChatMessage]) -> Conversation:
         return Conversation(
-            messages=[message.plain() for message in messages],
+            messages=[message.normalized() for message in messages],
             functions=[tool.function.function() for tool in self.tools],
             choice=self.tool_choice,
             parallel=self.parallel_tool_calls,
             effort=self.reasoning_effort,
             variables=self.chat_template_kwargs,
-            opens_turn=self.add_generation_prompt,
-            continues_turn=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
         )
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=f.MAX_MESSAGES)]
+ChatMessages = Annotated[list[ChatMessage], Field(min_length=1, max_length=f.MAX_MESSAGES)]
 
 
-class ChatBody(GenerationBody, Templated):
-    neutral: ClassVar[f.Neutral] = GenerationBody.neutral | {"echo": (False,)}
+class ChatBody(GenerationBody, TemplateParams):
+    noop_values: ClassVar[f.NoopValues] = GenerationBody.noop_values | {"echo": (False,)}
 
-    messages: Messages
+    messages: ChatMessages
     max_completion_tokens: f.Count | None = None
     logprobs: bool = False
     top_logprobs: f.TopCount = 0
 
-    def request(self, served: Served) -> Request:
+    def request(self, served: ServedModel) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
         prompt = replace(self.conversation(self.messages), schema=self.answer_schema).prompt(served)

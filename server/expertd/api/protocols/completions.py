@@ -5,16 +5,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from expertd.api.generation.choice import Delta, Token
-from expertd.api.generation.request import Prompt, Request, check_prompt, too_long
-from expertd.api.generation.text import TextStream
+from expertd.api.generation.detokenizer import Detokenizer
+from expertd.api.generation.output_processor import Delta, Token
+from expertd.api.generation.request import GenerationRequest, Prompt, check_prompt, too_long
 from expertd.api.generation.tokenizer import Tokenizer, TooLong
 from expertd.api.http.transport import Json
-from expertd.api.parsers import Ask, detect
+from expertd.api.parsers import OutputSpec, detect
 from expertd.api.protocols.envelope import Envelope, finite
-from expertd.api.protocols.fields import Neutral, TopCount, as_text
+from expertd.api.protocols.fields import NoopValues, TopCount, as_text
 from expertd.api.protocols.generation_body import GenerationBody
-from expertd.api.router_client import Served
+from expertd.api.router_client import ServedModel
 
 _MAX_PROMPTS = 2048
 _Given = str | list[int] | list[str] | list[list[int]]
@@ -31,8 +31,11 @@ def _prompts(value: Any) -> list[str | list[int]]:
 
 
 class CompletionBody(GenerationBody):
-    bookkeeping = GenerationBody.bookkeeping | {"parallel_tool_calls"}
-    neutral: ClassVar[Neutral] = GenerationBody.neutral | {"tools": ([],), "tool_choice": ("none", "auto")}
+    ignored_fields = GenerationBody.ignored_fields | {"parallel_tool_calls"}
+    noop_values: ClassVar[NoopValues] = GenerationBody.noop_values | {
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+    }
 
     prompt: Annotated[
         list[str | list[int]],
@@ -42,26 +45,26 @@ class CompletionBody(GenerationBody):
     logprobs: TopCount | None = None
     echo: bool = False
 
-    def request(self, served: Served) -> Request:
+    def request(self, served: ServedModel) -> GenerationRequest:
         schema = self.answer_schema
-        grammar = detect("", {}).grammar(Ask(schema=schema.checked()), "") if schema else ""
+        grammar = detect("", {}).grammar(OutputSpec(schema=schema.checked()), "") if schema else ""
         prompts = [_prompt(given, served, self.echo)._replace(grammar=grammar) for given in self.prompt]
         return replace(self._request(prompts, "prompt"), logprobs=self.logprobs, echo=self.echo)
 
 
 class CompletionWriter(Envelope):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    id_prefix, response_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def whole_fields(self, choice: Delta) -> Json:
+    def response_fields(self, choice: Delta) -> Json:
         wanted = self._job.request.logprobs is not None
         logprobs = _logprobs(self._tokenizer, choice.echoed + choice.tokens) if wanted else None
         return {"text": choice.text, "logprobs": logprobs}
 
     def chunk_fields(self, delta: Delta) -> Json:
-        return self.whole_fields(delta)
+        return self.response_fields(delta)
 
 
-def _prompt(given: str | list[int], served: Served, echo: bool) -> Prompt:
+def _prompt(given: str | list[int], served: ServedModel, echo: bool) -> Prompt:
     if isinstance(given, str):
         try:
             tokens, starts = served.tokenizer.encode(given)
@@ -71,7 +74,7 @@ def _prompt(given: str | list[int], served: Served, echo: bool) -> Prompt:
     if not echo:
         return Prompt(given)
     check_prompt(given, served, "prompt")
-    stream, parts, offsets = TextStream(skip_leading_space=served.tokenizer.adds_leading_space), [], []
+    stream, parts, offsets = Detokenizer(skip_leading_space=served.tokenizer.adds_leading_space), [], []
     for token in given:
         offsets.append(stream.length)
         parts.append(stream.push(served.tokenizer.piece(token)))

@@ -5,8 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from expertd.api.generation.choice import Delta, Token
 from expertd.api.generation.job import Job
+from expertd.api.generation.output_processor import Delta, Token
 from expertd.api.http.errors import ApiError
 from expertd.api.http.transport import Json, event
 from expertd.api.protocols.generation_body import GenerationBody
@@ -19,7 +19,7 @@ def finite(logprob: float) -> float:
 
 class Envelope(ABC):
     id_prefix: str
-    whole_object: str
+    response_object: str
     chunk_object: str
     opening: Json | None = None  # the fields of a chunk that goes before each choice's first
 
@@ -28,7 +28,7 @@ class Envelope(ABC):
         self._opened: set[int] = set()
         self._head: Json = {
             "id": job.new_id(self.id_prefix),
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "object": self.chunk_object if body.stream else self.response_object,
             "created": int(time.time()),
             "model": job.served.name,
         }
@@ -36,13 +36,13 @@ class Envelope(ABC):
             self._head["usage"] = None
 
     @abstractmethod
-    def whole_fields(self, choice: Delta) -> Json: ...
+    def response_fields(self, choice: Delta) -> Json: ...
 
     @abstractmethod
     def chunk_fields(self, delta: Delta) -> Json: ...
 
-    def whole(self, choices: list[Delta]) -> Json:
-        listed = [self._choice(choice, self.whole_fields(choice)) for choice in choices]
+    def response(self, choices: list[Delta]) -> Json:
+        listed = [self._choice(choice, self.response_fields(choice)) for choice in choices]
         return self._head | {"choices": listed, "usage": self._usage()}
 
     def events(self, delta: Delta) -> bytes:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from expertd.api.generation.conversation import Function, Schema, ToolChoice
+from expertd.api.generation.conversation import Function, ResponseSchema, ToolChoice
 from expertd.api.http.transport import Json
 
 _MAX_STOPS, _MAX_LOGPROBS = 64, 20
@@ -12,7 +12,7 @@ MAX_MESSAGES, MAX_TOOLS = 16384, 512
 _TEXT_PARTS = {"refusal": "refusal"} | dict.fromkeys(
     ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
 )
-Neutral = dict[str, tuple[Any, ...]]
+NoopValues = dict[str, tuple[Any, ...]]
 
 
 def as_text(value: Any) -> str:
@@ -74,8 +74,8 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     # Fields that cannot change the answer: whatever their value, or at these values.
-    bookkeeping: ClassVar[frozenset[str]] = frozenset()
-    neutral: ClassVar[Neutral] = {}
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()
+    noop_values: ClassVar[NoopValues] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -85,16 +85,18 @@ class Body(BaseModel):
         return {
             name: value
             for name, value in body.items()
-            if value is not None and name not in cls.bookkeeping and value not in cls.neutral.get(name, ())
+            if value is not None
+            and name not in cls.ignored_fields
+            and value not in cls.noop_values.get(name, ())
         }
 
-    def need(self, *names: str) -> None:
+    def require(self, *names: str) -> None:
         """For a validator, where a body's type decides which fields it must have."""
         if missing := [name for name in names if getattr(self, name) is None]:
             raise ValueError(f"{missing[0]} is required")
 
 
-OPENAI_BOOKKEEPING = frozenset(
+OPENAI_IGNORED = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "cache_prompt", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 )
@@ -113,17 +115,17 @@ class FunctionBody(Body):
 class TextFormat(Body):
     """Chat nests its schema one level deeper than the other protocols do."""
 
-    bookkeeping = frozenset({"name", "description", "strict"})  # every schema is followed strictly
+    ignored_fields = frozenset({"name", "description", "strict"})  # every schema is followed strictly
 
     type: Literal["text", "json_object", "json_schema"]
     content: Json | None = Field(None, alias="schema")
     json_schema: Json | None = None
 
-    def wanted(self, param: str) -> Schema | None:
+    def response_schema(self, param: str) -> ResponseSchema | None:
         if self.type == "text":
             return None
         given = (self.json_schema or {}).get("schema", self.content)
-        return Schema({"type": "object"} if given is None else given, param)
+        return ResponseSchema({"type": "object"} if given is None else given, param)
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> "TextFormat":

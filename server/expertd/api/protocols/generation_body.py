@@ -4,25 +4,25 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from expertd.api.generation.conversation import Schema
-from expertd.api.generation.request import Prompt, Request
-from expertd.api.generation.sampling import Sampling
-from expertd.api.protocols.fields import OPENAI_BOOKKEEPING, Body, Count, Neutral, StopStrings, TextFormat
+from expertd.api.generation.conversation import ResponseSchema
+from expertd.api.generation.request import GenerationRequest, Prompt
+from expertd.api.generation.sampling_params import SamplingParams
+from expertd.api.protocols.fields import OPENAI_IGNORED, Body, Count, NoopValues, StopStrings, TextFormat
 
 _MAX_CHOICES, _MAX_BIASES = 128, 1024
 _Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]]
 
 
 class StreamOptions(Body):
-    bookkeeping = frozenset({"include_obfuscation"})
-    neutral: ClassVar[Neutral] = {"continuous_usage_stats": (False,)}
+    ignored_fields = frozenset({"include_obfuscation"})
+    noop_values: ClassVar[NoopValues] = {"continuous_usage_stats": (False,)}
 
     include_usage: bool = False
 
 
-class GenerationBody(Body, Sampling):
-    bookkeeping = OPENAI_BOOKKEEPING
-    neutral: ClassVar[Neutral] = {
+class GenerationBody(Body, SamplingParams):
+    ignored_fields = OPENAI_IGNORED
+    noop_values: ClassVar[NoopValues] = {
         "best_of": (1,),
         "suffix": ("",),
         "functions": ([],),
@@ -45,11 +45,11 @@ class GenerationBody(Body, Sampling):
     stream_options: StreamOptions = StreamOptions()
 
     @property
-    def answer_schema(self) -> Schema | None:
-        return self.response_format.wanted("response_format")
+    def answer_schema(self) -> ResponseSchema | None:
+        return self.response_format.response_schema("response_format")
 
-    def _request(self, prompts: list[Prompt], param: str) -> Request:
-        return Request(
+    def _request(self, prompts: list[Prompt], param: str) -> GenerationRequest:
+        return GenerationRequest(
             prompts=prompts,
             prompt_param=param,
             max_tokens=self.max_tokens,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from expertd.api.generation.job import Job
 from expertd.api.http.errors import ApiError
 from expertd.api.http.transport import Json
-from expertd.api.protocols.blocks import Block, BlockWriter
+from expertd.api.protocols.blocks import BlockWriter, OutputBlock
 from expertd.api.protocols.messages_body import MessagesBody
 
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -36,20 +36,20 @@ class MessageWriter(BlockWriter):
             "usage": self._usage(),
         }
 
-    def begun(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.summary()}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def on_block_start(self, block: OutputBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def grown(self, block: Block, text: str) -> Iterator[Json]:
+    def on_block_delta(self, block: OutputBlock, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def on_block_end(self, block: OutputBlock) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
 
-    def ended(self) -> Iterator[Json]:
+    def on_end(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
@@ -73,7 +73,7 @@ class MessageWriter(BlockWriter):
         }
 
 
-def _content(block: Block) -> Json:
+def _content(block: OutputBlock) -> Json:
     if block.kind == "call":
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
     if block.kind == "reasoning":

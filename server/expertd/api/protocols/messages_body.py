@@ -7,13 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from expertd.api.generation.conversation import Conversation, Function, ToolChoice, tool_call
-from expertd.api.generation.request import Request
-from expertd.api.generation.sampling import Sampling
+from expertd.api.generation.request import GenerationRequest
+from expertd.api.generation.sampling_params import SamplingParams
 from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
-from expertd.api.router_client import Served
+from expertd.api.router_client import ServedModel
 
-_NEEDED = {
+_REQUIRED = {
     "text": ("text",),
     "thinking": ("thinking",),
     "redacted_thinking": (),
@@ -22,8 +22,8 @@ _NEEDED = {
 }
 
 
-class Block(f.Body):
-    bookkeeping = frozenset(
+class ContentBlock(f.Body):
+    ignored_fields = frozenset(
         {
             "cache_control",
             "citations",
@@ -46,8 +46,8 @@ class Block(f.Body):
     is_error: bool = False
 
     @model_validator(mode="after")
-    def _is_complete(self) -> "Block":
-        self.need(*_NEEDED[self.type])
+    def _is_complete(self) -> "ContentBlock":
+        self.require(*_REQUIRED[self.type])
         return self
 
 
@@ -55,13 +55,15 @@ def _blocks(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-class Message(f.Body):
+class AnthropicMessage(f.Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Block], Field(fail_fast=True), BeforeValidator(_blocks, json_schema_input_type=str | list[Block])
+        list[ContentBlock],
+        Field(fail_fast=True),
+        BeforeValidator(_blocks, json_schema_input_type=str | list[ContentBlock]),
     ]
 
-    def plain(self) -> Iterator[Json]:
+    def normalized(self) -> Iterator[Json]:
         """Each result of a tool is a message of its own."""
         results = self._of("tool_result")
         for one in results:
@@ -81,12 +83,12 @@ class Message(f.Body):
         if len(results) < len(self.content) or not results:
             yield message
 
-    def _of(self, kind: str) -> list[Block]:
+    def _of(self, kind: str) -> list[ContentBlock]:
         return [block for block in self.content if block.type == kind]
 
 
-class Tool(f.Body):
-    bookkeeping = frozenset(
+class AnthropicTool(f.Body):
+    ignored_fields = frozenset(
         {"cache_control", "eager_input_streaming", "defer_loading", "input_examples", "allowed_callers"}
     )
 
@@ -97,25 +99,25 @@ class Tool(f.Body):
     strict: bool = False
 
 
-class Choice(f.Body):
+class AnthropicToolChoice(f.Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: f.Name | None = None
     disable_parallel_tool_use: bool = False
 
     @model_validator(mode="after")
-    def _is_complete(self) -> "Choice":
+    def _is_complete(self) -> "AnthropicToolChoice":
         if self.type == "tool":
-            self.need("name")
+            self.require("name")
         return self
 
-    def plain(self) -> ToolChoice:
+    def normalized(self) -> ToolChoice:
         if self.type in ("auto", "none"):
             return ToolChoice(self.type)
         return ToolChoice("required", self.name if self.type == "tool" else None)
 
 
-class Thinking(f.Body):
-    bookkeeping = frozenset({"budget_tokens", "display"})
+class ThinkingConfig(f.Body):
+    ignored_fields = frozenset({"budget_tokens", "display"})
 
     type: Literal["enabled", "adaptive", "disabled"]
 
@@ -125,35 +127,35 @@ class OutputConfig(f.Body):
     format: f.TextFormat | None = None
 
 
-class MessagesBody(f.Body, Sampling):
-    bookkeeping = frozenset(
+class MessagesBody(f.Body, SamplingParams):
+    ignored_fields = frozenset(
         {"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed"}
     )
-    neutral: ClassVar[f.Neutral] = {"mcp_servers": ([],)}
+    noop_values: ClassVar[f.NoopValues] = {"mcp_servers": ([],)}
 
     model: str | None = None
     system: f.Parts = ""
-    messages: Annotated[list[Message], Field(min_length=1, max_length=f.MAX_MESSAGES)]
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1, max_length=f.MAX_MESSAGES)]
     max_tokens: f.Count | None = None
     stop_sequences: f.StopStrings = []
-    tools: Annotated[list[Tool], Field(max_length=f.MAX_TOOLS)] = []
-    tool_choice: Choice = Choice()
-    thinking: Thinking | None = None
+    tools: Annotated[list[AnthropicTool], Field(max_length=f.MAX_TOOLS)] = []
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: f.TextFormat | None = None
     chat_template_kwargs: Json = {}
     seed: int | None = None
     stream: bool = False
 
-    def request(self, served: Served) -> Request:
+    def request(self, served: ServedModel) -> GenerationRequest:
         prompts = [self.conversation().prompt(served)]
-        return Request(
+        return GenerationRequest(
             prompts, "messages", self.max_tokens, self.given(), seed=self.seed, stop=self.stop_sequences
         )
 
     def conversation(self) -> Conversation:
         messages = [{"role": "system", "content": self.system}] * bool(self.system)
-        messages += [one for message in self.messages for one in message.plain()]
+        messages += [one for message in self.messages for one in message.normalized()]
         format, effort, last = (
             self.output_config.format or self.output_format,
             self.output_config.effort,
@@ -166,10 +168,12 @@ class MessagesBody(f.Body, Sampling):
             functions=[
                 Function(one.name, one.description, one.input_schema, one.strict) for one in self.tools
             ],
-            choice=self.tool_choice.plain(),
+            choice=self.tool_choice.normalized(),
             parallel=not self.tool_choice.disable_parallel_tool_use,
-            schema=format.wanted("output_config.format") if format else None,
+            schema=format.response_schema("output_config.format") if format else None,
             effort=effort,
             variables=self.chat_template_kwargs,
-            continues_turn=last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last,
+            continue_final_message=last["role"] == "assistant"
+            and bool(last["content"])
+            and "tool_calls" not in last,
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from expertd.api.generation.job import Job
 from expertd.api.http.errors import ApiError
 from expertd.api.http.transport import Json, named_event
-from expertd.api.protocols.blocks import Block, BlockWriter
+from expertd.api.protocols.blocks import BlockWriter, OutputBlock
 from expertd.api.protocols.responses_body import ResponsesBody
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
@@ -48,20 +48,20 @@ class ResponseWriter(BlockWriter):
             "usage": self._usage() if self._finish_reason else None,
         }
 
-    def begun(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         for kind in ("response.created", "response.in_progress"):
             yield {"type": kind, "response": self.summary()}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def on_block_start(self, block: OutputBlock) -> Iterator[Json]:
         item: Json = _item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
             yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
 
-    def grown(self, block: Block, text: str) -> Iterator[Json]:
+    def on_block_delta(self, block: OutputBlock, text: str) -> Iterator[Json]:
         yield _stream_event(block, "delta") | {"delta": text}
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def on_block_end(self, block: OutputBlock) -> Iterator[Json]:
         if block.kind == "call":
             yield _stream_event(block, "done") | {"name": block.name, "arguments": block.text}
         else:
@@ -70,7 +70,7 @@ class ResponseWriter(BlockWriter):
         item = _item(block, self._status_of(block))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
-    def ended(self) -> Iterator[Json]:
+    def on_end(self) -> Iterator[Json]:
         response = self.summary()
         yield {"type": f"response.{response['status']}", "response": response}
 
@@ -83,9 +83,9 @@ class ResponseWriter(BlockWriter):
             "type": "response.failed",
             "response": self.summary() | {"status": "failed", "error": cause},
         }
-        return b"".join(map(self.encode, [*(() if self._latest else self.begun()), failed]))
+        return b"".join(map(self.encode, [*(() if self._latest else self.on_start()), failed]))
 
-    def _status_of(self, block: Block) -> str:
+    def _status_of(self, block: OutputBlock) -> str:
         return "incomplete" if self._finish_reason == "length" and block is self._blocks[-1] else "completed"
 
     def _usage(self) -> Json:
@@ -99,7 +99,7 @@ class ResponseWriter(BlockWriter):
         }
 
 
-def _item(block: Block, status: str) -> Json:
+def _item(block: OutputBlock, status: str) -> Json:
     item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
     if block.kind == "call":
         return item | {
@@ -113,16 +113,16 @@ def _item(block: Block, status: str) -> Json:
     return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
 
 
-def _part(block: Block) -> Json:
+def _part(block: OutputBlock) -> Json:
     extras: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
     return {"type": _STREAMS[block.kind], "text": block.text, **extras}
 
 
-def _place(block: Block) -> Json:
+def _place(block: OutputBlock) -> Json:
     place = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
     return place if block.kind == "call" else place | {"content_index": 0}
 
 
-def _stream_event(block: Block, step: str) -> Json:
+def _stream_event(block: OutputBlock, step: str) -> Json:
     extras: Json = {"logprobs": []} if block.kind == "text" else {}
     return {"type": f"response.{_STREAMS[block.kind]}.{step}", **_place(block), **extras}

@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from expertd.api.generation.conversation import Conversation, tool_call
-from expertd.api.generation.request import Request
-from expertd.api.generation.sampling import Sampling
+from expertd.api.generation.request import GenerationRequest
+from expertd.api.generation.sampling_params import SamplingParams
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
-from expertd.api.router_client import Served
+from expertd.api.router_client import ServedModel
 
-_NEEDED = {
+_REQUIRED = {
     "message": ("role", "content"),
     "reasoning": (),
     "function_call": ("call_id", "name", "arguments"),
@@ -21,7 +21,7 @@ _NEEDED = {
 
 
 class Item(f.Body):
-    bookkeeping = frozenset(
+    ignored_fields = frozenset(
         {"id", "status", "phase", "encrypted_content", "parsed_arguments", "provider_data"}
     )
 
@@ -36,12 +36,12 @@ class Item(f.Body):
 
     @model_validator(mode="after")
     def _is_complete(self) -> "Item":
-        self.need(*_NEEDED[self.type])
+        self.require(*_REQUIRED[self.type])
         return self
 
 
-class Tool(f.FunctionBody):
-    neutral: ClassVar[f.Neutral] = {"defer_loading": (False,)}
+class ResponsesTool(f.FunctionBody):
+    noop_values: ClassVar[f.NoopValues] = {"defer_loading": (False,)}
 
     type: Literal["function"]
 
@@ -56,13 +56,13 @@ def _functions(tools: Any) -> Any:
 
 
 class TextOptions(f.Body):
-    bookkeeping = frozenset({"verbosity"})
+    ignored_fields = frozenset({"verbosity"})
 
     format: f.TextFormat = f.TextFormat.model_validate({"type": "text"})
 
 
 class ReasoningOptions(f.Body):
-    bookkeeping = frozenset({"summary", "generate_summary"})
+    ignored_fields = frozenset({"summary", "generate_summary"})
 
     effort: f.Effort | None = None
 
@@ -71,13 +71,13 @@ def _items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponsesBody(f.Body, Sampling):
-    bookkeeping = f.OPENAI_BOOKKEEPING - {"metadata"} | {
+class ResponsesBody(f.Body, SamplingParams):
+    ignored_fields = f.OPENAI_IGNORED - {"metadata"} | {
         "stream_options",
         "client_metadata",
         "max_tool_calls",
     }
-    neutral: ClassVar[f.Neutral] = {
+    noop_values: ClassVar[f.NoopValues] = {
         "background": (False,),
         "truncation": ("disabled", "auto"),
         "top_logprobs": (0,),
@@ -91,7 +91,7 @@ class ResponsesBody(f.Body, Sampling):
         BeforeValidator(_items, json_schema_input_type=str | list[Item]),
     ]
     max_output_tokens: f.Count | None = None
-    tools: Annotated[list[Tool], Field(max_length=f.MAX_TOOLS), BeforeValidator(_functions)] = []
+    tools: Annotated[list[ResponsesTool], Field(max_length=f.MAX_TOOLS), BeforeValidator(_functions)] = []
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -102,7 +102,7 @@ class ResponsesBody(f.Body, Sampling):
     seed: int | None = None
     stream: bool = False
 
-    def request(self, served: Served) -> Request:
+    def request(self, served: ServedModel) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
             raise invalid(
                 "include", "log-probabilities come from /v1/chat/completions", "unsupported_parameter"
@@ -113,11 +113,11 @@ class ResponsesBody(f.Body, Sampling):
             functions=[tool.function() for tool in self.tools],
             choice=self.tool_choice,
             parallel=self.parallel_tool_calls,
-            schema=self.text.format.wanted("text.format"),
+            schema=self.text.format.response_schema("text.format"),
             effort=self.reasoning.effort,
             variables=self.chat_template_kwargs,
         )
-        return Request(
+        return GenerationRequest(
             [conversation.prompt(served)], "input", self.max_output_tokens, self.given(), seed=self.seed
         )
 

@@ -4,30 +4,30 @@ from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
+from expertd.api.generation.detokenizer import Detokenizer
 from expertd.api.generation.request import check_ids, too_long
-from expertd.api.generation.text import TextStream
 from expertd.api.generation.tokenizer import MAX_COUNTED, TooLong
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
-from expertd.api.protocols.chat_body import Messages, Templated
-from expertd.api.protocols.fields import Body, Neutral, Text
-from expertd.api.router_client import Served
+from expertd.api.protocols.chat_body import ChatMessages, TemplateParams
+from expertd.api.protocols.fields import Body, NoopValues, Text
+from expertd.api.router_client import ServedModel
 
 
-class TokenizeBody(Templated):
-    neutral: ClassVar[Neutral] = {"parse_special": (True,)}
+class TokenizeBody(TemplateParams):
+    noop_values: ClassVar[NoopValues] = {"parse_special": (True,)}
 
     model: str | None = None
     prompt: Text | None = None
     content: Text | None = None
-    messages: Messages | None = None
+    messages: ChatMessages | None = None
     add_special_tokens: bool | None = Field(
         None, validation_alias=AliasChoices("add_special_tokens", "add_special")
     )
     return_token_strs: bool = False
     with_pieces: bool = False
 
-    def answer(self, served: Served) -> Json:
+    def answer(self, served: ServedModel) -> Json:
         tokens, label = self._tokens(served), served.tokenizer.label
         return {
             "count": len(tokens),
@@ -36,7 +36,7 @@ class TokenizeBody(Templated):
             "token_strs": list(map(label, tokens)) if self.return_token_strs else None,
         }
 
-    def _tokens(self, served: Served) -> list[int]:
+    def _tokens(self, served: ServedModel) -> list[int]:
         if [self.prompt, self.content, self.messages].count(None) != 2:
             raise invalid("prompt", "give one of prompt, content and messages")
         if self.messages:
@@ -56,8 +56,8 @@ class DetokenizeBody(Body):
     model: str | None = None
     tokens: Annotated[list[int], Field(max_length=MAX_COUNTED, fail_fast=True)]
 
-    def answer(self, served: Served) -> Json:
+    def answer(self, served: ServedModel) -> Json:
         check_ids(self.tokens, served, "tokens")
-        stream = TextStream(skip_leading_space=served.tokenizer.adds_leading_space)
+        stream = Detokenizer(skip_leading_space=served.tokenizer.adds_leading_space)
         text = stream.push(b"".join(map(served.tokenizer.piece, self.tokens)), last=True)
         return {"prompt": text, "content": text}

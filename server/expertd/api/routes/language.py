@@ -7,23 +7,24 @@ from fastapi import APIRouter
 from fastapi.responses import Response
 
 from expertd.api.generation.job import Job
-from expertd.api.generation.request import Request
+from expertd.api.generation.request import GenerationRequest
 from expertd.api.http.bodies import BodyRoute
 from expertd.api.http.guards import Queue
-from expertd.api.http.replies import Streamed, Whole, Writer
+from expertd.api.http.replies import JsonReply, SseReply, Writer
 from expertd.api.http.transport import Json, encode
-from expertd.api.protocols import chat, completions, messages, responses, tokens
+from expertd.api.protocols import completions, messages, responses, tokens
 from expertd.api.protocols.chat_body import ChatBody
+from expertd.api.protocols.chat_completions import ChatWriter
 from expertd.api.protocols.messages_body import MessagesBody
 from expertd.api.protocols.responses_body import ResponsesBody
-from expertd.api.router_client import RouterClient, Served
+from expertd.api.router_client import RouterClient, ServedModel
 
 
 class Generating(Protocol):
     model: str | None
     stream: bool
 
-    def request(self, served: Served) -> Request: ...
+    def request(self, served: ServedModel) -> GenerationRequest: ...
 
 
 B = TypeVar("B", bound=Generating)
@@ -35,11 +36,11 @@ def language_routes(router: RouterClient, queue: Queue) -> APIRouter:
     def generate(body: B, writer: Callable[[B, Job], Writer]) -> Response:
         served = router.served(body.model)
         job = Job(body.request(served), served, router, queue)
-        return (Streamed if body.stream else Whole)(job, writer(body, job))
+        return (SseReply if body.stream else JsonReply)(job, writer(body, job))
 
     @routes.post("/v1/chat/completions")
     def chat_completions(body: ChatBody) -> Response:
-        return generate(body, chat.ChatWriter)
+        return generate(body, ChatWriter)
 
     @routes.post("/v1/completions")
     def text_completions(body: completions.CompletionBody) -> Response:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import unless_gone
+from expertd.api.http.transport import cancel_on_disconnect
 from expertd.api.router_client import RouterClient
 from expertd.api.routes import oip
 from expertd.api.routes.oip import Json
@@ -52,10 +52,10 @@ def layer_routes(router: RouterClient) -> APIRouter:
     @routes.post("/models/{name:path}/infer")
     async def infer(name: str, request: Request) -> Response:
         framing = request.headers.get(oip.HEADER_LENGTH), request.headers.get("Content-Encoding")
-        asked = await asyncio.to_thread(oip.parse, find(name).name, await request.body(), *framing)
-        reply = await unless_gone(router.infer(asked.request), request.receive)
-        head, data = await asyncio.to_thread(oip.answer, asked, reply.output)
-        if asked.binary:
+        parsed = await asyncio.to_thread(oip.parse, find(name).name, await request.body(), *framing)
+        reply = await cancel_on_disconnect(router.infer(parsed.request), request.receive)
+        head, data = await asyncio.to_thread(oip.answer, parsed, reply.output)
+        if parsed.binary:
             return Response(
                 head + data,
                 headers={oip.HEADER_LENGTH: str(len(head))},

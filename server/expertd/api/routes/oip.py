@@ -43,13 +43,13 @@ class _Body(_Named):
     outputs: list[_Output] | None = None
 
 
-class Asked(NamedTuple):
+class OipRequest(NamedTuple):
     request: layers_pb2.InferRequest
     id: str | None
     binary: bool  # whether the output is wanted so
 
 
-def parse(layer: str, content: bytes, header_length: str | None, encoding: str | None) -> Asked:
+def parse(layer: str, content: bytes, header_length: str | None, encoding: str | None) -> OipRequest:
     content = _inflated(content, encoding)
     if header_length is not None and not (
         re.fullmatch("[0-9]{1,12}", header_length) and int(header_length) <= len(content)
@@ -83,19 +83,19 @@ def parse(layer: str, content: bytes, header_length: str | None, encoding: str |
     own = (body.outputs[0].parameters if body.outputs else None) or {}
     if unknown := own.keys() - {"binary_data"}:
         raise ApiError(400, f"the output parameter {min(unknown)} is not supported")
-    return Asked(request, body.id, bool(own.get("binary_data", parameters.get("binary_data_output"))))
+    return OipRequest(request, body.id, bool(own.get("binary_data", parameters.get("binary_data_output"))))
 
 
-def answer(asked: Asked, tensor: layers_pb2.Tensor) -> tuple[bytes, bytes]:
+def answer(parsed: OipRequest, tensor: layers_pb2.Tensor) -> tuple[bytes, bytes]:
     """The JSON, and the bytes that follow it."""
     output: Json = {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.shape)}
-    data = tensor.data if asked.binary else b""
-    if asked.binary:
+    data = tensor.data if parsed.binary else b""
+    if parsed.binary:
         output["parameters"] = {"binary_data_size": len(data)}
     else:
         output["data"] = tensors.decode(tensor).ravel().tolist()
-    head = {"model_name": asked.request.layer, "model_version": "1"} | (
-        {} if asked.id is None else {"id": asked.id}
+    head = {"model_name": parsed.request.layer, "model_version": "1"} | (
+        {} if parsed.id is None else {"id": parsed.id}
     )
     return encode(head | {"outputs": [output]}), data
 

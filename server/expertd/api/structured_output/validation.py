@@ -9,7 +9,7 @@ import threading
 
 MAX_CHARACTERS = 1 << 19
 _MAX_SECONDS = 3  # of a processor's time
-_turns = threading.Semaphore(2)
+_slots = threading.Semaphore(2)
 _idle: list[subprocess.Popen[str]] = []
 
 
@@ -30,7 +30,7 @@ def check_grammar(lark: str) -> None:
 @functools.lru_cache(256)
 def _problem(lark: str) -> str | None:
     """Empty if there is none, and None if the checker did not survive it."""
-    with _turns:
+    with _slots:
         checker = _checker()
         assert checker.stdin and checker.stdout
         print(json.dumps(lark), file=checker.stdin, flush=True)

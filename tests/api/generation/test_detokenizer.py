@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Core
 
-from expertd.api.generation.choice import Choice
-from expertd.api.generation.request import Prompt, Request
-from expertd.api.generation.text import Stops, TextStream
+from expertd.api.generation.detokenizer import Detokenizer, StopChecker
+from expertd.api.generation.output_processor import OutputProcessor
+from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.generation.tokenizer import Tokenizer
-from expertd.api.parsers import Ask
+from expertd.api.parsers import OutputSpec
 from expertd.weights.hub import read_tokenizer_files
 from expertd_protos import router_pb2
 from tests.support import models as support
@@ -19,7 +19,7 @@ words = st.text("ab🦊語\u2028", max_size=12)
 
 @given(words, st.lists(words.filter(bool), max_size=1), st.integers(1, 6))
 def test_any_split_gives_the_text_before_the_stop_string(text, stops, size):
-    stream, filter, data, joined = TextStream(), Stops(stops), text.encode(), ""
+    stream, filter, data, joined = Detokenizer(), StopChecker(stops), text.encode(), ""
     for at in range(0, len(data) + 1, size):
         joined += filter.push(stream.push(data[at : at + size], last=at + size > len(data)))
         if filter.found:
@@ -29,9 +29,9 @@ def test_any_split_gives_the_text_before_the_stop_string(text, stops, size):
 
 
 def test_only_what_may_become_a_stop_string_is_held_back():
-    stops = Stops(["END", "\n\n"])
+    stops = StopChecker(["END", "\n\n"])
     assert [stops.push(piece) for piece in ("ok E", "N", "d\n", "E")] == ["ok ", "", "ENd", "\n"]
-    assert stops.flush() + TextStream().push(b"\xf0", last=True) == "E\ufffd"
+    assert stops.flush() + Detokenizer().push(b"\xf0", last=True) == "E\ufffd"
 
 
 def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path):
@@ -43,7 +43,7 @@ def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path)
     transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
     tokenizer = Tokenizer(read_tokenizer_files(tmp_path), context=100)
     tokens, _ = tokenizer.encode("ab a🦊\n é")
-    stream = TextStream(skip_leading_space=tokenizer.adds_leading_space)
+    stream = Detokenizer(skip_leading_space=tokenizer.adds_leading_space)
     assert (
         "".join(stream.push(tokenizer.piece(token)) for token in tokens)
         == core.decode(tokens)
@@ -61,10 +61,10 @@ def test_a_chat_with_channels_shows_only_its_final_one(tmp_path):
     tokenizer = Tokenizer(read_tokenizer_files(tmp_path), 100)
     said = "<|channel|>analysis<|message|>final STOP<|end|>"
     said += "<|start|>assistant<|channel|>final<|message|>Paris. STOP"
-    chat = Prompt([1], parser=lambda: tokenizer.format.parser(Ask(), "<|start|>assistant"))
+    chat = Prompt([1], parser=lambda: tokenizer.format.parser(OutputSpec(), "<|start|>assistant"))
     answers = []
     for prompt, stops in [(chat, ["STOP"]), (Prompt([1]), [])]:
-        choice = Choice(tokenizer, Request([prompt], "prompt", None, stop=stops), 0)
-        deltas = [choice.take(router_pb2.Output(token=token)) for token in words.encode(said)]
+        choice = OutputProcessor(tokenizer, GenerationRequest([prompt], "prompt", None, stop=stops), 0)
+        deltas = [choice.process(router_pb2.Output(token=token)) for token in words.encode(said)]
         answers.append(("".join(one.reasoning for one in deltas), "".join(one.text for one in deltas)))
     assert answers == [("final STOP", "Paris. "), ("", "analysisfinal STOPassistantfinalParis. STOP")]

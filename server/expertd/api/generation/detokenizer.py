@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class Detokenizer:
     """Holds back an unfinished character."""
 
     def __init__(self, *, skip_leading_space: bool = False) -> None:
@@ -15,25 +15,25 @@ class TextStream:
     def push(self, piece: bytes, *, last: bool = False) -> str:
         if self._skip_space and piece:
             piece, self._skip_space = piece.removeprefix(b" "), False
-        fresh = self._decoder.decode(piece, last)
-        self.length += len(fresh)
-        return fresh
+        new_text = self._decoder.decode(piece, last)
+        self.length += len(new_text)
+        return new_text
 
 
-class Stops:
+class StopChecker:
     """Holds back any end that may yet become a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
         self._stops, self._held = stops, ""
 
-    def push(self, fresh: str) -> str:
+    def push(self, new_text: str) -> str:
         """The text that is now certain."""
-        text = self.flush() + fresh
+        text = self.flush() + new_text
         if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             at, self.found = min(found)
             return text[:at]
-        certain = self._first_doubt(text)
+        certain = self._partial_match_start(text)
         self._held = text[certain:]
         return text[:certain]
 
@@ -41,6 +41,6 @@ class Stops:
         held, self._held = self._held, ""
         return held
 
-    def _first_doubt(self, text: str) -> int:
-        doubts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        return next(doubts, len(text))
+    def _partial_match_start(self, text: str) -> int:
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        return next(starts, len(text))

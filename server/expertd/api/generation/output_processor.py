@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from expertd.api.generation.request import Prompt, Request
-from expertd.api.generation.text import Stops, TextStream
+from expertd.api.generation.detokenizer import Detokenizer, StopChecker
+from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.generation.tokenizer import Tokenizer
-from expertd.api.parsers import Call, Content, Event, Reasoning
+from expertd.api.parsers import Content, Event, Reasoning, ToolCallStart
 from expertd_protos import router_pb2
 
 FINISH_REASONS = {router_pb2.FINISH_STOP: "stop", router_pb2.FINISH_LENGTH: "length"}
@@ -45,21 +45,21 @@ class Delta:
         self.finish_reason, self.stop = later.finish_reason, later.stop
 
 
-class Choice:
+class OutputProcessor:
     """Stop strings apply to the answer's text alone, and not to its reasoning or its calls."""
 
-    def __init__(self, tokenizer: Tokenizer, request: Request, index: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: GenerationRequest, index: int) -> None:
         self.index, self.outputs = index, 0
         self.prompt: Prompt = request.prompts[index // request.n]
-        self.last_token = 0.0  # when it came
+        self.last_token_time = 0.0  # when it came
         self._tokenizer, self._echo = tokenizer, request.echo
         self._parser = self.prompt.parser() if self.prompt.parser else None
         self._hidden = tokenizer.hidden_in_chat if self._parser else tokenizer.special
         starts_text = bool(self._parser or self.prompt.grammar)
-        self._text = TextStream(skip_leading_space=starts_text and tokenizer.adds_leading_space)
-        self._stops, self._called = Stops(request.stop), False
+        self._text = Detokenizer(skip_leading_space=starts_text and tokenizer.adds_leading_space)
+        self._stops, self._called = StopChecker(request.stop), False
 
-    def take(self, output: router_pb2.Output) -> Delta:
+    def process(self, output: router_pb2.Output) -> Delta:
         delta, piece, last = Delta(self.index), b"", bool(output.finish)
         self.outputs += 1
         if self._echo and self.outputs == 1:
@@ -96,5 +96,5 @@ class Choice:
                 break
             if event and not isinstance(event, Content):
                 kept.append(event)
-                self._called |= isinstance(event, Call)
+                self._called |= isinstance(event, ToolCallStart)
         return kept

@@ -9,32 +9,34 @@ from pydantic import BaseModel, Field, ValidationError
 log = logging.getLogger("expertd.api")
 
 Temperature = Annotated[float, Field(ge=0, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 TopK = Annotated[int, Field(ge=-1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Repetition = Annotated[float, Field(ge=0.01, le=100)]
 
 
-class Sampling(BaseModel):
+class SamplingParams(BaseModel):
     temperature: Temperature = 1.0
-    top_p: Share = 1.0
+    top_p: Probability = 1.0
     top_k: TopK = 0
-    min_p: Share = 0.0
+    min_p: Probability = 0.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Repetition = 1.0
 
     def given(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in Sampling.model_fields if name in self.model_fields_set}
+        return {
+            name: getattr(self, name) for name in SamplingParams.model_fields if name in self.model_fields_set
+        }
 
 
 def defaults_of(generation_config: bytes | None) -> dict[str, float]:
     """Every setting. The router has already refused a file that is not a JSON object."""
-    config, defaults = json.loads(generation_config or "{}"), Sampling().model_dump()
+    config, defaults = json.loads(generation_config or "{}"), SamplingParams().model_dump()
     for name in defaults:
         if config.get(name) is not None:
             try:
-                defaults |= Sampling.model_validate({name: config[name]}).given()
+                defaults |= SamplingParams.model_validate({name: config[name]}).given()
             except ValidationError:
                 log.warning("%s in generation_config.json is out of range, and is not used", name)
     return defaults

@@ -2,12 +2,12 @@
 
 import itertools
 
-from expertd.api.parsers.events import Arguments, Call, Content, Event, Reasoning
+from expertd.api.parsers.events import Arguments, Content, Event, Reasoning, ToolCallStart
 
 Prose = type[Content] | type[Reasoning]
 
 
-class Output:
+class EventBuffer:
     def __init__(self, *, parallel: bool) -> None:
         self._parallel = parallel
         self._pieces: list[tuple[type[Event], str]] = []
@@ -49,7 +49,7 @@ class Output:
         self.boundary()
         self._calls += 1
         if self._wanted:
-            self._add(Call, name)
+            self._add(ToolCallStart, name)
 
     def arguments(self, text: str) -> None:
         if self._wanted:
@@ -59,7 +59,7 @@ class Output:
         events: list[Event] = []
         for kind, group in itertools.groupby(self._pieces, key=lambda piece: piece[0]):
             texts = [text for _, text in group]
-            events += map(kind, texts if kind is Call else ["".join(texts)])
+            events += map(kind, texts if kind is ToolCallStart else ["".join(texts)])
         self._pieces = []
         return events
 

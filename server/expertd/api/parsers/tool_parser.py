@@ -1,24 +1,26 @@
-"""Reads the calls that follow an opening mark."""
+"""Reads the calls that follow an opening marker."""
 
 import functools
 import re
 from typing import Any
 
-from expertd.api.parsers.events import Tool
+from expertd.api.parsers.event_buffer import EventBuffer
+from expertd.api.parsers.events import ToolSpec
 from expertd.api.parsers.json_text import INVALID, dumps, loads, read_text, read_value
-from expertd.api.parsers.output import Output
 from expertd.api.parsers.scanner import Reader, Scanner, discard
-from expertd.api.parsers.syntax import MARK, Syntax, Tags
+from expertd.api.parsers.syntax import MARKER, Tags, ToolCallSyntax
 from expertd.api.structured_output import schemas
 
 _NAME = re.compile(r"[^\s<>\[\]{}\"]*")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them in a history
 
 
-class CallReader:
+class ToolCallParser:
     """A call is announced once it names a tool on offer. Until then the scanner records it."""
 
-    def __init__(self, scanner: Scanner, output: Output, syntax: Syntax, tools: tuple[Tool, ...]) -> None:
+    def __init__(
+        self, scanner: Scanner, output: EventBuffer, syntax: ToolCallSyntax, tools: tuple[ToolSpec, ...]
+    ) -> None:
         self._scanner, self._output, self._syntax = scanner, output, syntax
         self._tools = {tool.name: tool for tool in tools}
 
@@ -53,7 +55,7 @@ class CallReader:
         found = False
         for word in _words(text):
             yield from self._scanner.skip_space()
-            found |= yield from self._scanner.take(word, or_cut=True)
+            found |= yield from self._scanner.take(word, or_truncated=True)
         return found
 
     def _next(self) -> Reader[str]:
@@ -76,7 +78,7 @@ class CallReader:
             return False
         if (name := (yield from self._name())) not in self._tools:
             return False
-        if syntax.id_mark and (yield from self._literal(syntax.id_mark)):
+        if syntax.id_marker and (yield from self._literal(syntax.id_marker)):
             yield from self._name()
         if not (yield from self._literal(syntax.middle)):
             return False
@@ -158,7 +160,7 @@ class CallReader:
 
 @functools.cache
 def _words(text: str) -> tuple[str, ...]:
-    return tuple(word for part in MARK.split(text) for word in part.split())
+    return tuple(word for part in MARKER.split(text) for word in part.split())
 
 
 def _object_text(text: str) -> str:

@@ -2,36 +2,36 @@
 
 from collections import Counter
 
-from expertd.api.generation.choice import Delta
 from expertd.api.generation.conversation import tool_call
 from expertd.api.generation.job import Job
+from expertd.api.generation.output_processor import Delta
 from expertd.api.http.transport import Json
-from expertd.api.parsers import Arguments, Call
+from expertd.api.parsers import Arguments, ToolCallStart
 from expertd.api.protocols.envelope import Envelope, finite
 from expertd.api.protocols.generation_body import GenerationBody
 
 
 class ChatWriter(Envelope):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix, response_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
     opening = {"delta": {"role": "assistant", "content": ""}}  # noqa: RUF012
 
     def __init__(self, body: GenerationBody, job: Job) -> None:
         super().__init__(body, job)
         self._calls_so_far: Counter[int] = Counter()  # of each choice
 
-    def whole_fields(self, choice: Delta) -> Json:
-        message = {"role": "assistant", **self._said(choice), "refusal": None}
+    def response_fields(self, choice: Delta) -> Json:
+        message = {"role": "assistant", **self._message_fields(choice), "refusal": None}
         if calls := self._calls(choice):
             message |= {"content": choice.text or None, "tool_calls": list(calls.values())}
         return {"message": message, "logprobs": self._logprobs(choice)}
 
     def chunk_fields(self, delta: Delta) -> Json:
-        said = self._said(delta)
+        fields = self._message_fields(delta)
         if calls := self._calls(delta):
-            said["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
-        return {"delta": said, "logprobs": self._logprobs(delta)}
+            fields["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
+        return {"delta": fields, "logprobs": self._logprobs(delta)}
 
-    def _said(self, delta: Delta) -> Json:
+    def _message_fields(self, delta: Delta) -> Json:
         """Clients know the reasoning by either name."""
         reasoning = delta.reasoning
         return {"content": delta.text} | dict.fromkeys(
@@ -42,7 +42,7 @@ class ChatWriter(Envelope):
         calls: dict[int, Json] = {}
         for event in delta.events:
             count = self._calls_so_far[delta.index]
-            if isinstance(event, Call):
+            if isinstance(event, ToolCallStart):
                 calls[count] = tool_call(self._tokenizer.format.call_id(), event.name, "")
                 self._calls_so_far[delta.index] += 1
             elif isinstance(event, Arguments):
