@@ -7,10 +7,10 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 import httpx
 
 from expertd_client import _calls, _errors
-from expertd_client._batch import CONCURRENCY, Batch, Outcome, items
-from expertd_client._calls import Call
+from expertd_client._batch import CONCURRENCY, BatchRunner, Outcome, items
+from expertd_client._calls import ApiCall
 from expertd_client._layer import AsyncLayer
-from expertd_client._retries import Retries
+from expertd_client._retries import RetryPolicy
 from expertd_client._settings import http_settings
 from expertd_client._stream import AsyncStream
 from expertd_client._types import Cluster, Completion, Expert, LayerInfo, Model, Options
@@ -31,7 +31,7 @@ class AsyncClient:
         retries: int = 2,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self._retries = Retries(retries)
+        self._retries = RetryPolicy(retries)
         self._http = httpx.AsyncClient(**http_settings(url, api_key, timeout), transport=transport)
 
     @property
@@ -76,7 +76,7 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> Sequence[Outcome]:
         calls = [_calls.chat(messages, options) for messages in items(conversations)]
-        return await Batch(calls, concurrency, progress, return_exceptions).in_tasks(self._run)
+        return await BatchRunner(calls, concurrency, progress, return_exceptions).in_tasks(self._run)
 
     async def complete(self, prompt: Prompt, *, echo: bool = False, **options: Unpack[Options]) -> Completion:
         return await self._run(_calls.complete(prompt, echo, options))
@@ -121,7 +121,7 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> Sequence[Outcome]:
         calls = [_calls.complete(prompt, echo, options) for prompt in items(prompts)]
-        return await Batch(calls, concurrency, progress, return_exceptions).in_tasks(self._run)
+        return await BatchRunner(calls, concurrency, progress, return_exceptions).in_tasks(self._run)
 
     async def models(self) -> list[Model]:
         return await self._run(_calls.models())
@@ -147,24 +147,24 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    async def _run(self, call: Call[T]) -> T:
+    async def _run(self, call: ApiCall[T]) -> T:
         return call.result(await self._retrying(call, stream=False))
 
-    async def _stream(self, call: Call[Completion]) -> AsyncStream:
+    async def _stream(self, call: ApiCall[Completion]) -> AsyncStream:
         return AsyncStream(await self._retrying(call, stream=True))
 
-    async def _retrying(self, call: Call[Any], *, stream: bool) -> httpx.Response:
+    async def _retrying(self, call: ApiCall[Any], *, stream: bool) -> httpx.Response:
         retried = 0
         while True:
             try:
                 return await self._send(call, stream=stream)
             except _errors.StatusError as error:
-                if (seconds := self._retries.pause(error, retried)) is None:
+                if (seconds := self._retries.delay(error, retried)) is None:
                     raise
             await asyncio.sleep(seconds)
             retried += 1
 
-    async def _send(self, call: Call[Any], *, stream: bool) -> httpx.Response:
+    async def _send(self, call: ApiCall[Any], *, stream: bool) -> httpx.Response:
         request = call.request(self._http)
         with _errors.translated(request.url):
             response = await self._http.send(request, stream=stream)

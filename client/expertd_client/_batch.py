@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeAlias, TypeVar
 
-from expertd_client._calls import Call
+from expertd_client._calls import ApiCall
 from expertd_client._errors import BatchError, ExpertdError
 from expertd_client._progress import Progress
 from expertd_client._types import Completion
@@ -25,64 +25,72 @@ def items(given: Iterable[T]) -> list[T]:
     return listed
 
 
-class Batch:
-    """Every call is made, whichever others fail."""
+class BatchRunner:
+    """Runs a batch with bounded concurrency. A failed call stops no other."""
 
     def __init__(
-        self, calls: list[Call[Completion]], concurrency: int, progress: bool | None, return_exceptions: bool
+        self,
+        calls: list[ApiCall[Completion]],
+        concurrency: int,
+        progress: bool | None,
+        return_exceptions: bool,
     ) -> None:
         if concurrency < 1:
             raise ValueError(f"concurrency must be 1 or more, not {concurrency}")
-        self._size, self._lanes = len(calls), min(concurrency, len(calls))
-        self._waiting, self._return_exceptions = deque(enumerate(calls)), return_exceptions
+        self._size = len(calls)
+        self._concurrency = min(concurrency, len(calls))
+        self._waiting = deque(enumerate(calls))
+        self._return_exceptions = return_exceptions
         self._outcomes: dict[int, Outcome] = {}
         self._progress = Progress(len(calls), progress)
 
-    def in_threads(self, run: Callable[[Call[Completion], threading.Event], Completion]) -> list[Outcome]:
+    def in_threads(self, run: Callable[[ApiCall[Completion], threading.Event], Completion]) -> list[Outcome]:
         """`run` is given an event that is set once its result is no longer wanted."""
         finished: queue.SimpleQueue[tuple[int, Completion | BaseException]] = queue.SimpleQueue()
-        abandoned = threading.Event()
+        cancelled = threading.Event()
 
-        def lane() -> None:
-            while not abandoned.is_set() and (turn := self._take()):
-                index, call = turn
+        def worker() -> None:
+            while not cancelled.is_set() and (item := self._take()):
+                index, call = item
                 try:
-                    finished.put((index, run(call, abandoned)))
+                    finished.put((index, run(call, cancelled)))
                 except BaseException as error:
                     finished.put((index, error))
 
         with self._progress:
             try:
-                for _ in range(self._lanes):  # daemons, or Ctrl-C would wait for a silent server at exit
-                    threading.Thread(target=lane, name="expertd-batch", daemon=True).start()
+                for _ in range(
+                    self._concurrency
+                ):  # daemons, or Ctrl-C would wait for a silent server at exit
+                    threading.Thread(target=worker, name="expertd-batch", daemon=True).start()
                 for _ in range(self._size):
                     self._record(*finished.get())
             finally:
-                abandoned.set()
+                cancelled.set()
         return self._results()
 
-    async def in_tasks(self, run: Callable[[Call[Completion]], Awaitable[Completion]]) -> list[Outcome]:
-        async def lane() -> None:
-            while turn := self._take():
-                index, call = turn
+    async def in_tasks(self, run: Callable[[ApiCall[Completion]], Awaitable[Completion]]) -> list[Outcome]:
+        async def worker() -> None:
+            while item := self._take():
+                index, call = item
                 try:
                     self._record(index, await run(call))
                 except ExpertdError as error:
                     self._record(index, error)
 
         with self._progress:
-            lanes = [asyncio.create_task(lane()) for _ in range(self._lanes)]
+            workers = [asyncio.create_task(worker()) for _ in range(self._concurrency)]
             try:
-                await asyncio.gather(*lanes)
+                await asyncio.gather(*workers)
             finally:
                 self._waiting.clear()
-                for task in lanes:
+                for task in workers:
                     if not task.cancelling():  # a second cancellation would cut its clean-up short
                         task.cancel()
-                await asyncio.gather(*lanes, return_exceptions=True)
+                await asyncio.gather(*workers, return_exceptions=True)
         return self._results()
 
-    def _take(self) -> tuple[int, Call[Completion]] | None:
+    def _take(self) -> tuple[int, ApiCall[Completion]] | None:
         try:
             return self._waiting.popleft()
         except IndexError:

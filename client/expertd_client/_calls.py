@@ -1,4 +1,4 @@
-"""Each call as a request and the parser of its answer, with no I/O."""
+"""Builds each call's request and the parser of its response, with no I/O."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class ApiCall(Generic[T]):
     path: str
     parse: Callable[[httpx.Response], T]
     content: bytes | None = None
@@ -32,32 +32,32 @@ class Call(Generic[T]):
             return self.parse(response)
 
 
-def chat(messages: Messages, options: Options, *, stream: bool = False) -> Call[Completion]:
+def chat(messages: Messages, options: Options, *, stream: bool = False) -> ApiCall[Completion]:
     return _generation("v1/chat/completions", _wire.chat_body(messages, options), stream)
 
 
-def complete(prompt: Prompt, echo: bool, options: Options, *, stream: bool = False) -> Call[Completion]:
+def complete(prompt: Prompt, echo: bool, options: Options, *, stream: bool = False) -> ApiCall[Completion]:
     return _generation("v1/completions", _wire.completion_body(prompt, echo, options), stream)
 
 
-def models() -> Call[list[Model]]:
+def models() -> ApiCall[list[Model]]:
     return _listing("v1/models", "data", Model.model_validate)
 
 
-def cluster() -> Call[Cluster]:
-    return Call("v1/cluster", lambda response: Cluster.model_validate(response.json()))
+def cluster() -> ApiCall[Cluster]:
+    return ApiCall("v1/cluster", lambda response: Cluster.model_validate(response.json()))
 
 
-def experts() -> Call[list[Expert]]:
+def experts() -> ApiCall[list[Expert]]:
     return _listing("v1/experts", "experts", Expert.model_validate)
 
 
-def layers() -> Call[list[LayerInfo]]:
+def layers() -> ApiCall[list[LayerInfo]]:
     return _listing("v2/models", "models", LayerInfo.model_validate)
 
 
-def layer(name: str) -> Call[LayerInfo]:
-    return Call(_layer_path(name), lambda response: LayerInfo.model_validate(response.json()))
+def layer(name: str) -> ApiCall[LayerInfo]:
+    return ApiCall(_layer_path(name), lambda response: LayerInfo.model_validate(response.json()))
 
 
 def infer(
@@ -71,18 +71,18 @@ def infer(
     gate_index: int | None = None,
     top_k: int | None = None,
     capacity_factor: float | None = None,
-) -> Call[T]:
+) -> ApiCall[T]:
     inputs = {"input": x, "mask": mask, "expert_idxs": expert_idxs, "expert_p": expert_p}
     parameters = {"seed": seed, "gate_index": gate_index, "top_k": top_k, "capacity_factor": capacity_factor}
     body = _tensors.encode(inputs, {key: value for key, value in parameters.items() if value is not None})
-    return Call(f"{_layer_path(name)}/infer", lambda response: _tensors.decode(response, x), *body)
+    return ApiCall(f"{_layer_path(name)}/infer", lambda response: _tensors.decode(response, x), *body)
 
 
-def _generation(path: str, body: Json, stream: bool) -> Call[Completion]:
+def _generation(path: str, body: Json, stream: bool) -> ApiCall[Completion]:
     sent = body | _STREAMED if stream else body
     content = json.dumps(sent, ensure_ascii=False, allow_nan=False, default=_plain).encode()
     headers = {"Content-Type": "application/json"}
-    return Call(path, lambda response: _wire.completion(response.json()), content, headers)
+    return ApiCall(path, lambda response: _wire.completion(response.json()), content, headers)
 
 
 def _plain(value: object) -> object:
@@ -94,8 +94,8 @@ def _plain(value: object) -> object:
     raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
 
 
-def _listing(path: str, key: str, parse: Callable[[Json], T]) -> Call[list[T]]:
-    return Call(path, lambda response: list(map(parse, response.json()[key])))
+def _listing(path: str, key: str, parse: Callable[[Json], T]) -> ApiCall[list[T]]:
+    return ApiCall(path, lambda response: list(map(parse, response.json()[key])))
 
 
 def _layer_path(name: str) -> str:

@@ -8,10 +8,10 @@ from typing import Any, Literal, Self, TypeVar, Unpack, cast, overload
 import httpx
 
 from expertd_client import _calls, _errors
-from expertd_client._batch import CONCURRENCY, Batch, Outcome, items
-from expertd_client._calls import Call
+from expertd_client._batch import CONCURRENCY, BatchRunner, Outcome, items
+from expertd_client._calls import ApiCall
 from expertd_client._layer import Layer
-from expertd_client._retries import Retries
+from expertd_client._retries import RetryPolicy
 from expertd_client._settings import http_settings
 from expertd_client._stream import Stream
 from expertd_client._types import Cluster, Completion, Expert, LayerInfo, Model, Options
@@ -24,8 +24,8 @@ Module = TypeVar("Module")
 class Client:
     """A connection to a server, by default at EXPERTD_URL or http://127.0.0.1:8000. Threads may share it.
 
-    `api_key` is EXPERTD_API_KEY by default. `timeout` is the longest silence to wait through, in seconds.
-    `retries` is how often to ask again after a 429 or a 503.
+    `api_key` is EXPERTD_API_KEY by default. `timeout` is the read timeout, in seconds.
+    `retries` is how many times to retry after a 429 or a 503.
     """
 
     def __init__(
@@ -37,12 +37,12 @@ class Client:
         retries: int = 2,
         transport: httpx.BaseTransport | None = None,
     ) -> None:
-        self._retries = Retries(retries)
+        self._retries = RetryPolicy(retries)
         self._http = httpx.Client(**http_settings(url, api_key, timeout), transport=transport)
 
     @property
     def url(self) -> str:
-        """The server's, without `/v1` or a last slash."""
+        """The server's base URL, without `/v1` or a trailing slash."""
         return str(self._http.base_url).rstrip("/")
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
@@ -89,7 +89,7 @@ class Client:
         `return_exceptions` stands in its answer's place. The progress bar is on by default on a terminal.
         """
         calls = [_calls.chat(messages, options, stream=True) for messages in items(conversations)]
-        return Batch(calls, concurrency, progress, return_exceptions).in_threads(self._collect)
+        return BatchRunner(calls, concurrency, progress, return_exceptions).in_threads(self._collect)
 
     def complete(self, prompt: Prompt, *, echo: bool = False, **options: Unpack[Options]) -> Completion:
         """Continues a text or a list of token ids, or each of a batch of either."""
@@ -134,7 +134,7 @@ class Client:
     ) -> Sequence[Outcome]:
         """As `chat_batch`, with one request for each prompt."""
         calls = [_calls.complete(prompt, echo, options, stream=True) for prompt in items(prompts)]
-        return Batch(calls, concurrency, progress, return_exceptions).in_threads(self._collect)
+        return BatchRunner(calls, concurrency, progress, return_exceptions).in_threads(self._collect)
 
     def models(self) -> list[Model]:
         return self._run(_calls.models())
@@ -173,34 +173,34 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, call: Call[T]) -> T:
+    def _run(self, call: ApiCall[T]) -> T:
         return call.result(self._retrying(lambda: self._send(call, stream=False), threading.Event()))
 
-    def _stream(self, call: Call[Completion]) -> Stream:
+    def _stream(self, call: ApiCall[Completion]) -> Stream:
         return Stream(self._retrying(lambda: self._send(call, stream=True), threading.Event()))
 
-    def _collect(self, call: Call[Completion], abandoned: threading.Event) -> Completion:
-        """A whole answer, read as a stream, since only between chunks can a thread give it up."""
+    def _collect(self, call: ApiCall[Completion], cancelled: threading.Event) -> Completion:
+        """Reads a whole answer as a stream, since a thread can be cancelled only between chunks."""
 
         def attempt() -> Completion:
             with Stream(self._send(call, stream=True)) as stream:
-                chunks = list(itertools.takewhile(lambda _: not abandoned.is_set(), stream))
+                chunks = list(itertools.takewhile(lambda _: not cancelled.is_set(), stream))
             with _errors.translated(self._http.base_url):
                 return Completion.join(chunks)
 
-        return self._retrying(attempt, abandoned)
+        return self._retrying(attempt, cancelled)
 
-    def _retrying(self, attempt: Callable[[], T], abandoned: threading.Event) -> T:
+    def _retrying(self, attempt: Callable[[], T], cancelled: threading.Event) -> T:
         retried = 0
         while True:
             try:
                 return attempt()
             except _errors.StatusError as error:
-                if (seconds := self._retries.pause(error, retried)) is None or abandoned.wait(seconds):
+                if (seconds := self._retries.delay(error, retried)) is None or cancelled.wait(seconds):
                     raise
             retried += 1
 
-    def _send(self, call: Call[Any], *, stream: bool) -> httpx.Response:
+    def _send(self, call: ApiCall[Any], *, stream: bool) -> httpx.Response:
         request = call.request(self._http)
         with _errors.translated(request.url):
             response = self._http.send(request, stream=stream)

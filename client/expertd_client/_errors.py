@@ -26,7 +26,7 @@ class Timeout(TransportError):
 class StatusError(ExpertdError):
     """The server refused or failed the request."""
 
-    retry_after: float | None = None  # the seconds that the server asked to be left alone
+    retry_after: float | None = None  # seconds, from the Retry-After header
 
     def __init__(self, message: str, status: int, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -85,16 +85,16 @@ def from_response(response: httpx.Response) -> StatusError:
         error = from_body(response.json()["error"], response.status_code)
     except (ValueError, LookupError, TypeError, AttributeError):  # a proxy's page
         error = from_body(f"HTTP {response.status_code}: {response.text[:200]}", response.status_code)
-    error.retry_after = _seconds(response.headers.get("Retry-After", ""))
+    error.retry_after = parse_retry_after(response.headers.get("Retry-After", ""), time.time())
     return error
 
 
-def _seconds(retry_after: str) -> float | None:
-    """The header holds seconds or a date."""
+def parse_retry_after(retry_after: str, now: float) -> float | None:
+    """Returns the seconds to wait. The header holds either seconds or a date."""
     with contextlib.suppress(ValueError):
         return max(0.0, float(retry_after))
     with contextlib.suppress(ValueError, OverflowError):
-        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - now)
     return None
 
 

@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from expertd_client import _calls, _tensors
-from expertd_client._calls import Call
+from expertd_client._calls import ApiCall
 from expertd_client._types import LayerInfo
 
 Values = TypeVar("Values")
 
 
 class LayerOptions(TypedDict, total=False):
-    """The first two are ScatterMoE's, and the last three Tutel's."""
+    """Per-call options. The first two are for ScatterMoE, and the last three for Tutel."""
 
     expert_idxs: Any
     expert_p: Any
@@ -24,7 +24,7 @@ class LayerOptions(TypedDict, total=False):
 class Layer:
     """A served layer, as a function of a NumPy array or a torch tensor."""
 
-    def __init__(self, info: LayerInfo, run: Callable[[Call[Any]], Any]) -> None:
+    def __init__(self, info: LayerInfo, run: Callable[[ApiCall[Any]], Any]) -> None:
         self.info, self._run = info, run
 
     def __call__(self, x: Values, mask: Any = None, **options: Unpack[LayerOptions]) -> Values:
@@ -39,7 +39,7 @@ class Layer:
 class AsyncLayer:
     """A `Layer` whose result is awaited."""
 
-    def __init__(self, info: LayerInfo, run: Callable[[Call[Any]], Awaitable[Any]]) -> None:
+    def __init__(self, info: LayerInfo, run: Callable[[ApiCall[Any]], Awaitable[Any]]) -> None:
         self.info, self._run = info, run
 
     async def __call__(self, x: Values, mask: Any = None, **options: Unpack[LayerOptions]) -> Values:

@@ -5,7 +5,8 @@ import sys
 import time
 from typing import Self
 
-_CELLS, _REDRAW_SECONDS = 24, 0.1
+_CELLS = 24
+_REDRAW_SECONDS = 0.1
 
 
 class Progress:
@@ -13,7 +14,8 @@ class Progress:
 
     def __init__(self, total: int, shown: bool | None) -> None:
         wanted = sys.stderr is not None and sys.stderr.isatty() if shown is None else shown
-        self._shown, self._total = wanted and total > 0, total
+        self._shown = wanted and total > 0
+        self._total = total
         self._done = self._failed = self._tokens = self._width = 0
         self._started = self._drawn = time.monotonic()
 

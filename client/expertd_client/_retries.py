@@ -1,26 +1,28 @@
-"""When to ask again."""
+"""The retry policy: exponential backoff with jitter, on top of Retry-After."""
 
 import random
 from dataclasses import dataclass
 
 from expertd_client._errors import RateLimited, StatusError, Unavailable
 
-_FIRST_SECONDS, _DOUBLINGS, _LONGEST_RETRY_AFTER = 0.5, 4, 60.0
+_BASE_DELAY = 0.5
+_MAX_DOUBLINGS = 4
+_MAX_RETRY_AFTER = 60.0
 _jitter = random.SystemRandom()  # independent of any seed that the program sets
 
 
 @dataclass(frozen=True)
-class Retries:
-    most: int
+class RetryPolicy:
+    max_retries: int
 
     def __post_init__(self) -> None:
-        if self.most < 0:
-            raise ValueError(f"retries must be 0 or more, not {self.most}")
+        if self.max_retries < 0:
+            raise ValueError(f"retries must be 0 or more, not {self.max_retries}")
 
-    def pause(self, error: StatusError, retried: int) -> float | None:
+    def delay(self, error: StatusError, retried: int) -> float | None:
         """The seconds to wait before the next try, or None if there is to be none."""
-        asked = error.retry_after or 0.0
-        passing = isinstance(error, RateLimited | Unavailable) and asked <= _LONGEST_RETRY_AFTER
-        if not passing or retried >= self.most:
+        retry_after = error.retry_after or 0.0
+        transient = isinstance(error, RateLimited | Unavailable) and retry_after <= _MAX_RETRY_AFTER
+        if not transient or retried >= self.max_retries:
             return None
-        return asked + _jitter.uniform(0, _FIRST_SECONDS * 2.0 ** min(retried, _DOUBLINGS))
+        return retry_after + _jitter.uniform(0, _BASE_DELAY * 2.0 ** min(retried, _MAX_DOUBLINGS))

@@ -7,7 +7,7 @@ from typing import TypedDict
 import httpx
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
-_CONNECT_SECONDS = 10.0
+_CONNECT_TIMEOUT = 10.0
 _LOOPBACK = re.compile(r"http://(127\.[\d.]+|localhost|\[::1\])(:|/|$)")
 
 
@@ -23,9 +23,9 @@ def http_settings(url: str | None, api_key: str | None, timeout: float) -> HttpS
     base = _base_url(url or os.environ.get("EXPERTD_URL") or _DEFAULT_URL)
     return HttpSettings(
         base_url=base,
-        trust_env=not _LOOPBACK.match(base),  # no proxy is for this host
+        trust_env=not _LOOPBACK.match(base),  # loopback never goes through a proxy
         headers=_authorization(api_key or os.environ.get("EXPERTD_API_KEY") or ""),
-        timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+        timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT)),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
     )
 

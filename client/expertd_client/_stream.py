@@ -8,7 +8,7 @@ from typing import Self
 import httpx
 
 from expertd_client import _errors
-from expertd_client._events import Decoder
+from expertd_client._sse import SseDecoder
 from expertd_client._types import Completion
 
 _closing: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
@@ -16,7 +16,9 @@ _closing: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 class _Reader:
     def __init__(self, response: httpx.Response) -> None:
-        self._response, self._decoder, self._closed = response, Decoder(response.url), False
+        self._response = response
+        self._decoder = SseDecoder(response.url)
+        self._closed = False
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -72,7 +74,8 @@ class AsyncStream(_Reader, AsyncIterator[Completion]):
 
     def __init__(self, response: httpx.Response) -> None:
         super().__init__(response)
-        self._bytes, self._loop = response.aiter_bytes(), asyncio.get_running_loop()
+        self._bytes = response.aiter_bytes()
+        self._loop = asyncio.get_running_loop()
 
     async def __anext__(self) -> Completion:
         try:

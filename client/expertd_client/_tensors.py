@@ -26,14 +26,8 @@ def encode(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> Encoded:
         if values is not None:
             dtype, shape, data = _packed(name, values)
             datatype = _DATATYPES.get(dtype, dtype.upper())
-            described.append(
-                {
-                    "name": name,
-                    "shape": shape,
-                    "datatype": datatype,
-                    "parameters": {"binary_data_size": len(data)},
-                }
-            )
+            size = {"binary_data_size": len(data)}
+            described.append({"name": name, "shape": shape, "datatype": datatype, "parameters": size})
             parts.append(data)
     head = json.dumps(
         {"inputs": described, "parameters": {**parameters, "binary_data_output": True}},
@@ -47,17 +41,11 @@ def encode(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> Encoded:
 def decode(response: httpx.Response, like: Any) -> Any:
     """The output, as the same kind of array, with the same dtype and on the same device."""
     at = int(response.headers[HEADER_LENGTH])
-    shape, data = (
-        json.loads(response.content[:at])["outputs"][0]["shape"],
-        bytearray(memoryview(response.content)[at:]),
-    )
+    shape = json.loads(response.content[:at])["outputs"][0]["shape"]
+    data = bytearray(memoryview(response.content)[at:])
     if not is_torch(like):
-        return (
-            sys.modules["numpy"]
-            .frombuffer(data, like.dtype.newbyteorder("<"))
-            .reshape(shape)
-            .astype(like.dtype, copy=False)
-        )
+        flat = sys.modules["numpy"].frombuffer(data, like.dtype.newbyteorder("<"))
+        return flat.reshape(shape).astype(like.dtype, copy=False)
     if not data:
         return like.new_empty(shape)
     return sys.modules["torch"].frombuffer(data, dtype=like.dtype).view(shape).to(like.device)
@@ -67,15 +55,9 @@ def _packed(name: str, values: Any) -> tuple[str, list[int], Any]:
     if is_torch(values):
         torch = sys.modules["torch"]
         flat = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values.detach()).view(-1)
-        return (
-            str(values.dtype).removeprefix("torch."),
-            list(values.shape),
-            flat.view(torch.uint8).numpy().data,
-        )
+        dtype = str(values.dtype).removeprefix("torch.")
+        return dtype, list(values.shape), flat.view(torch.uint8).numpy().data
     if "numpy" in sys.modules and isinstance(values, sys.modules["numpy"].ndarray):
-        return (
-            values.dtype.name,
-            list(values.shape),
-            values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes(),
-        )
+        little_endian = values.astype(values.dtype.newbyteorder("<"), copy=False)
+        return values.dtype.name, list(values.shape), little_endian.tobytes()
     raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(values).__name__}")

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from expertd_client._layer import Layer
 
+# The attributes under which DDP, torch.compile, FSDP and activation checkpointing keep a module.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_UNPREFIXED, _PARTS = "layer", {"experts", "moe_prenorm"}
+_UNPREFIXED = "layer"
+_PARTS = {"experts", "moe_prenorm"}
 
 
 class _InferenceOnly(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, output: Callable[[], Tensor], name: str, *inputs: Any) -> Tensor:
         context.layer = name
-        return (
-            output().clone() if context.needs_input_grad[2] else output()
-        )  # a view could not be changed in place
+        # Without the clone it would be a view, which could not be changed in place.
+        return output().clone() if context.needs_input_grad[2] else output()
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
@@ -35,11 +36,12 @@ def without_gradient(output: Tensor, name: str, *inputs: Any) -> Any:
 
 
 class Twin(nn.Module):
-    """Called as the library's own module is. Auxiliary losses are zero."""
+    """A remote stand-in with the original module's signature. Auxiliary losses are zero."""
 
     def __init__(self, layer: "Layer", original: nn.Module) -> None:
         super().__init__()
-        self.layer, self.training = layer, original.training
+        self.layer = layer
+        self.training = original.training
         self._trainable = any(weights.requires_grad for weights in original.parameters())
 
     def remote(self, x: Tensor, *inputs: Any, **options: Any) -> Tensor:
@@ -82,7 +84,7 @@ class TutelTwin(Twin):
         reserve_dims: int = 1,
         **parallelism: Any,
     ) -> Any:
-        """As in Tutel, an override of 0 is none."""
+        """As in Tutel, an override of 0 means no override."""
         _refuse(reserve_dims=reserve_dims != 1)
         y: Any = self.remote(
             input, gate_index=gate_index, top_k=top_k or None, capacity_factor=capacity_factor or None
@@ -116,8 +118,10 @@ def attach(model: nn.Module, layers: Sequence["Layer"]) -> nn.Module:
             )
         claims.setdefault(places[0], []).append((distance, layer))
     twins = {}
-    for place, rivals in claims.items():
-        nearest, *others = (layer for distance, layer in rivals if distance == min(d for d, _ in rivals))
+    for place, candidates in claims.items():
+        nearest, *others = (
+            layer for distance, layer in candidates if distance == min(d for d, _ in candidates)
+        )
         if others:
             raise ValueError(
                 f"{nearest.info.name} and {others[0].info.name} both fit {place}; name the one to attach"
@@ -135,7 +139,7 @@ def _is_moe(module: nn.Module) -> bool:
 
 
 def _places(name: str, paths: list[str]) -> tuple[int, list[str]]:
-    """How far the nearest paths are from the name, and those. Either may start further out."""
+    """Returns the distance of the best matching paths, and those paths. Prefixes may differ."""
 
     def bare(text: str) -> str:
         return "".join(

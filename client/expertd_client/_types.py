@@ -1,4 +1,4 @@
-"""What the calls take and give."""
+"""The types of the calls' options and results."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar
@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
     n: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
-    # Give each token's log-probability, and this many of the best.
+    # Returns each token's log-probability, and those of this many top tokens.
     logprobs: int | None
     return_token_ids: bool | None
     return_experts: bool | None
@@ -92,12 +92,12 @@ class Completion(BaseModel):
 
     @property
     def text(self) -> str:
-        """That of the choice with index 0."""
+        """The text of the choice with index 0."""
         return "".join(choice.text for choice in self.choices if choice.index == 0)
 
     @property
     def reasoning(self) -> str:
-        """That of the choice with index 0."""
+        """The reasoning of the choice with index 0."""
         return "".join(choice.reasoning for choice in self.choices if choice.index == 0)
 
     @classmethod

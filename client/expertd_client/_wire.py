@@ -14,12 +14,12 @@ def chat_body(messages: Messages, options: Options) -> Json:
     listed = (
         [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
     )
-    top = _best_count(options)
+    top = _top_logprobs(options)
     return _body(options, messages=listed, logprobs=top is not None, top_logprobs=top)
 
 
 def completion_body(prompt: Prompt, echo: bool, options: Options) -> Json:
-    return _body(options, prompt=prompt, echo=echo, logprobs=_best_count(options))
+    return _body(options, prompt=prompt, echo=echo, logprobs=_top_logprobs(options))
 
 
 def _body(options: Options, **fields: Any) -> Json:
@@ -27,8 +27,8 @@ def _body(options: Options, **fields: Any) -> Json:
     return {**given, **fields, **(options.get("extra_body") or {})}
 
 
-def _best_count(options: Options) -> int | None:
-    """Also refuses the two spellings of OpenAI's client that mean something else here."""
+def _top_logprobs(options: Options) -> int | None:
+    """Returns how many top logprobs are wanted, and rejects two options of OpenAI's client."""
     if "stream" in options:
         raise TypeError("there is no option `stream`; call chat_stream or complete_stream")
     if "top_logprobs" in options:
@@ -38,7 +38,7 @@ def _best_count(options: Options) -> int | None:
 
 
 def completion(body: Json) -> Completion:
-    """Also reads llama-server's, which leaves some fields out."""
+    """Parses a response or a chunk. It accepts llama-server's too, which omit some fields."""
     usage = _usage(body["usage"]) if body.get("usage") else None
     return Completion(
         id=body["id"], model=body["model"], choices=list(map(_choice, body["choices"])), usage=usage
@@ -81,12 +81,8 @@ def _tool_call(position: int, call: Json) -> ToolCall:
 def _logprobs(given: Json) -> list[Logprob]:
     if "content" in given:
         rows = [
-            (
-                entry["token"],
-                entry["logprob"],
-                {best["token"]: best["logprob"] for best in entry["top_logprobs"]},
-            )
-            for entry in given["content"]
+            (one["token"], one["logprob"], {top["token"]: top["logprob"] for top in one["top_logprobs"]})
+            for one in given["content"]
         ]
     else:
         rows = list(zip(given["tokens"], given["token_logprobs"], given["top_logprobs"], strict=True))

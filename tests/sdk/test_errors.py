@@ -15,7 +15,7 @@ from expertd_client import (
     TransportError,
     Unavailable,
 )
-from expertd_client._retries import Retries
+from expertd_client._retries import RetryPolicy
 from tests.sdk.stub import chunk, events, refusal
 from tests.support.agents import KEY
 from tests.support.waiting import wait_for
@@ -109,5 +109,5 @@ def test_a_long_retry_after_is_left_to_the_caller(connect, stub):
 
 @pytest.mark.parametrize(("retried", "longest"), [(0, 0.5), (1, 1), (4, 8), (2000, 8)])
 def test_pauses_are_spread_over_a_span_that_doubles_up_to_a_limit(retried, longest):
-    pauses = [Retries(9999).pause(Unavailable("", 503), retried) for _ in range(500)]
+    pauses = [RetryPolicy(9999).delay(Unavailable("", 503), retried) for _ in range(500)]
     assert 0 <= min(pauses) < longest * 0.25 < longest * 0.75 < max(pauses) <= longest

@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from expertd_client import AsyncClient, TransportError
-from expertd_client._events import Decoder
+from expertd_client._sse import SseDecoder
 from tests.sdk.stub import chunk, events
 from tests.support.waiting import wait_for
 
@@ -67,7 +67,7 @@ def test_a_stream_that_is_cut_short_raises(connect, stub):
 
 
 def test_events_may_be_cut_at_any_byte():
-    decoder, texts = Decoder(httpx.URL("http://127.0.0.1")), []
+    decoder, texts = SseDecoder(httpx.URL("http://127.0.0.1")), []
     for byte in (": keep-alive\n\n" + events(chunk("🦊\u2028"), chunk("b"), "[DONE]")).encode():
         decoder.feed(bytes([byte]))
         texts += [one.text for one in iter(decoder.take, None)]

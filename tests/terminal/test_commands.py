@@ -98,7 +98,7 @@ def test_the_decode_rate_counts_only_while_every_stream_decodes():
     assert run.decode_rate(2) == 5 / 2.5
     assert run.decode_rate(3) is None
     assert Run([Trace(0, [1, 2, 3], 3, None), Trace(3, [8, 9], 9, None)]).decode_rate(1) == 1
-    assert (run.first_token_waits, max(run.gaps), run.seconds) == ([1, 2.5], 4.5, 9)
+    assert (run.first_token_waits, max(run.inter_token_latencies), run.seconds) == ([1, 2.5], 4.5, 9)
     assert [len(prompt.split()) for prompt in prompts(2, words=300)] == [301, 301]
 
 

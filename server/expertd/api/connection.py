@@ -17,11 +17,11 @@ from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 T = TypeVar("T")
 log = logging.getLogger("expertd.api")
-_RETRY_SECONDS, _POLL_SECONDS, _RPC_TIMEOUT = 0.2, 1.0, 3.0
-_IDLE_POLL_SECONDS = (
-    3.5  # between the polls of a router that is ready and has no work, until it is given some
-)
-_POLL_TIMEOUT = 5.0  # without an answer to a poll
+_RETRY_SECONDS = 0.2
+_POLL_SECONDS = 1.0
+_IDLE_POLL_SECONDS = 3.5  # for a router that is ready and has no work
+_RPC_TIMEOUT = 3.0
+_POLL_TIMEOUT = 5.0  # after which the router counts as lost
 
 
 class Listener(Protocol[T]):
@@ -38,12 +38,12 @@ class Listener(Protocol[T]):
 
 
 class Connection(Generic[T]):
-    """T is the owner's record of a generation."""
+    """T is the listener's record of a generation."""
 
     def __init__(self, address: Address, auth: ClusterAuth, listener: Listener[T]) -> None:
         self.address, self._auth, self._listener = address, auth, listener
         self.state: router_pb2.Cluster | None = None  # None while not connected
-        self.registered = False  # from the moment that its model has been accepted
+        self.registered = False  # true once the listener has accepted its model
         self.in_flight: dict[int, T] = {}
         self._external_load = 0  # requests of other front ends
         self._infer_calls = 0
@@ -60,7 +60,8 @@ class Connection(Generic[T]):
         return len(self.in_flight) + self._infer_calls
 
     def start(self, entry: T, generation: router_pb2.Generation) -> int:
-        id, self._next_idle_poll = next(self._ids), 0.0
+        id = next(self._ids)
+        self._next_idle_poll = 0.0
         self.in_flight[id] = entry
         self._commands.put_nowait(router_pb2.Command(id=id, start=generation))
         return id
@@ -79,7 +80,8 @@ class Connection(Generic[T]):
 
     async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
         """Raises ConnectionError if the router is lost meanwhile."""
-        self._infer_calls, self._next_idle_poll = self._infer_calls + 1, 0.0
+        self._infer_calls = self._infer_calls + 1
+        self._next_idle_poll = 0.0
         call = self._stub.Infer(request)
         try:
             return await call
@@ -110,7 +112,7 @@ class Connection(Generic[T]):
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _run_session(self, retry_log: RetryLog) -> None:
-        """Returns when the router stops in good order."""
+        """Serves one connection. Returns when the router shuts down gracefully."""
         model = await self._stub.GetModel(router_pb2.GetModelRequest(), timeout=_POLL_TIMEOUT)
         await self._listener.register_model(
             model, lambda: self._stub.GetTokenizer(router_pb2.GetTokenizerRequest())
@@ -137,7 +139,7 @@ class Connection(Generic[T]):
     async def _poll(self) -> None:
         self.state = await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=_POLL_TIMEOUT)
         self._external_load = max(self.state.router.running + self.state.router.waiting - self._local_load, 0)
-        self._next_idle_poll = time.monotonic() + _IDLE_POLL_SECONDS * self.state.ready
+        self._next_idle_poll = time.monotonic() + (_IDLE_POLL_SECONDS if self.state.ready else 0)
         self._listener.on_state()
 
     async def _receive(self) -> None:

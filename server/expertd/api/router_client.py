@@ -1,6 +1,6 @@
-"""Gives each generation to the least loaded router.
+"""Load balancing and failover: each generation goes to the least loaded router.
 
-It keeps each generation's tokens so far, so that another router, or a restarted one, can go on where the
+It keeps each generation's tokens so far, so that another router, or a restarted one, can resume where the
 last one stopped.
 """
 
@@ -36,8 +36,8 @@ _STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.NOT_FOUND: 4
 class ServedModel(NamedTuple):
     model: model_pb2.Model
     tokenizer: Tokenizer
-    names: Sequence[str]  # that a request may ask for
-    defaults: Mapping[str, float]  # of sampling
+    names: Sequence[str]  # the names that a request may ask for
+    defaults: Mapping[str, float]  # the default sampling params
 
     @property
     def name(self) -> str:
@@ -45,7 +45,7 @@ class ServedModel(NamedTuple):
 
 
 class Overrides(NamedTuple):
-    """What takes the place of the model's own."""
+    """Settings that override the model's own."""
 
     names: Sequence[str] = ()
     chat_template: str | None = None
@@ -55,10 +55,10 @@ class Overrides(NamedTuple):
 class _InFlight:
     outputs: asyncio.Queue[tuple[int, router_pb2.Output]]
     index: int
-    generation: router_pb2.Generation  # with all that has been generated
+    generation: router_pb2.Generation  # includes the tokens generated so far
     crashes: int = 0
     assigned: tuple[Connection["_InFlight"], int] | None = None
-    deadline: asyncio.TimerHandle | None = None  # while it waits for a router
+    deadline: asyncio.TimerHandle | None = None  # set while it waits for a router
 
 
 class GenerationStream:
@@ -99,7 +99,7 @@ class RouterClient:
         self._timeout, self._overrides = timeout, overrides
         self._model: model_pb2.Model | None = None
         self._served: ServedModel | None = None
-        self._waiting: dict[_InFlight, None] = {}  # in order
+        self._waiting: dict[_InFlight, None] = {}  # an ordered set
         self._infer_slots = asyncio.Semaphore(_MAX_INFERENCES)
         self._registering = asyncio.Lock()
 
@@ -116,12 +116,8 @@ class RouterClient:
         """A request may leave the model's name out. Any thread may call this."""
         self.model()
         if (served := self._served) is None:
-            raise ApiError(
-                404,
-                "This server has single layers and no language model; see /v2/models.",
-                "model",
-                "model_not_found",
-            )
+            message = "This server has single layers and no language model; see /v2/models."
+            raise ApiError(404, message, "model", "model_not_found")
         if name and name not in served.names:
             message = f"The model {name[:200]!r} does not exist; this server has {served.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
@@ -132,7 +128,7 @@ class RouterClient:
             return await self._infer(request)
 
     async def _infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
-        """It has no state, so a lost router costs only another try."""
+        """The call is stateless, so it is retried if the router is lost."""
         identity = self.model().identity
         for _ in range(_MAX_CRASHES):
             connection = await self._next_connection()
@@ -142,7 +138,7 @@ class RouterClient:
             try:
                 return await connection.infer(request)
             except ConnectionError:
-                while connection.state is state:  # until it has noticed too
+                while connection.state is state:  # until the connection has noticed the loss
                     await asyncio.sleep(_POLL_SECONDS)
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.ABORTED:
@@ -170,11 +166,11 @@ class RouterClient:
             self._fail(entry, reason)
 
     async def clusters(self, *, refresh: bool) -> dict[Address, router_pb2.Cluster]:
-        """From each router that answers."""
+        """Returns the cluster state from each router that answers."""
         return await self._query(self._connected(), lambda connection: connection.cluster(refresh=refresh))
 
     async def require_ready(self) -> None:
-        """Asks one router after another, the likeliest first, so that a frozen one seldom delays it."""
+        """Asks one router after another, the likeliest first, so that a hung one seldom delays it."""
         failure = self._no_router()
         for connection in self._connected():
             try:
@@ -191,7 +187,7 @@ class RouterClient:
         (census,) = (await self._query(self._connected()[:1], Connection.census)).values()
         return census
 
-    # What the connections report.
+    # The connections' `Listener`.
 
     async def register_model(
         self, model: model_pb2.Model, tokenizer: Callable[[], Awaitable[router_pb2.TokenizerFiles]]
@@ -215,9 +211,8 @@ class RouterClient:
     def _load(self, model: model_pb2.Model, files: Mapping[str, bytes]) -> ServedModel:
         names, template = self._overrides
         tokenizer = Tokenizer(files, model.max_model_len, template)
-        return ServedModel(
-            model, tokenizer, names or [model.name], defaults_of(files.get("generation_config.json"))
-        )
+        defaults = defaults_of(files.get("generation_config.json"))
+        return ServedModel(model, tokenizer, names or [model.name], defaults)
 
     def on_output(self, entry: _InFlight, output: router_pb2.Output) -> None:
         entry.generation.generated.append(output.token)
@@ -226,7 +221,7 @@ class RouterClient:
         entry.outputs.put_nowait((entry.index, output))
 
     def on_state(self) -> None:
-        """Those that wait, for a router or at one with no worker, go to one that can serve them."""
+        """Redispatches the generations that wait for a router, or are stuck at one that is not ready."""
         stuck = [one for one in self._connected() if one.state and not one.state.ready]
         if len(stuck) == len(self._connected()):
             stuck = []
@@ -242,13 +237,12 @@ class RouterClient:
                 self._fail(entry, f"the router was lost {_MAX_CRASHES} times during this request")
             else:
                 metrics.RESUMED.inc()
-                log.info(
-                    "resuming a generation", extra={"fields": {"request_id": entry.generation.request_id}}
-                )
+                fields = {"request_id": entry.generation.request_id}
+                log.info("resuming a generation", extra={"fields": fields})
                 self._dispatch(entry)
 
     def _connected(self) -> list[Connection[_InFlight]]:
-        """The best for a new generation first. Ties go to the same one, which may have the prompt's start."""
+        """Sorts the connected routers, best first. Ties are stable, which helps the prefix cache."""
         states = {one: one.state for one in self.connections if one.state}
         return sorted(states, key=lambda one: (not states[one].ready, states[one].router.draining, one.load))
 
@@ -277,9 +271,8 @@ class RouterClient:
 
     def _fail(self, entry: _InFlight, reason: str) -> None:
         self._abort(entry)
-        entry.outputs.put_nowait(
-            (entry.index, router_pb2.Output(finish=router_pb2.FINISH_UNAVAILABLE, error=reason))
-        )
+        output = router_pb2.Output(finish=router_pb2.FINISH_UNAVAILABLE, error=reason)
+        entry.outputs.put_nowait((entry.index, output))
 
     async def _query(
         self,
@@ -287,7 +280,8 @@ class RouterClient:
         query: Callable[[Connection[_InFlight]], Awaitable[T]],
     ) -> dict[Address, T]:
         """Raises if none answers."""
-        answers, failure = {}, self._no_router()
+        answers = {}
+        failure = self._no_router()
         replies = await asyncio.gather(*map(query, connections), return_exceptions=True)
         for connection, reply in zip(connections, replies, strict=True):
             if isinstance(reply, grpc.RpcError | grpc.aio.UsageError | asyncio.CancelledError):
@@ -301,6 +295,5 @@ class RouterClient:
         return answers
 
     def _no_router(self) -> ApiError:
-        return unavailable(
-            f"waiting for the router at {' or '.join(str(one.address) for one in self.connections)}"
-        )
+        addresses = " or ".join(str(one.address) for one in self.connections)
+        return unavailable(f"waiting for the router at {addresses}")

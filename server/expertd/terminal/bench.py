@@ -1,4 +1,4 @@
-"""`expertd bench`"""
+"""`expertd bench`: measures a server's throughput and latency."""
 
 import json
 from typing import Any
@@ -17,7 +17,8 @@ _PERCENTILES = (50, 90, 99)
 async def measure(
     client: AsyncClient, prompts: list[str], streams: int, max_tokens: int, model: str | None
 ) -> dict[str, Any]:
-    streams, errors = min(streams, len(prompts)), Console(stderr=True)
+    streams = min(streams, len(prompts))
+    errors = Console(stderr=True)
     async with client:
         await load.run(client, load.prompts(1), 1, 2, model)  # so that no start-up is timed
         with Progress(
@@ -34,7 +35,7 @@ async def measure(
         "tokens_per_second": run.completion_tokens / run.seconds,
         "decode_tokens_per_second": run.decode_rate(streams),
         "first_token_ms": _percentiles(run.first_token_waits),
-        "inter_token_ms": _percentiles(run.gaps),
+        "inter_token_ms": _percentiles(run.inter_token_latencies),
     }
 
 

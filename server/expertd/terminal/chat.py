@@ -1,4 +1,4 @@
-"""`expertd chat`"""
+"""`expertd chat`: an interactive chat with a server."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with which a model c
 class Chat:
     def __init__(self, client: Client, system: str | None, options: Options) -> None:
         self._client, self._options = client, options
-        self._opening = [{"role": "system", "content": _text(system)}] if system else []
+        self._system = [{"role": "system", "content": _text(system)}] if system else []
         self._turns: list[dict[str, Any]] = []
 
     def converse(self) -> None:
@@ -40,16 +40,20 @@ class Chat:
                     pass
                 except expertd_client.ExpertdError as error:
                     full = getattr(error, "code", None) == "context_length_exceeded"
-                    print(f"error: {error}" + ". /clear starts again." * full, file=sys.stderr)
+                    print(f"error: {error}" + (". /clear starts again." if full else ""), file=sys.stderr)
 
     def ask(self, question: str) -> None:
-        """The answer goes to standard output, and its reasoning to standard error. What was said is kept."""
-        asked, answer, reasoned = {"role": "user", "content": _text(question)}, "", False
-        with self._client.chat_stream([*self._opening, *self._turns, asked], **self._options) as chunks:
+        """Prints the answer to stdout and its reasoning to stderr, and adds the turn to the history."""
+        asked = {"role": "user", "content": _text(question)}
+        answer = ""
+        reasoned = False
+        with self._client.chat_stream([*self._system, *self._turns, asked], **self._options) as chunks:
             try:
                 for chunk in chunks:
-                    _aside(chunk.reasoning + "\n\n" * bool(reasoned and chunk.text and not answer))
-                    reasoned, answer = reasoned or bool(chunk.reasoning), answer + chunk.text
+                    separator = "\n\n" if reasoned and chunk.text and not answer else ""
+                    _print_reasoning(chunk.reasoning + separator)
+                    reasoned |= bool(chunk.reasoning)
+                    answer += chunk.text
                     print(_CONTROLS.sub("", chunk.text), end="", flush=True)
             finally:
                 print()
@@ -70,6 +74,6 @@ def _text(typed: str) -> str:
     return typed.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def _aside(text: str) -> None:
+def _print_reasoning(text: str) -> None:
     if text := _CONTROLS.sub("", text):
         print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)

@@ -31,7 +31,7 @@ TOPICS = [
 
 
 class Trace(NamedTuple):
-    began: float
+    started: float
     arrivals: list[float]  # of each chunk with text. A token that is only part of a character has none.
     ended: float
     usage: Usage | None
@@ -43,7 +43,7 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        return max(trace.ended for trace in self.traces) - min(trace.began for trace in self.traces)
+        return max(trace.ended for trace in self.traces) - min(trace.started for trace in self.traces)
 
     @property
     def prompt_tokens(self) -> int:
@@ -55,16 +55,16 @@ class Run:
 
     @property
     def first_token_waits(self) -> list[float]:
-        return [trace.arrivals[0] - trace.began for trace in self.traces if trace.arrivals]
+        return [trace.arrivals[0] - trace.started for trace in self.traces if trace.arrivals]
 
     @property
-    def gaps(self) -> list[float]:
+    def inter_token_latencies(self) -> list[float]:
         return [later - earlier for one in self.traces for earlier, later in itertools.pairwise(one.arrivals)]
 
     def decode_rate(self, streams: int) -> float | None:
-        """Tokens a second, only while that many streams are all between their first token and their last."""
-        spoken = [trace.arrivals for trace in self.traces if len(trace.arrivals) > 1]
-        changes = ((times, [1] + [0] * (len(times) - 2) + [-1]) for times in spoken)
+        """Returns the decode throughput in tokens/s, counted only while `streams` streams all decode."""
+        decoded = [trace.arrivals for trace in self.traces if len(trace.arrivals) > 1]
+        changes = ((times, [1] + [0] * (len(times) - 2) + [-1]) for times in decoded)
         events = sorted(event for times, steps in changes for event in zip(times, steps, strict=True))
         decoding, tokens, seconds = 0, 0, 0.0
         for (moment, change), (following, _) in itertools.pairwise(events):
@@ -75,7 +75,7 @@ class Run:
 
 
 def prompts(count: int, words: int = 0, first_topic: int = 0) -> list[str]:
-    """Varied, and no two start alike, in this run or another, so that no prefix cache helps."""
+    """Returns varied prompts with random starts, so that no prefix cache helps."""
 
     def prompt(topic: int) -> str:
         others = " ".join(TOPICS[(topic + step) % len(TOPICS)] for step in range(1, len(TOPICS))).split()
@@ -95,19 +95,21 @@ async def run(
     on_answer: Callable[[], None] = lambda: None,
 ) -> Run:
     """Keeps that many requests open until the prompts run out. Every answer is greedy, and of full length."""
-    waiting, traces = iter(prompts), []
+    waiting = iter(prompts)
+    traces = []
     extra = {"cache_prompt": False}  # llama-server's own prefix cache
 
     async def stream() -> None:
         for prompt in waiting:
-            began, arrivals, usage = time.perf_counter(), [], None
+            started, arrivals, usage = time.perf_counter(), [], None
             async with await client.complete_stream(
                 prompt, model=model, max_tokens=max_tokens, temperature=0, ignore_eos=True, extra_body=extra
             ) as chunks:
                 async for chunk in chunks:
-                    arrivals += [time.perf_counter()] * bool(chunk.text)
+                    if chunk.text:
+                        arrivals.append(time.perf_counter())
                     usage = chunk.usage or usage
-            traces.append(Trace(began, arrivals, time.perf_counter(), usage))
+            traces.append(Trace(started, arrivals, time.perf_counter(), usage))
             on_answer()
 
     try:

@@ -1,4 +1,4 @@
-"""`expertd status`"""
+"""`expertd status`: shows a server's routers and workers."""
 
 import json
 import time
@@ -19,14 +19,14 @@ _WORKERS = ["Worker", "Device", "Link", "State", "Resident", "Memory", "Hits", "
 
 
 def show(client: Client, *, as_json: bool) -> bool:
-    """Whether the server is ready."""
+    """Prints the status, and returns whether the server is ready."""
     cluster = client.cluster()
     _print(cluster, as_json)
     return cluster.ready
 
 
 def watch(client: Client, *, as_json: bool) -> NoReturn:
-    """It outlasts a server that restarts. Off a terminal, each look follows the last."""
+    """Polls for ever, across server restarts. Off a terminal, it prints each poll in turn."""
     console = Console()
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
@@ -59,12 +59,13 @@ def _view(cluster: Cluster) -> Group:
 
 def _router(one: Router) -> list[object]:
     state = _state("draining" if one.draining else "ready" if one.ready else "waiting")
-    used = _share(one.kv_blocks_used, one.kv_blocks)
+    used = _percent(one.kv_blocks_used, one.kv_blocks)
     return [one.address, one.device, state, one.running, one.waiting, used, one.worker_failovers]
 
 
 def _worker(one: Worker) -> list[object]:
-    resident, hits = f"{one.resident_experts}/{one.experts}", _share(one.hits, one.hits + one.misses)
+    resident = f"{one.resident_experts}/{one.experts}"
+    hits = _percent(one.hits, one.hits + one.misses)
     memory = format_size(one.resident_bytes)
     return [one.id, one.device, one.link, _state(one.state), resident, memory, hits, f"{one.rows:,}"]
 
@@ -73,5 +74,5 @@ def _state(state: str) -> Text:
     return Text(state, "green" if state == "ready" else "yellow")
 
 
-def _share(part: int, whole: int) -> str:
+def _percent(part: int, whole: int) -> str:
     return f"{part / whole:.0%}" if whole else "-"

@@ -1,4 +1,4 @@
-// Paged attention, with the rotation and the cache write fused in.
+// Paged attention, with RoPE and the KV cache write fused in.
 //
 // A query's scores are summed over dimensions in order, and its values over positions in order,
 // always from the cache. So prefill, in any chunks, gives the bits that decode gives.
@@ -12,7 +12,7 @@ namespace {
 constexpr int kKeysPerTile = kTileCols * kLanes;
 constexpr int kValueVectors = kTileCols & ~1;  // head sizes are mostly powers of two
 
-// Blocks lie anywhere, so the processor cannot guess the next. A full tile has enough arithmetic to hide that.
+// Blocks lie anywhere, so hardware prefetch misses the next. A full tile has enough arithmetic to hide that.
 template <int Rows>
 constexpr bool kWaitsForMemory = Rows < kTileRows;
 
@@ -100,7 +100,7 @@ void score(const Head<F>& head, const Query* queries, int64_t begin, int64_t end
   }
 }
 
-// Turns scores into weights that are not yet divided by their sum, and returns the sum.
+// Turns scores into unnormalised softmax weights, and returns their sum.
 float exponentiate(const Query& query, const float* sink) {
   const int64_t begin = query.begin / kLanes * kLanes, end = round_up(query.end, kLanes);
   for (int64_t p = begin; p < query.begin; ++p) query.scores[p] = -INFINITY;

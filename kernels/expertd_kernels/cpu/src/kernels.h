@@ -30,7 +30,7 @@ constexpr int kRun = 64, kSpan = 512, kGroups = 16;
 
 static constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
 
-static constexpr int64_t integer_values(Format format, int64_t cols) {  // their bytes
+static constexpr int64_t integer_values(Format format, int64_t cols) {  // bytes of a row's values
   const int64_t in_a_run = format == Format::int4 ? 2 * kRun : kRun;
   return (cols + in_a_run - 1) / in_a_run * kRun;
 }

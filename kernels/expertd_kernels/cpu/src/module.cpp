@@ -1,4 +1,4 @@
-// The Python face of the kernels. Each function checks shapes and ids, then releases the GIL.
+// The kernels' Python bindings. Each function checks shapes and ids, then releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -202,7 +202,7 @@ struct Processor {
       else std::copy_n(hidden.data() + t * width, width, x.data() + t * width);
     });
     build.linear(team, {x.data(), tokens, Norm{}, weight.in_memory(), 1.f, false, scores});
-    team.rest();  // the workers are next
+    team.rest();  // the workers need the cores next
     for (int64_t t = 0; t < tokens; ++t) {
       choose(scores + t * weight.rows, weight.rows, top_k, scoring, ids.data() + t * top_k, weights.data() + t * top_k);
     }
@@ -289,7 +289,7 @@ struct Processor {
   }
 };
 
-// Deals the pairs out to workers. Returns each one's rows and [2, count] pairs, and the slots.
+// Dispatches the pairs to workers. Returns each one's rows and [2, count] pairs, and the slots.
 std::pair<std::vector<std::pair<OutRows, OutIds>>, OutIds> split(const Rows& x, const IdRows& ids, const Ids& owners,
                                                                  const std::optional<IdRows>& chosen, uint16_t workers) {
   const int64_t tokens = dim(x, 0), width = dim(x, 1), top_k = dim(ids, 1);

@@ -9,7 +9,7 @@
 
 namespace expertd {
 
-// Where the best `count` of some values are, best first. Ties go to the lowest index, and NaN ranks last.
+// Top-k: the indices of the best `count` values, in order. Ties go to the lowest index, and NaN ranks last.
 inline void best(const float* values, int64_t size, int64_t count, int32_t* ids) {
   const auto rank = [&](int32_t e) { return std::isnan(values[e]) ? -INFINITY : values[e]; };
   int64_t kept = 0;

@@ -12,12 +12,12 @@
 namespace expertd {
 namespace {
 
-// How long a helper looks for the next job before it sleeps: enough to bridge the Python between
+// How long a helper polls for the next job before it sleeps: enough to bridge the Python between
 // two kernels. It yields meanwhile, since a plain spin would starve the next process in line.
 constexpr auto kLinger = std::chrono::microseconds(200);
 
-// Before it yields, a thread spins for about as long as a small task takes. Where the system guards against
-// speculation, a call into it slows the code that follows too.
+// Before it yields, a thread spins for about as long as a small task takes. With Spectre mitigations,
+// a system call slows the code that follows too.
 constexpr auto kSpin = std::chrono::microseconds(20);
 
 template <class Condition>
@@ -101,7 +101,7 @@ void Team::drain(int thread) {
 }
 
 void Team::help(int thread) {
-  // So that a helper that wakes takes an idle core, but does not push another process off a busy one.
+  // A helper that wakes should take an idle core, and not preempt another process on a busy one.
   const sched_param none{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
   while (!closing_) {

@@ -1,4 +1,4 @@
-// The threads that run a kernel, and their scratch memory.
+// The work-stealing thread pool that runs a kernel, and its scratch memory.
 #pragma once
 
 #include <atomic>
@@ -53,7 +53,7 @@ class Team {
   int64_t tasks_ = 0;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> closing_{false}, resting_{false}, failed_{false};
-  std::exception_ptr failure_;  // the first that a task of this job threw
+  std::exception_ptr failure_;  // the first exception that a task of this job threw
   alignas(64) std::atomic<uint64_t> jobs_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};
 };

@@ -16,7 +16,8 @@ from expertd.api.structured_output.schemas import check_schema
 from expertd.api.structured_output.validation import TooComplex
 
 _LARGEST_SCHEMA = 64 << 10
-_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # that templates know
+# Chat templates know only low, medium and high.
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class Function(NamedTuple):
@@ -36,7 +37,7 @@ class ToolChoice(NamedTuple):
 
 
 class ResponseSchema(NamedTuple):
-    """That of the answer's text."""
+    """The JSON schema for structured output, and the request field that gave it."""
 
     content: Json
     param: str
@@ -56,7 +57,7 @@ def tool_call(id: str, name: str, arguments: str) -> Json:
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[Json]  # as OpenAI's chat has them, each with a string as its content
+    messages: list[Json]  # in OpenAI's chat format, with string content
     param: str = "messages"
     functions: Sequence[Function] = ()
     choice: ToolChoice = field(default_factory=ToolChoice)
@@ -68,18 +69,19 @@ class Conversation:
     continue_final_message: bool = False
 
     def prompt(self, served: ServedModel) -> Prompt:
-        format, spec, text = served.tokenizer.format, self._output_spec(served), self._render(served)
+        format = served.tokenizer.format
+        spec = self._output_spec(served)
+        text = self._render(served)
         tokens = self._encode(text, served, counting=False)
         try:
             grammar = format.grammar(spec, text)
         except (ValueError, TooComplex) as error:
-            raise invalid(
-                self.schema.param if self.schema and not spec.tools else "tools", str(error)
-            ) from error
+            param = self.schema.param if self.schema and not spec.tools else "tools"
+            raise invalid(param, str(error)) from error
         return Prompt(tokens, grammar=grammar, parser=partial(format.parser, spec, text))
 
     def tokens(self, served: ServedModel) -> list[int]:
-        """Those of its prompt, even if they exceed the context."""
+        """Returns the prompt's tokens, even if they exceed the context length."""
         self._output_spec(served)
         return self._encode(self._render(served), served, counting=True)
 
@@ -105,15 +107,8 @@ class Conversation:
         return OutputSpec(tuple(tools), required, self.parallel and not named, schema)
 
     def _render(self, served: ServedModel) -> str:
-        tools = [
-            {
-                "type": "function",
-                "function": {
-                    "name": one.name,
-                    "description": one.description or "",
-                    "parameters": one.schema,
-                },
-            }
+        functions = [
+            {"name": one.name, "description": one.description or "", "parameters": one.schema}
             for one in self._offered
         ]
         variables: Json = {}
@@ -124,7 +119,7 @@ class Conversation:
             raise invalid("chat_template_kwargs", f"{taken[0]} cannot be set here")
         variables |= {
             **self.variables,
-            "tools": tools or None,
+            "tools": [{"type": "function", "function": function} for function in functions] or None,
             "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
             "continue_final_message": self.continue_final_message,
         }

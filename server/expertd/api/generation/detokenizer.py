@@ -1,11 +1,11 @@
-"""Bytes to text as they arrive, and text up to the first stop string."""
+"""Incremental detokenization, and stop strings."""
 
 import codecs
 from collections.abc import Sequence
 
 
 class Detokenizer:
-    """Holds back an unfinished character."""
+    """Decodes tokens' bytes as they arrive, holding back an incomplete character."""
 
     def __init__(self, *, skip_leading_space: bool = False) -> None:
         self.length = 0
@@ -14,21 +14,23 @@ class Detokenizer:
 
     def push(self, piece: bytes, *, last: bool = False) -> str:
         if self._skip_space and piece:
-            piece, self._skip_space = piece.removeprefix(b" "), False
+            piece = piece.removeprefix(b" ")
+            self._skip_space = False
         new_text = self._decoder.decode(piece, last)
         self.length += len(new_text)
         return new_text
 
 
 class StopChecker:
-    """Holds back any end that may yet become a stop string."""
+    """Finds the first stop string, holding back any suffix that may become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
 
     def push(self, new_text: str) -> str:
-        """The text that is now certain."""
+        """Returns the text that is now safe to send."""
         text = self.flush() + new_text
         if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             at, self.found = min(found)

@@ -15,7 +15,7 @@ from expertd_protos import router_pb2
 
 
 class Job:
-    """Making one may take long, and touches nothing that the event loop owns."""
+    """One running request. Its constructor may be slow, and is safe to call off the event loop."""
 
     def __init__(
         self, request: GenerationRequest, served: ServedModel, router: RouterClient, queue: Queue
@@ -32,7 +32,7 @@ class Job:
         self._generations = [self._generation(one.prompt, one.index % request.n) for one in self._choices]
 
     def new_id(self, prefix: str) -> str:
-        """For the answer. The log has it too."""
+        """Makes the response's id, and adds it to the access log."""
         self._record.fields["completion_id"] = id = prefix + secrets.token_hex(16)
         return id
 
@@ -57,10 +57,11 @@ class Job:
         return choices
 
     def _count(self, choice: OutputProcessor, output: router_pb2.Output) -> None:
-        now, first = time.perf_counter(), choice.outputs == 1
+        now = time.perf_counter()
+        first = choice.outputs == 1
         if first:
             metrics.QUEUE.observe(output.queued_seconds)
-        if first and choice.index % self.request.n == 0:  # a resumed one would count anew
+        if first and choice.index % self.request.n == 0:  # each prompt counts once
             self.cached_tokens += output.cached_tokens
             metrics.PROMPT_TOKENS.inc(len(choice.prompt.tokens))
             metrics.CACHED_TOKENS.inc(output.cached_tokens)
@@ -75,7 +76,7 @@ class Job:
 
     def _generation(self, prompt: Prompt, sample: int) -> router_pb2.Generation:
         request, model = self.request, self.served.model
-        room = model.max_model_len - len(prompt.tokens)  # always said, since routers may differ in theirs
+        room = model.max_model_len - len(prompt.tokens)  # always sent, since routers' limits may differ
         sampling = {**self.served.defaults, **request.sampling}
         return router_pb2.Generation(
             prompt=prompt.tokens,

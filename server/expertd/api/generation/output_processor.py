@@ -1,4 +1,4 @@
-"""One generation's tokens as they become an answer: text, reasoning and tool calls."""
+"""Turns one generation's tokens into text, reasoning and tool calls."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Token(NamedTuple):
 
 @dataclass
 class Delta:
-    """What a choice has gained. A whole choice is the sum of its deltas."""
+    """An increment of one choice. A whole choice is the sum of its deltas."""
 
     index: int
     events: list[Event] = field(default_factory=list)
@@ -46,21 +46,26 @@ class Delta:
 
 
 class OutputProcessor:
-    """Stop strings apply to the answer's text alone, and not to its reasoning or its calls."""
+    """Detokenizes and parses one choice. Stop strings apply to content, not reasoning or tool calls."""
 
     def __init__(self, tokenizer: Tokenizer, request: GenerationRequest, index: int) -> None:
-        self.index, self.outputs = index, 0
+        self.index = index
+        self.outputs = 0
         self.prompt: Prompt = request.prompts[index // request.n]
-        self.last_token_time = 0.0  # when it came
-        self._tokenizer, self._echo = tokenizer, request.echo
+        self.last_token_time = 0.0
+        self._tokenizer = tokenizer
+        self._echo = request.echo
         self._parser = self.prompt.parser() if self.prompt.parser else None
         self._hidden = tokenizer.hidden_in_chat if self._parser else tokenizer.special
         starts_text = bool(self._parser or self.prompt.grammar)
         self._text = Detokenizer(skip_leading_space=starts_text and tokenizer.adds_leading_space)
-        self._stops, self._called = StopChecker(request.stop), False
+        self._stops = StopChecker(request.stop)
+        self._called = False
 
     def process(self, output: router_pb2.Output) -> Delta:
-        delta, piece, last = Delta(self.index), b"", bool(output.finish)
+        delta = Delta(self.index)
+        piece = b""
+        last = bool(output.finish)
         self.outputs += 1
         if self._echo and self.outputs == 1:
             delta.events, delta.echoed = [Content(self.prompt.text)], self._echoed(output)
@@ -86,7 +91,7 @@ class OutputProcessor:
         return list(map(Token, prompt.tokens, prompt.offsets, scores, routes))
 
     def _until_stop(self, events: list[Event], last: bool) -> list[Event]:
-        """Whatever is not text releases the text that was held back before it."""
+        """Cuts the events at a stop string. Any event but content releases the text held back."""
         kept: list[Event] = []
         for event in [*events, None] if last else events:
             text = self._stops.push(event.text) if isinstance(event, Content) else self._stops.flush()

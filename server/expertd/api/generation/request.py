@@ -1,4 +1,4 @@
-"""A request as every protocol hands it on."""
+"""The validated request that every protocol's body becomes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +16,8 @@ class Prompt(NamedTuple):
     # What `echo` gives back: the text, and where each token starts in it.
     text: str = ""
     offsets: tuple[int, ...] = ()
-    grammar: str = ""  # that its answer must follow
-    parser: Callable[[], OutputParser] | None = None  # for an answer that is a message, and no continuation
+    grammar: str = ""  # for structured output
+    parser: Callable[[], OutputParser] | None = None  # for chat, and not for text completions
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class GenerationRequest:
     """Choice `p * n + i` is sample i of prompt p."""
 
     prompts: list[Prompt]
-    prompt_param: str  # the protocol's name for them
+    prompt_param: str  # the field that errors about the prompts name
     max_tokens: int | None
-    # By the names of `Generation`'s fields. The model's own defaults fill in what is missing.
+    # The sampling params that the request set. The model's defaults fill in the rest.
     sampling: Mapping[str, float] = field(default_factory=dict)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
@@ -59,7 +59,8 @@ def check_prompt(tokens: list[int], served: ServedModel, param: str, *, generate
     if not tokens:
         raise invalid(param, "must not be empty")
     if len(tokens) + generates > served.model.max_model_len:
-        raise too_long(param, served, f"{len(tokens)}{', and its answer needs one more' * generates}")
+        note = ", and its answer needs one more" if generates else ""
+        raise too_long(param, served, f"{len(tokens)}{note}")
     check_ids(tokens, served, param)
 
 

@@ -1,4 +1,4 @@
-"""The settings of sampling: their ranges, and the model's own defaults."""
+"""Sampling params: their ranges, and the model's defaults."""
 
 import json
 import logging
@@ -31,8 +31,9 @@ class SamplingParams(BaseModel):
 
 
 def defaults_of(generation_config: bytes | None) -> dict[str, float]:
-    """Every setting. The router has already refused a file that is not a JSON object."""
-    config, defaults = json.loads(generation_config or "{}"), SamplingParams().model_dump()
+    """Returns every param. The router has already refused a file that is not a JSON object."""
+    config = json.loads(generation_config or "{}")
+    defaults = SamplingParams().model_dump()
     for name in defaults:
         if config.get(name) is not None:
             try:

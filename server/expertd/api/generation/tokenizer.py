@@ -60,10 +60,10 @@ class Tokenizer:
         self, text: str, *, special_tokens: bool = True, counting: bool = False
     ) -> tuple[list[int], list[int]]:
         """The tokens, and where each starts in the text. It releases the GIL."""
-        if len(text) > _SLICE_CHARACTERS:  # a token takes hundreds of bytes meanwhile, so count them first
+        if len(text) > _SLICE_CHARACTERS:  # encoding takes hundreds of bytes a token, so count first
             slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
             counts = itertools.accumulate(len(self._backend.encode_batch_fast([part])[0]) for part in slices)
-            most = max(2 * self._context, MAX_COUNTED * counting)
+            most = max(2 * self._context, MAX_COUNTED if counting else 0)
             if any(count > most for count in counts):
                 raise TooLong
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=special_tokens)
@@ -82,14 +82,12 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise ValueError("the prompt holds half of a surrogate pair, which is not text") from None
-        except (
-            Exception
-        ) as error:  # a template is a program, and fails as any does on input that it did not expect
+        except Exception as error:  # a template can raise anything
             raise ValueError(f"the model's chat template refused them: {str(error)[:500]}") from error
         return text
 
     def piece(self, token: int) -> bytes:
-        """May be part of a character. Empty for the ids that only pad a model's vocabulary."""
+        """Returns a token's bytes, which may be part of a character. Padding ids have none."""
         if token in self._added:
             return bytes(self._added[token])
         name: str = self._backend.id_to_token(token) or ""
@@ -122,9 +120,8 @@ def _load(files: Mapping[str, bytes]) -> Any:
         try:
             tokenizer = import_transformers().from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each of its backends has its own types
-            raise ExpertdError(
-                f"cannot load the model's tokenizer: {' '.join(str(error).split())}"
-            ) from error
+            reason = " ".join(str(error).split())
+            raise ExpertdError(f"cannot load the model's tokenizer: {reason}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ExpertdError("cannot load the model's tokenizer: it needs a tokenizer.json")
     return tokenizer

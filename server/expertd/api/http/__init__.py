@@ -1,1 +1,1 @@
-"""HTTP below the routes: the app, its guards, request bodies, errors and streamed replies."""
+"""HTTP below the routes: the app, its middleware, request bodies, errors and streamed replies."""

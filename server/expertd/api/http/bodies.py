@@ -20,12 +20,13 @@ from expertd.api.protocols.fields import Body
 
 _MAX_DEPTH, _MAX_CONTAINERS = 64, 1 << 18
 _NO_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
-_THREADS = ThreadPoolExecutor(32, "bodies")  # their own, since one may wait for a schema's check
+_THREADS = ThreadPoolExecutor(32, "bodies")  # a separate pool, since a schema check may block
+_JSON_TYPE = re.compile(r"(?i)application/([\w.-]+\+)?json\s*(;|$)")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 class BodyRoute(APIRoute):
-    """For a plain function of one `body`, which returns the response. All of it runs on one thread."""
+    """A route whose endpoint is a plain function of `body`. Parsing and the endpoint run on a thread."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         endpoint: Callable[[Body], Response] = self.endpoint
@@ -33,10 +34,10 @@ class BodyRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             content = await request.body()
-            if not re.match(
-                r"(?i)application/([\w.-]+\+)?json\s*(;|$)", request.headers.get("content-type", "")
-            ):
-                raise ApiError(400, _NO_OBJECT)  # a web page can send the other types without leave
+            if not _JSON_TYPE.match(request.headers.get("content-type", "")):
+                raise ApiError(
+                    400, _NO_OBJECT
+                )  # a web page can send the other types without a CORS preflight
             loop, in_context = asyncio.get_running_loop(), contextvars.copy_context().run
             return await loop.run_in_executor(
                 _THREADS, lambda: in_context(lambda: endpoint(_parse(kind, content)))
@@ -60,7 +61,7 @@ def _parse(kind: type[Body], content: bytes) -> Body:
 
 
 def _check_structure(content: bytes) -> None:
-    """Before any parser recurses into it, or makes an object of each part."""
+    """Limits the depth and the number of containers before the JSON parser sees the body."""
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')

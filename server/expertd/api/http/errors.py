@@ -1,4 +1,4 @@
-"""A failure, and its body in the shape of the protocol that was spoken."""
+"""HTTP errors, and their bodies in each protocol's format."""
 
 from fastapi.responses import Response
 
@@ -21,18 +21,18 @@ class ApiError(Exception):
 
     @property
     def body(self) -> Json:
-        """As OpenAI has it."""
+        """The body in OpenAI's format."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     @property
     def anthropic_body(self) -> Json:
-        kind = _ANTHROPIC_KINDS.get(
-            self.status, "invalid_request_error" if self.status < 500 else "api_error"
-        )
+        fallback = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = _ANTHROPIC_KINDS.get(self.status, fallback)
         # Its clients know an overlong prompt by these words.
-        message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.message
-        return {"type": "error", "error": self.body["error"] | {"type": kind, "message": message}}
+        prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        error = self.body["error"] | {"type": kind, "message": prefix + self.message}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> Response:
         body = self.anthropic_body if path.startswith("/v1/messages") else self.body

@@ -1,4 +1,4 @@
-"""What a request must pass before any work is done for it: the key, the queue, and the size of its body."""
+"""Admission middleware: checks the API key, the queue limit and the body's size."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from expertd.api.http.errors import ApiError
 from expertd.api.http.transport import MAX_BODY, MAX_TENSOR_BODY, is_oip
 from expertd.api.routes.page import is_page
 
-_BODY_TIMEOUT = 30  # in mid-body, after which a request gives up its place
+_BODY_TIMEOUT = 30  # seconds without a byte of an unfinished body
 _PUBLIC = frozenset({"/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/metrics"})
 
 
@@ -22,13 +22,14 @@ class Queue:
     """Counts the open requests, each once for every choice that it generates."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._open = limit, 0
+        self._limit = limit
+        self._open = 0
 
     def enter(self) -> contextlib.AbstractContextManager[None]:
         return self._hold(1, others=self._open)
 
     def reserve_choices(self, choices: int) -> contextlib.AbstractContextManager[None]:
-        """For a request that has entered. It may overfill the queue, or a large one would never get in."""
+        """Takes slots for an admitted request's other choices. It may overfill, so that a large `n` fits."""
         return self._hold(choices - 1, others=self._open - 1 if choices > 1 else 0)
 
     @contextlib.contextmanager
@@ -44,7 +45,9 @@ class Queue:
 
 class Guards:
     def __init__(self, app: ASGIApp, key: str | None, queue: Queue) -> None:
-        self._app, self._key, self._queue = app, _digest(key) if key else None, queue
+        self._app = app
+        self._key = _digest(key) if key else None
+        self._queue = queue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with contextlib.ExitStack() as held:
@@ -62,19 +65,20 @@ class Guards:
             return
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")
+        offered = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
         if not sum(hmac.compare_digest(_digest(key), self._key) for key in offered):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
 
 
 def _digest(key: str) -> bytes:
-    """So that not even a key's length shows in the time that a comparison takes."""
+    """Keys are compared as digests, so that timing does not reveal even their length."""
     return hashlib.sha256(key.encode()).digest()
 
 
 def _limited(scope: Scope, receive: Receive) -> Receive:
-    received, limit = 0, MAX_TENSOR_BODY if is_oip(scope["path"]) else MAX_BODY
+    received = 0
+    limit = MAX_TENSOR_BODY if is_oip(scope["path"]) else MAX_BODY
     unfinished = True
     declared = int(dict(scope["headers"]).get(b"content-length", 0))
 

@@ -1,4 +1,4 @@
-"""Gives each request an id, and records how it ended: one line in the log, and a count. Never its text."""
+"""Middleware for request ids, the access log and the request counter. It never logs a request's text."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""A job's answer, whole or as server-sent events. Either stops the job when the client leaves."""
+"""A job's response, as JSON or as server-sent events (SSE). A client's disconnect aborts the job."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ _STREAM_HEADERS = [
 
 
 class Writer(Protocol):
-    """One answer in one protocol."""
+    """Serialises one response in one protocol."""
 
     def response(self, choices: list[Delta]) -> Json: ...
 
@@ -33,12 +33,13 @@ class Writer(Protocol):
     def ending(self) -> bytes: ...
 
     def failure(self, error: ApiError) -> bytes:
-        """Ends a stream that already has its status."""
+        """Returns the error event for a stream whose status has already been sent."""
 
 
 class _Reply(Response):
     def __init__(self, job: Job, writer: Writer) -> None:
-        self._job, self._writer, self.background = job, writer, None
+        self._job, self._writer = job, writer
+        self.background = None
 
 
 class JsonReply(_Reply):
@@ -81,7 +82,9 @@ async def _forward(
 class _SseStream:
     def __init__(self, send: Send) -> None:
         self.started = False
-        self._send, self._lock, self._last_write = send, asyncio.Lock(), time.monotonic()
+        self._send = send
+        self._lock = asyncio.Lock()
+        self._last_write = time.monotonic()
 
     async def write(self, part: bytes, *, more: bool = True) -> None:
         async with self._lock:

@@ -1,4 +1,4 @@
-"""HTTP below the routes: JSON on the wire, and work that stops when its client leaves."""
+"""JSON and SSE encoding, and cancellation when a client disconnects."""
 
 import asyncio
 import json
@@ -11,11 +11,11 @@ from starlette.types import Receive
 T = TypeVar("T")
 Json = dict[str, Any]
 MAX_BODY, MAX_TENSOR_BODY = 16 << 20, 64 << 20
-CLIENT_LEFT = 499  # as nginx has it
+CLIENT_LEFT = 499  # nginx's status for a disconnect
 
 
 def encode(content: Any) -> bytes:
-    """ASCII, because some clients split lines at U+2028 and the like."""
+    """Writes ASCII only, because some clients split lines at U+2028 and the like."""
     return json.dumps(content, separators=(",", ":")).encode()
 
 
@@ -28,19 +28,19 @@ def named_event(content: Json) -> bytes:
 
 
 def is_oip(path: str) -> bool:
-    """Whether it is for the Open Inference Protocol."""
+    """Whether the path belongs to the Open Inference Protocol."""
     return path.startswith("/v2")
 
 
 async def cancel_on_disconnect(work: Coroutine[Any, Any, T], receive: Receive) -> T:
-    """For a route that has read its body."""
+    """Returns the result, or raises if the client disconnects. The body must have been read."""
     if results := await run_until_disconnect(work, receive):
         return results[0]
     raise HTTPException(CLIENT_LEFT, "The client has left.")
 
 
 async def run_until_disconnect(work: Coroutine[Any, Any, T], receive: Receive) -> list[T]:
-    """Its result, or none if the client leaves first."""
+    """Returns a list of the one result, or an empty list if the client disconnects first."""
     working, disconnect = asyncio.create_task(work), asyncio.create_task(_wait_for_disconnect(receive))
     try:
         await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)

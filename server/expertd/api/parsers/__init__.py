@@ -1,4 +1,4 @@
-"""How each model family writes reasoning and tool calls: parsers, grammars, and the history it expects."""
+"""Each model family's reasoning parser, tool parser, tool grammar and chat history format."""
 
 from expertd.api.parsers.chat_format import ChatFormat
 from expertd.api.parsers.detection import detect

@@ -1,4 +1,4 @@
-"""What the front end asks of a family."""
+"""The interface of a model family's chat format."""
 
 import abc
 import secrets
@@ -28,7 +28,7 @@ class ChatFormat(abc.ABC):
         return OutputParser(scanner, self._read(scanner, output, spec, prompt), output.drain)
 
     def grammar(self, spec: OutputSpec, prompt: str) -> str:
-        """Lark for llguidance, or nothing for a free answer. Raises ValueError if it is impossible."""
+        """Returns a Lark grammar, empty for unconstrained output. Raises ValueError if there can be none."""
         if spec.tools and not self.has_tools:
             raise ValueError("this model's chat template has no known way to call tools")
         if spec.required and not spec.tools:
@@ -43,7 +43,7 @@ class ChatFormat(abc.ABC):
     def adapt(
         self, messages: list[history.MessageDict], tools: history.Tools = ()
     ) -> list[history.MessageDict]:
-        """A copy for the chat template. Given the template's `tools`, it says what the template would not."""
+        """Copies the messages for the chat template, adding the tool instructions that it lacks."""
         messages = [
             {key: value for key, value in message.items() if value not in (None, [])} for message in messages
         ]
@@ -52,9 +52,8 @@ class ChatFormat(abc.ABC):
         return messages
 
     def call_id(self) -> str:
-        prefix, length = (
-            ("", history.MISTRAL_ID_LENGTH) if history.shorten_ids in self._transforms else ("call_", 24)
-        )
+        short = history.shorten_ids in self._transforms
+        prefix, length = ("", history.MISTRAL_ID_LENGTH) if short else ("call_", 24)
         return prefix + "".join(secrets.choice(_ID_CHARACTERS) for _ in range(length))
 
     @abc.abstractmethod
@@ -62,4 +61,4 @@ class ChatFormat(abc.ABC):
 
     @abc.abstractmethod
     def _start_rule(self, grammar: Grammar, spec: OutputSpec, prompt: str) -> str:
-        """The expression for a whole answer."""
+        """Returns the grammar's expression for a whole answer."""

@@ -1,4 +1,4 @@
-"""Tells a model's family from its chat template."""
+"""Detects a model's chat format from its chat template."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from expertd.api.parsers import harmony, history, syntax
 from expertd.api.parsers.chat_format import ChatFormat
 from expertd.api.parsers.inline import InlineFormat
 
-# The first family whose signs are all in the template.
+# The first family whose whole signature is in the template wins.
 _FAMILIES: tuple[tuple[str, syntax.ToolCallSyntax, tuple[str, ...], tuple[history.Transform, ...]], ...] = (
     ("granite", syntax.GRANITE, ("<|tool_call|>", "<|start_of_role|>"), (history.granite_turns,)),
     ("qwen-xml", syntax.QWEN_XML, ("<tool_call>", "<function=", "<parameter="), ()),
@@ -20,7 +20,7 @@ _FAMILIES: tuple[tuple[str, syntax.ToolCallSyntax, tuple[str, ...], tuple[histor
     ("deepseek-v3", syntax.DEEPSEEK_V3, (syntax.DEEPSEEK_V3.open, "```json"), (history.null_content,)),
     ("deepseek-v3.1", syntax.DEEPSEEK_V31, (syntax.DEEPSEEK_V31.open,), (history.null_content,)),
 )
-_JOINS_ARGUMENTS = re.compile(r"\['arguments'\]\s*\+")  # to other text, so they must stay text
+_JOINS_ARGUMENTS = re.compile(r"\['arguments'\]\s*\+")  # such a template needs them as a string
 _READS_TOOLS = re.compile(r"\{[{%][^{}]*\btools\b")
 
 

@@ -30,7 +30,7 @@ class EventBuffer:
         self.prose(Reasoning, text)
 
     def verbatim(self, text: str) -> None:
-        """Content that no call can follow, whose whitespace need not wait."""
+        """Adds content that no call can follow, so its whitespace is not held back."""
         self.content(text)
         self.flush()
 

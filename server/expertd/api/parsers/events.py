@@ -1,4 +1,4 @@
-"""What a request asks of an answer, and the pieces that an answer is parsed into."""
+"""A request's constraints on the output, and the events that the output is parsed into."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ class ToolSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputSpec:
-    tools: tuple[ToolSpec, ...] = ()  # those that may be called
+    tools: tuple[ToolSpec, ...] = ()  # the tools that may be called
     required: bool = False
     parallel: bool = True
-    schema: dict[str, Any] | None = None  # of the answer's text
+    schema: dict[str, Any] | None = None  # for structured output
 
     @property
     def constrained(self) -> bool:
@@ -34,7 +34,7 @@ class Content:
 
 @dataclass(frozen=True)
 class ToolCallStart:
-    """A new call starts."""
+    """A new tool call starts."""
 
     name: str
 

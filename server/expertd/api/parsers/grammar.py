@@ -22,7 +22,7 @@ def either(options: Iterable[str]) -> str:
 
 
 class Grammar:
-    """Its methods return expressions, and keep the definitions that those need."""
+    """A grammar builder. Its methods return expressions, and record the rules that those need."""
 
     def __init__(self, added: Mapping[str, int]) -> None:
         self._added = added
@@ -44,7 +44,7 @@ class Grammar:
         return " ".join(f"<[{self._added[p]}]>" if self._is_token(p) else dumps(p) for p in parts)
 
     def text(self, without: Iterable[str], shape: str = ANYTHING) -> str:
-        """Text that does not spell out any of these markers, since a parser would take that for the marker."""
+        """Text that spells out none of these markers, since a parser would take that for the marker."""
         spelled = either(map(dumps, sorted(without)))
         return self._define("T", f": {shape} & ~({ANYTHING} {spelled} {ANYTHING})")
 

@@ -74,7 +74,7 @@ class HarmonyFormat(ChatFormat):
 
 
 def _read_header(scanner: Scanner) -> Reader[str | None]:
-    """None if the text ends first."""
+    """Returns a message's header, or None if the text ends first."""
     pieces: list[str] = []
     while marker := (yield from scanner.until((_MESSAGE, _START, *_ENDS), pieces.append)):
         scanner.advance(len(marker))

@@ -1,4 +1,4 @@
-"""Rewrites OpenAI's messages as each family's chat templates want them. No step changes its input."""
+"""Rewrites OpenAI's messages as each family's chat templates want them. Inputs are not changed."""
 
 import hashlib
 import re
@@ -49,7 +49,7 @@ def null_content(messages: list[MessageDict], tools: Tools) -> list[MessageDict]
 
 
 def list_tools(syntax: ToolCallSyntax, messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
-    """For a template that writes calls, but never says what may be called."""
+    """Lists the tools in the system message, for a template that never does."""
     if not tools:
         return messages
     listing = "\n".join(dumps(tool.get("function", tool)) for tool in tools)

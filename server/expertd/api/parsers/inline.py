@@ -1,4 +1,4 @@
-"""Most families write one text: perhaps reasoning, then content with calls in it."""
+"""The reasoning parser and grammar of most families: optional reasoning, then content with tool calls."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -86,7 +86,8 @@ class InlineFormat(ChatFormat):
                 answers.append(f"{either(map(grammar.literal, self._openers))} {calls}")
             else:
                 opened = either(grammar.through(marker, without=self._openers) for marker in self._openers)
-                answers, space = [grammar.text(self._openers), f"{opened} {calls}"], ""
+                answers = [grammar.text(self._openers), f"{opened} {calls}"]
+                space = ""
         answer = grammar.rule(f"{space} {either(answers)}")
         if not self._thinking or prompt.rstrip().endswith(self._thinking.close):
             return answer
@@ -97,7 +98,7 @@ class InlineFormat(ChatFormat):
 
 
 def _calls(grammar: Grammar, syntax: ToolCallSyntax, spec: OutputSpec) -> str:
-    """What follows the first opening marker."""
+    """Returns the expression for the calls after the first opening marker."""
     literal = grammar.literal
     call_id = f"({literal(syntax.id_marker)} /[A-Za-z0-9]{{9}}/)?" if syntax.id_marker else ""
     options = []

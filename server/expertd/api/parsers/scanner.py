@@ -95,7 +95,7 @@ class Scanner:
 
 @functools.cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One finds a marker, and the other the start of one at the end of a text."""
+    """Returns patterns for a whole marker, and for a partial one at the end of a text."""
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
     whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (markers, starts))
     return re.compile(whole), re.compile(rf"(?:{begun})\Z")
@@ -108,7 +108,7 @@ class OutputParser:
         self._scanner, self._reader, self._drain = scanner, reader, drain
 
     def push(self, text: str, *, last: bool = False) -> list[Event]:
-        """The events that are now certain."""
+        """Returns the events that are now certain."""
         self._scanner.feed(text, last=last)
         next(self._reader, None)
         return self._drain()

@@ -1,4 +1,4 @@
-"""Each family's way to write calls, as data. The parser and the grammar both follow it."""
+"""Each family's tool call syntax, as data. The parser and the grammar both follow it."""
 
 import re
 from dataclasses import astuple, dataclass, replace

@@ -1,4 +1,4 @@
-"""Reads the calls that follow an opening marker."""
+"""The tool parser: streams the tool calls that follow an opening marker."""
 
 import functools
 import re
@@ -25,7 +25,7 @@ class ToolCallParser:
         self._tools = {tool.name: tool for tool in tools}
 
     def read(self, opener: str) -> Reader[str]:
-        """Returns the text that it read and that was no call."""
+        """Parses calls, and returns any text that turned out not to be one."""
         scanner, syntax = self._scanner, self._syntax
         scanner.record()
         scanner.advance(len(opener))
@@ -51,7 +51,7 @@ class ToolCallParser:
         return True
 
     def _closing(self, text: str) -> Reader[bool]:
-        """Takes as much of it as is there."""
+        """Consumes as much of `text` as is present, and returns whether any was."""
         found = False
         for word in _words(text):
             yield from self._scanner.skip_space()
@@ -121,7 +121,8 @@ class ToolCallParser:
 
     def _tagged_arguments(self, tags: Tags, schema: schemas.Schema) -> Reader[None]:
         scanner, write = self._scanner, self._output.arguments
-        listed, separator = schemas.properties(schema), ""
+        listed = schemas.properties(schema)
+        separator = ""
         key_end, *value_start = _words(tags.value)
         write("{")
         while (yield from self._closing(tags.key)):

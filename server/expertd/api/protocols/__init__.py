@@ -1,1 +1,1 @@
-"""One adapter for each protocol: from its body to a `Request`, and from a job's deltas to its answer."""
+"""One adapter for each protocol: its body becomes a `GenerationRequest`, and deltas become its response."""

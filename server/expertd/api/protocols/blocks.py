@@ -28,15 +28,16 @@ class OutputBlock:
 
 
 class BlockWriter(ABC):
-    """For a job of one choice."""
+    """Writes the response of a job with one choice as a sequence of blocks."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._blocks = job, list[OutputBlock]()
+        self._job = job
+        self._blocks = list[OutputBlock]()
         self._latest: Delta | None = None
 
     @abstractmethod
     def summary(self) -> Json:
-        """The whole answer, as far as it has come."""
+        """Returns the whole response so far."""
 
     @abstractmethod
     def on_start(self) -> Iterator[Json]: ...

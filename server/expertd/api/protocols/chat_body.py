@@ -70,7 +70,7 @@ class ChatTool(f.Body):
 
 
 class TemplateParams(f.Body):
-    """All that the chat template is given, but the messages."""
+    """The chat template's inputs, apart from the messages."""
 
     tools: Annotated[list[ChatTool], Field(max_length=f.MAX_TOOLS)] = []
     tool_choice: f.OpenAIToolChoice

@@ -1,4 +1,4 @@
-"""The answer of /v1/chat/completions."""
+"""The response of /v1/chat/completions."""
 
 from collections import Counter
 
@@ -17,7 +17,7 @@ class ChatWriter(Envelope):
 
     def __init__(self, body: GenerationBody, job: Job) -> None:
         super().__init__(body, job)
-        self._calls_so_far: Counter[int] = Counter()  # of each choice
+        self._calls_so_far: Counter[int] = Counter()  # by choice index
 
     def response_fields(self, choice: Delta) -> Json:
         message = {"role": "assistant", **self._message_fields(choice), "refusal": None}
@@ -33,10 +33,9 @@ class ChatWriter(Envelope):
 
     def _message_fields(self, delta: Delta) -> Json:
         """Clients know the reasoning by either name."""
-        reasoning = delta.reasoning
-        return {"content": delta.text} | dict.fromkeys(
-            ("reasoning", "reasoning_content") * bool(reasoning), reasoning
-        )
+        if reasoning := delta.reasoning:
+            return {"content": delta.text, "reasoning": reasoning, "reasoning_content": reasoning}
+        return {"content": delta.text}
 
     def _calls(self, delta: Delta) -> dict[int, Json]:
         calls: dict[int, Json] = {}
@@ -46,9 +45,8 @@ class ChatWriter(Envelope):
                 calls[count] = tool_call(self._tokenizer.format.call_id(), event.name, "")
                 self._calls_so_far[delta.index] += 1
             elif isinstance(event, Arguments):
-                calls.setdefault(count - 1, {"function": {"arguments": ""}})["function"]["arguments"] += (
-                    event.text
-                )
+                call = calls.setdefault(count - 1, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += event.text
         return calls
 
     def _logprobs(self, delta: Delta) -> Json | None:

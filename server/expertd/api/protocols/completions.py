@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""The body and the response of /v1/completions."""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
@@ -74,7 +74,8 @@ def _prompt(given: str | list[int], served: ServedModel, echo: bool) -> Prompt:
     if not echo:
         return Prompt(given)
     check_prompt(given, served, "prompt")
-    stream, parts, offsets = Detokenizer(skip_leading_space=served.tokenizer.adds_leading_space), [], []
+    stream = Detokenizer(skip_leading_space=served.tokenizer.adds_leading_space)
+    parts, offsets = [], []
     for token in given:
         offsets.append(stream.length)
         parts.append(stream.push(served.tokenizer.piece(token)))
@@ -83,7 +84,7 @@ def _prompt(given: str | list[int], served: ServedModel, echo: bool) -> Prompt:
 
 def _logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> Json:
     def top(token: Token) -> dict[str, float] | None:
-        """The best, best first, and the token itself."""
+        """Returns the top logprobs in order, and that of the token itself."""
         if token.score is None:
             return None
         ranked = [

@@ -49,8 +49,8 @@ class Envelope(ABC):
         return b"".join(event(self._head | {"choices": [choice]}) for choice in self._chunks(delta))
 
     def ending(self) -> bytes:
-        wanted = self._body.stream_options.include_usage
-        return event(self._head | {"choices": [], "usage": self._usage()}) * wanted + b"data: [DONE]\n\n"
+        usage = event(self._head | {"choices": [], "usage": self._usage()})
+        return (usage if self._body.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
 
     def failure(self, error: ApiError) -> bytes:
         return event(error.body)

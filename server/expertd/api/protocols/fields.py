@@ -46,7 +46,7 @@ def _stops(value: Any) -> Any:
 
 
 def _tool_choice(value: Any) -> ToolChoice:
-    """In the spelling of chat, or in that of responses."""
+    """Parses `tool_choice` in the format of chat completions or of responses."""
     if value in ("auto", "none", "required"):
         return ToolChoice(value)
     if isinstance(value, dict) and value.get("type") == "function":
@@ -91,7 +91,7 @@ class Body(BaseModel):
         }
 
     def require(self, *names: str) -> None:
-        """For a validator, where a body's type decides which fields it must have."""
+        """Raises if a field is unset. Validators use it where `type` decides which are required."""
         if missing := [name for name in names if getattr(self, name) is None]:
             raise ValueError(f"{missing[0]} is required")
 

@@ -1,4 +1,4 @@
-"""The answer of Anthropic's /v1/messages."""
+"""The response of Anthropic's /v1/messages."""
 
 import contextlib
 import json
@@ -29,12 +29,8 @@ class MessageWriter(BlockWriter):
         }
 
     def summary(self) -> Json:
-        return {
-            **self._head,
-            "content": list(map(_content, self._blocks)),
-            **self._stop(),
-            "usage": self._usage(),
-        }
+        content = list(map(_content, self._blocks))
+        return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
 
     def on_start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.summary()}

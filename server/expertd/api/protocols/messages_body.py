@@ -24,15 +24,8 @@ _REQUIRED = {
 
 class ContentBlock(f.Body):
     ignored_fields = frozenset(
-        {
-            "cache_control",
-            "citations",
-            "signature",
-            "data",
-            "caller",
-            "parsed_output",
-            "provider_specific_fields",
-        }
+        {"cache_control", "citations", "signature", "data", "caller", "parsed_output"}
+        | {"provider_specific_fields"}
     )
 
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
@@ -67,11 +60,8 @@ class AnthropicMessage(f.Body):
         """Each result of a tool is a message of its own."""
         results = self._of("tool_result")
         for one in results:
-            yield {
-                "role": "tool",
-                "content": "Error: " * one.is_error + one.content,
-                "tool_call_id": one.tool_use_id,
-            }
+            content = f"Error: {one.content}" if one.is_error else one.content
+            yield {"role": "tool", "content": content, "tool_call_id": one.tool_use_id}
         message: Json = {"role": self.role, "content": "\n".join(one.text or "" for one in self._of("text"))}
         if thoughts := self._of("thinking"):
             message["reasoning_content"] = "\n".join(one.thinking or "" for one in thoughts)
@@ -154,13 +144,12 @@ class MessagesBody(f.Body, SamplingParams):
         )
 
     def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": self.system}] * bool(self.system)
+        messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
         messages += [one for message in self.messages for one in message.normalized()]
-        format, effort, last = (
-            self.output_config.format or self.output_format,
-            self.output_config.effort,
-            messages[-1],
-        )
+        last = messages[-1]
+        prefilled = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
+        format = self.output_config.format or self.output_format
+        effort = self.output_config.effort
         if self.thinking:
             effort = "none" if self.thinking.type == "disabled" else effort or "medium"
         return Conversation(
@@ -173,7 +162,5 @@ class MessagesBody(f.Body, SamplingParams):
             schema=format.response_schema("output_config.format") if format else None,
             effort=effort,
             variables=self.chat_template_kwargs,
-            continue_final_message=last["role"] == "assistant"
-            and bool(last["content"])
-            and "tool_calls" not in last,
+            continue_final_message=prefilled,
         )

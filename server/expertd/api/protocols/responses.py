@@ -1,4 +1,4 @@
-"""The answer of /v1/responses."""
+"""The response of /v1/responses."""
 
 import itertools
 import time
@@ -75,14 +75,9 @@ class ResponseWriter(BlockWriter):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def failure(self, error: ApiError) -> bytes:
-        cause = {
-            "code": "server_error" if error.status >= 500 else "invalid_prompt",
-            "message": error.message,
-        }
-        failed = {
-            "type": "response.failed",
-            "response": self.summary() | {"status": "failed", "error": cause},
-        }
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        response = self.summary() | {"status": "failed", "error": {"code": code, "message": error.message}}
+        failed = {"type": "response.failed", "response": response}
         return b"".join(map(self.encode, [*(() if self._latest else self.on_start()), failed]))
 
     def _status_of(self, block: OutputBlock) -> str:

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in the spellings of both vLLM and llama-server."""
+"""/tokenize and /detokenize, with the field names of both vLLM and llama-server."""
 
 from typing import Annotated, ClassVar
 

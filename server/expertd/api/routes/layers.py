@@ -18,10 +18,11 @@ def layer_routes(router: RouterClient) -> APIRouter:
     routes = APIRouter(prefix="/v2")
 
     def find(path: str) -> layers_pb2.Layer:
-        layers, name = router.model().layers, path.removesuffix("/versions/1")
+        layers = router.model().layers
+        name = path.removesuffix("/versions/1")
         if found := next((layer for layer in layers if layer.name == name), None):
             return found
-        listed = ", ".join(layer.name for layer in layers[:3]) + ", ..." * (len(layers) > 3)
+        listed = ", ".join(layer.name for layer in layers[:3]) + (", ..." if len(layers) > 3 else "")
         raise ApiError(404, f"There is no layer {name!r}; this server has {listed}.")
 
     @routes.get("")
@@ -56,11 +57,8 @@ def layer_routes(router: RouterClient) -> APIRouter:
         reply = await cancel_on_disconnect(router.infer(parsed.request), request.receive)
         head, data = await asyncio.to_thread(oip.answer, parsed, reply.output)
         if parsed.binary:
-            return Response(
-                head + data,
-                headers={oip.HEADER_LENGTH: str(len(head))},
-                media_type="application/octet-stream",
-            )
+            headers = {oip.HEADER_LENGTH: str(len(head))}
+            return Response(head + data, headers=headers, media_type="application/octet-stream")
         return Response(head, media_type="application/json")
 
     return routes

@@ -46,7 +46,7 @@ class _Body(_Named):
 class OipRequest(NamedTuple):
     request: layers_pb2.InferRequest
     id: str | None
-    binary: bool  # whether the output is wanted so
+    binary: bool  # whether the output is sent in binary
 
 
 def parse(layer: str, content: bytes, header_length: str | None, encoding: str | None) -> OipRequest:
@@ -87,7 +87,7 @@ def parse(layer: str, content: bytes, header_length: str | None, encoding: str |
 
 
 def answer(parsed: OipRequest, tensor: layers_pb2.Tensor) -> tuple[bytes, bytes]:
-    """The JSON, and the bytes that follow it."""
+    """Returns the response's JSON, and the binary data that follows it."""
     output: Json = {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.shape)}
     data = tensor.data if parsed.binary else b""
     if parsed.binary:

@@ -19,7 +19,8 @@ from expertd_protos import router_pb2
 
 
 def status_routes(router: RouterClient, *, expert_metrics: bool) -> APIRouter:
-    routes, started = APIRouter(), int(time.time())
+    routes = APIRouter()
+    started = int(time.time())
 
     @routes.get("/health")
     async def health() -> Json:

@@ -1,4 +1,4 @@
-"""A program that reads a grammar a line, and writes what is wrong with it. A slow one ends the program."""
+"""A subprocess that reads one grammar a line and writes its compile error. A timeout kills it."""
 
 import json
 import signal
@@ -18,9 +18,8 @@ def _answer(seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(json.loads(line)), log_level=0)
         matcher.compute_bitmask()  # finds a grammar that nothing satisfies
-        error = (
-            matcher.get_error().strip().partition("\n")[0].replace("NoExtensionBias", "no text satisfies it")
-        )
+        error = matcher.get_error().strip().partition("\n")[0]
+        error = error.replace("NoExtensionBias", "no text satisfies it")
         problem = error.partition("): ")[2] if error.startswith("at ") else error
         problem = problem.removeprefix("failed to compile JSON schema: ").rstrip(":") or error
         print(json.dumps(problem[:_MAX_MESSAGE]), flush=True)

@@ -26,7 +26,7 @@ def check_schema(schema: Schema) -> None:
 
 
 def arguments_schema(parameters: Schema) -> Schema:
-    """An object, with no keys but those listed unless the schema allows more."""
+    """Returns the schema of a tool's arguments, closed to unlisted keys unless it allows them."""
     schema = parameters or {"properties": {}}
     if schema.get("type", "object") != "object":
         raise ValueError("its parameters must be of type object")
@@ -71,7 +71,7 @@ def properties(root: Schema) -> Schema:
 
 
 def types(schema: Any, root: Schema) -> set[str]:
-    """Empty if a value may be of any type."""
+    """Returns the types that a schema allows, or an empty set if it allows any."""
     names = [branch.get("type") for branch in branches(schema, root)]
     return set(map(str, names)) if all(names) else set()
 

@@ -8,13 +8,13 @@ import sys
 import threading
 
 MAX_CHARACTERS = 1 << 19
-_MAX_SECONDS = 3  # of a processor's time
+_MAX_SECONDS = 3  # of CPU time
 _slots = threading.Semaphore(2)
 _idle: list[subprocess.Popen[str]] = []
 
 
 class TooComplex(Exception):
-    """No ValueError, so that it ends a request instead of costing as much again for each of its tools."""
+    """Compilation timed out. It is no ValueError, so that no fallback repeats it for each tool."""
 
 
 def check_grammar(lark: str) -> None:
@@ -29,7 +29,7 @@ def check_grammar(lark: str) -> None:
 
 @functools.lru_cache(256)
 def _problem(lark: str) -> str | None:
-    """Empty if there is none, and None if the checker did not survive it."""
+    """Returns the compile error, which is empty for a valid grammar, or None if the checker died."""
     with _slots:
         checker = _checker()
         assert checker.stdin and checker.stdout

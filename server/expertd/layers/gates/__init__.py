@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 import torch
 
 from expertd.layers.gates import soft, sparse
-from expertd.layers.gates.maths import Weights
+from expertd.layers.gates.maths import GateWeights
 from expertd.layers.kinds import Kind
 from expertd.layers.layer import Gate, LayerRequest, Routed
 from expertd_kernels import Host
 
-_GATES: dict[Kind, Callable[[Weights, LayerRequest], Routed]] = {
+_GATES: dict[Kind, Callable[[GateWeights, LayerRequest], Routed]] = {
     Kind.SOFT: soft.soft_moe,
     Kind.DYNAMIC_SOFT: soft.dynamic_soft_moe,
     Kind.VMOE: soft.v_moe,
@@ -25,7 +25,9 @@ _GATES: dict[Kind, Callable[[Weights, LayerRequest], Routed]] = {
 
 
 def make_gate(kind: Kind, tensors: Mapping[str, Host], device: str) -> Gate:
-    weights = Weights({role: torch.tensor(values, device=device) for role, values in tensors.items()}, device)
+    weights = GateWeights(
+        {role: torch.tensor(values, device=device) for role, values in tensors.items()}, device
+    )
 
     def gate(request: LayerRequest) -> Routed:
         torch.set_flush_denormal(True)  # for this thread. A sharp softmax is full of them, and they are slow.

@@ -1,4 +1,4 @@
-"""What several gates have in common."""
+"""Weights and arithmetic that several gates share."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from expertd_kernels import Host
 
 
 @dataclass(frozen=True)
-class Weights:
+class GateWeights:
     tensors: dict[str, Tensor]
     device: str
 

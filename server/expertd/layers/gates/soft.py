@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from expertd.layers.gates.maths import Weights
+from expertd.layers.gates.maths import GateWeights
 from expertd.layers.layer import BadRequest, LayerRequest, Routed, require_small
 
 _LOWEST = torch.finfo(torch.float32).min  # minus infinity would give a masked token NaN
 
 
-def soft_moe(w: Weights, request: LayerRequest) -> Routed:
+def soft_moe(w: GateWeights, request: LayerRequest) -> Routed:
     x, mask, restore = _sequences(w, request)
     experts, count, width = w["slots"].shape
     require_small(len(x), experts * count, max(x.shape[1], width))
@@ -23,7 +23,7 @@ def soft_moe(w: Weights, request: LayerRequest) -> Routed:
     return _through_slots(x, logits, experts, lambda y: y, restore)
 
 
-def dynamic_soft_moe(w: Weights, request: LayerRequest) -> Routed:
+def dynamic_soft_moe(w: GateWeights, request: LayerRequest) -> Routed:
     """Each run of E tokens makes one slot for every expert."""
     x, mask, restore = _sequences(w, request)
     batch, tokens, width = x.shape
@@ -41,9 +41,10 @@ def dynamic_soft_moe(w: Weights, request: LayerRequest) -> Routed:
     return _through_slots(x, logits, experts, lambda y: y, lambda y: restore(y[:, :tokens]))
 
 
-def v_moe(w: Weights, request: LayerRequest) -> Routed:
+def v_moe(w: GateWeights, request: LayerRequest) -> Routed:
     """It normalises for the logits only, and rounds what it mixes to bfloat16 even in a float32 model."""
-    x, size = w.upload(request.x), request.settings["group_size"]
+    x = w.upload(request.x)
+    size = request.settings["group_size"]
     experts, count, width = w["slots"].shape
     if (tokens := x.numel() // width) % size:
         raise BadRequest(f"the input's {tokens} tokens are not a multiple of group_size, {size}")
@@ -82,7 +83,9 @@ def _through_slots(
     return Routed(rows, ids[:, None], rows.new_ones(len(rows), 1), finish, logits.numel())
 
 
-def _sequences(w: Weights, request: LayerRequest) -> tuple[Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
+def _sequences(
+    w: GateWeights, request: LayerRequest
+) -> tuple[Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
     """An image `[B, D, height, width]` is a sequence of pixels, and `[B, D]` is B sequences of one token."""
     x, mask = w.upload(request.x), None if request.mask is None else w.upload(request.mask)
     if x.ndim == 4:

@@ -7,38 +7,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from expertd.layers.gates.maths import Weights, places_in_queue
+from expertd.layers.gates.maths import GateWeights, places_in_queue
 from expertd.layers.layer import BadRequest, LayerRequest, Routed, require_small
 from expertd.layers.settings import Settings
 
 
-def scatter(w: Weights, request: LayerRequest) -> Routed:
+def scatter(w: GateWeights, request: LayerRequest) -> Routed:
     assert request.expert_idxs is not None and request.expert_p is not None
     return _rows(w.upload(request.x), w.upload(request.expert_idxs), w.upload(request.expert_p))
 
 
-def st_moe(w: Weights, request: LayerRequest) -> Routed:
+def st_moe(w: GateWeights, request: LayerRequest) -> Routed:
     x = w.upload(request.x)
     return _rows(x, *st_choices(w, x, request.settings, _draws(w, request)))
 
 
-def st_block(w: Weights, request: LayerRequest) -> Routed:
+def st_block(w: GateWeights, request: LayerRequest) -> Routed:
     x = _add_dense(w, "before", w.upload(request.x))
     normed = w.norm("norm", x)
     routed = _rows(normed, *st_choices(w, normed, request.settings, _draws(w, request)))
     return routed._replace(finish=lambda y: _add_dense(w, "after", x + y.view(x.shape)))
 
 
-def st_choices(w: Weights, x: Tensor, settings: Settings, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """`ids[B, N, k]` and weights. A later choice with a weight below its threshold is left to chance."""
-    scores, thresholds = (x @ w["gate"].T).softmax(-1), w["thresholds"]
+def st_choices(w: GateWeights, x: Tensor, settings: Settings, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `ids[B, N, k]` and weights. A later choice below its threshold is kept at random."""
+    scores = (x @ w["gate"].T).softmax(-1)
+    thresholds = w["thresholds"]
     tokens, experts = scores.shape[1:]
     if "threshold_eval" in settings:
         thresholds = torch.full_like(thresholds, settings["threshold_eval"])
     ids = scores.topk(len(thresholds)).indices
-    weights = (_descended(scores, len(thresholds)) if settings["differentiable_topk"] else scores).gather(
-        -1, ids
-    )
+    weights = _soft_topk(scores, len(thresholds)) if settings["differentiable_topk"] else scores
+    weights = weights.gather(-1, ids)
     weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-9)
 
     asked = draws < weights / thresholds.clamp(min=1e-9)
@@ -48,7 +48,7 @@ def st_choices(w: Weights, x: Tensor, settings: Settings, draws: Tensor) -> tupl
     return ids.where(places_in_queue(ids, experts) < capacity, -1), _scores_or_ones(weights, settings)
 
 
-def tutel(w: Weights, request: LayerRequest) -> Routed:
+def tutel(w: GateWeights, request: LayerRequest) -> Routed:
     """All of a request's tokens share the queues, as those of one call on one rank do."""
     x, settings = w.upload(request.x), request.settings
     rows = x.view(-1, x.shape[-1])
@@ -73,7 +73,7 @@ def tutel(w: Weights, request: LayerRequest) -> Routed:
     return routed._replace(finish=lambda y: y.view(*x.shape[:-1], ids.shape[1], -1).sum(-2))
 
 
-def _tutel_logits(w: Weights, gate: int, rows: Tensor) -> Tensor:
+def _tutel_logits(w: GateWeights, gate: int, rows: Tensor) -> Tensor:
     if f"{gate}.gate" in w:
         return rows @ w[f"{gate}.gate"].T
     if f"{gate}.project" not in w:
@@ -90,7 +90,7 @@ def _tutel_logits(w: Weights, gate: int, rows: Tensor) -> Tensor:
 
 
 def _tutel_capacity(tokens: int, experts: int, choices: int, settings: Settings) -> int | None:
-    """None is dropless. A negative factor only adds a bound at the peak load, which drops nothing."""
+    """Returns None if dropless. A negative factor only adds a bound at the peak load."""
     if not (factor := abs(settings["capacity_factor"])):
         return None
     if not (capacity := choices * int(factor * -(-tokens // experts))):
@@ -112,27 +112,27 @@ def _scores_or_ones(weights: Tensor, settings: Settings) -> Tensor:
     return weights if settings["apply_scores"] else torch.ones_like(weights)
 
 
-def _draws(w: Weights, request: LayerRequest) -> Tensor:
-    """On the host, so that a seed gives the same on any device."""
+def _draws(w: GateWeights, request: LayerRequest) -> Tensor:
+    """Draws random numbers on the host, so that a seed gives the same ones on any device."""
     shape = *request.x.shape[:-1], len(w["thresholds"])
     return w.upload(np.random.default_rng(request.settings["seed"] % 2**64).random(shape, np.float32))
 
 
-def _descended(scores: Tensor, choices: int) -> Tensor:
+def _soft_topk(scores: Tensor, choices: int) -> Tensor:
     """Coordinate descent towards a soft top-k."""
-    b, mass = -scores, math.log(min(9 * choices / 8, scores.shape[-1]))
+    b = -scores
+    mass = math.log(min(9 * choices / 8, scores.shape[-1]))
     for _ in range(20):
         a = 0.1 * (mass - ((scores + b) / 0.1).logsumexp(-1, keepdim=True))
         b = -(scores + a).relu()
     return ((scores + a + b) / 0.1).exp()
 
 
-def _add_dense(w: Weights, name: str, x: Tensor) -> Tensor:
+def _add_dense(w: GateWeights, name: str, x: Tensor) -> Tensor:
     if f"{name}.in" not in w:
         return x
     require_small(x.numel() // x.shape[-1], len(w[f"{name}.in"]))
-    up, gate = functional.linear(w.norm(f"{name}.norm", x), w[f"{name}.in"], w[f"{name}.in_bias"]).chunk(
-        2, -1
-    )
+    normed = w.norm(f"{name}.norm", x)
+    up, gate = functional.linear(normed, w[f"{name}.in"], w[f"{name}.in_bias"]).chunk(2, -1)
     hidden = up * functional.gelu(gate) * w.tensors.get(f"{name}.gain", 1)
     return x + functional.linear(hidden, w[f"{name}.out"], w[f"{name}.out_bias"])

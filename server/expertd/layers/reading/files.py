@@ -1,4 +1,4 @@
-"""Opens a torch, safetensors or NumPy file, told by its content."""
+"""Opens a torch, safetensors or NumPy file, detected by its content."""
 
 import zipfile
 from pathlib import Path

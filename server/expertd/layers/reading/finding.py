@@ -31,7 +31,8 @@ Entries = dict[str, dict[str, Host]]
 
 def find_layers(files: Files) -> Iterator[tuple[str, Found]]:
     """Each layer's name and weights, one at a time."""
-    ranks, names = _ranks(files), set[str]()
+    ranks = _ranks(files)
+    names = set[str]()
     for entry in sorted(
         ranks[0], key=lambda entry: (bool(_AVERAGE.search(entry)), entry not in _USUAL_ENTRIES)
     ):
@@ -46,12 +47,8 @@ def find_layers(files: Files) -> Iterator[tuple[str, Found]]:
             except ExpertdError as error:
                 if not secondary:
                     raise
-                log.warning(
-                    "leaving out %s in the checkpoint's entry %s: %s",
-                    prefix[:-1] or "the layer",
-                    entry,
-                    error,
-                )
+                skipped = prefix[:-1] or "the layer"
+                log.warning("leaving out %s in the checkpoint's entry %s: %s", skipped, entry, error)
                 continue
             names.add(name)
             yield name, found
@@ -84,7 +81,7 @@ def _merged(*parts: Entries) -> Entries:
 
 
 def _anchors(tensors: Mapping[str, Host]) -> list[tuple[str, str]]:
-    """Each layer's prefix and the key that gave it away, in the order of their numbers."""
+    """Returns each layer's prefix and the key that identified it, in numeric order."""
     found: dict[str, str] = {}
     for anchor in [*_READERS, *tutel.ANCHORS]:
         for prefix in (key.removesuffix(anchor) for key in tensors if key.endswith(anchor)):

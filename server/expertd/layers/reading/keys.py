@@ -27,17 +27,17 @@ class Keys:
             size not in (None, own) for size, own in zip(shape, values.shape, strict=True)
         ):
             expected = ", ".join("any" if size is None else str(size) for size in shape)
-            raise self.wrong(
+            raise self.error(
                 name, f"has shape {list(values.shape)}, but the rest of its layer implies [{expected}]"
             )
         return values
 
     def any_shape(self, name: str) -> Host:
         if name not in self:
-            raise self.wrong(name, "is missing from the checkpoint, or of a type that cannot be served")
+            raise self.error(name, "is missing from the checkpoint, or of a type that cannot be served")
         values = self.tensors[self.prefix + name]
         if not values.size or not (values.dtype.kind == "f" or values.dtype == BFLOAT16):
-            raise self.wrong(name, f"holds {values.size} of {values.dtype}, and not floating-point weights")
+            raise self.error(name, f"holds {values.size} of {values.dtype}, and not floating-point weights")
         return values
 
     def optional(self, name: str, *shape: int | None) -> Host | None:
@@ -47,10 +47,10 @@ class Keys:
         """`[count, *shape]`, from tensors whose names have their index at `{}`."""
         first = self.take(pattern.format(0), *shape)
         if pattern.format(count) in self:
-            raise self.wrong(pattern.format(count), f"is one too many: the gate has {count} experts")
+            raise self.error(pattern.format(count), f"is one too many: the gate has {count} experts")
         parts = [self.take(pattern.format(index), *first.shape) for index in range(count)]
         if any(part.dtype != first.dtype for part in parts):
-            raise self.wrong(pattern.format("*"), "have different types")
+            raise self.error(pattern.format("*"), "have different types")
         return np.stack(parts)
 
     def count(self, *patterns: str) -> int:
@@ -59,5 +59,5 @@ class Keys:
             n for n in itertools.count() if not any(pattern.format(n) in self for pattern in patterns)
         )
 
-    def wrong(self, name: str, problem: str) -> ExpertdError:
+    def error(self, name: str, problem: str) -> ExpertdError:
         return ExpertdError(f"{self.prefix}{name} {problem}")

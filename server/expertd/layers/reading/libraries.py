@@ -29,9 +29,12 @@ def vmoe(keys: Keys) -> Found:
     mu = keys.take("Router/mu", None, None, None)
     width, count, _ = mu.shape
     up = keys.take("Mlp/Dense_0/kernel", count, width, None)
-    inner = up.shape[2]
-    down = keys.take("Mlp/Dense_1/kernel", count, inner, width)
-    biases = keys.optional("Mlp/Dense_0/bias", count, inner), keys.optional("Mlp/Dense_1/bias", count, width)
+    intermediate = up.shape[2]
+    down = keys.take("Mlp/Dense_1/kernel", count, intermediate, width)
+    biases = (
+        keys.optional("Mlp/Dense_0/bias", count, intermediate),
+        keys.optional("Mlp/Dense_1/bias", count, width),
+    )
     router = {"slots": mu.transpose(1, 2, 0), "scale": _scalar(keys, "Router/scale")}
     return Found(Kind.VMOE, _ffn(keys, up.swapaxes(1, 2), down.swapaxes(1, 2), *biases), router)
 
@@ -41,11 +44,11 @@ def st(keys: Keys) -> Found:
     count, width = gate.shape
     thresholds = keys.take("gate.threshold_eval", None)
     if len(thresholds) > count:
-        raise keys.wrong("gate.threshold_eval", f"has more choices than the {count} experts")
+        raise keys.error("gate.threshold_eval", f"has more choices than the {count} experts")
     net = "experts.experts.{}.net." if "experts.experts.0.net.0.weight" in keys else "experts.{}.net."
     experts = _listed(keys, f"{net}0", f"{net}2", count, width)
     if "gate" not in experts:
-        raise keys.wrong(f"{net.format(0)}0.weight", "is not that of a GEGLU expert")
+        raise keys.error(f"{net.format(0)}0.weight", "is not that of a GEGLU expert")
     if f"{net.format(0)}1.mult_bias" in keys:  # folded in, and so in float32
         gain = floats(keys.stacked(f"{net}1.mult_bias", count, experts["up"].shape[1]))
         experts |= {
@@ -61,17 +64,17 @@ def st_block(keys: Keys) -> Found:
     router = layer.router | _norm(keys, "moe_prenorm", "norm", width)
     for name in (name for name in ("before", "after") if f"ff_{name}.net.0.gamma" in keys):
         net = keys.under(f"ff_{name}.net.")
-        inner = net.take("3.weight", width, None).shape[1]
+        intermediate = net.take("3.weight", width, None).shape[1]
         router |= _norm(net, "0", f"{name}.norm", width)
         router |= {
-            f"{name}.in": net.take("1.weight", 2 * inner, width),
-            f"{name}.in_bias": net.take("1.bias", 2 * inner),
+            f"{name}.in": net.take("1.weight", 2 * intermediate, width),
+            f"{name}.in_bias": net.take("1.bias", 2 * intermediate),
         }
         router |= {
-            f"{name}.out": net.take("3.weight", width, inner),
+            f"{name}.out": net.take("3.weight", width, intermediate),
             f"{name}.out_bias": net.take("3.bias", width),
         }
-        router |= {f"{name}.gain": net.take("2.mult_bias", inner)} if "2.mult_bias" in net else {}
+        router |= {f"{name}.gain": net.take("2.mult_bias", intermediate)} if "2.mult_bias" in net else {}
     return Found(Kind.ST_BLOCK, layer.experts, router)
 
 
@@ -110,11 +113,11 @@ def _listed(keys: Keys, first: str, second: str, count: int, width: int) -> dict
 
 def _ffn(keys: Keys, first: Host, down: Host, bias: Host | None, down_bias: Host | None) -> dict[str, Host]:
     """If `first` has twice the hidden rows, it is the second half that is activated."""
-    rows, inner = first.shape[1], down.shape[2]
-    if rows not in (inner, 2 * inner):
-        raise keys.wrong("experts", f"go up to {rows} hidden values, but down from {inner}")
+    rows, intermediate = first.shape[1], down.shape[2]
+    if rows not in (intermediate, 2 * intermediate):
+        raise keys.error("experts", f"go up to {rows} hidden values, but down from {intermediate}")
     experts = {"down": down} | ({} if down_bias is None else {"down_bias": down_bias})
-    for role, start in zip(("up", "gate"), range(0, rows, inner), strict=False):
-        experts[role] = first[:, start : start + inner]
-        experts |= {} if bias is None else {f"{role}_bias": bias[:, start : start + inner]}
+    for role, start in zip(("up", "gate"), range(0, rows, intermediate), strict=False):
+        experts[role] = first[:, start : start + intermediate]
+        experts |= {} if bias is None else {f"{role}_bias": bias[:, start : start + intermediate]}
     return experts

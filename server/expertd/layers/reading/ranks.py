@@ -16,7 +16,7 @@ _SWIN_PART = re.compile(r"\.(rank\d+|master)$")
 
 class Files(NamedTuple):
     parts: list[Path]  # ranks or shards, or one whole file
-    master: Path | None  # Swin-MoE's, with all but the experts
+    master: Path | None  # Swin-MoE's file of everything but the experts
 
     @classmethod
     def of(cls, paths: Sequence[Path]) -> "Files":

@@ -1,4 +1,4 @@
-"""A tensor as a file has it."""
+"""Tensors in the types that checkpoints store."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class StateDict(NamedTuple):
 
 
 def format_of(values: Host) -> Format:
-    """That in which it is served."""
+    """Returns the format in which a tensor is served."""
     return _FORMATS.get(values.dtype, Format.FLOAT32)
 
 

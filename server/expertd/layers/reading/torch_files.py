@@ -33,7 +33,7 @@ _STORAGES: dict[str, Any] = {
     "ComplexFloatStorage": "<c8",
     "ComplexDoubleStorage": "<c16",
 }
-_DEEPEST = 64
+_MAX_DEPTH = 64
 
 
 class Opaque:
@@ -119,11 +119,8 @@ def read_zipped(path: Path, archive: zipfile.ZipFile, pickled: str) -> list[Stat
     for key, storage in storages.items():
         member = archive.getinfo(f"{pickled.removesuffix('.pkl')}/{key}")
         if member.compress_type == zipfile.ZIP_STORED:
-            start = (
-                member.header_offset
-                + 30
-                + sum(struct.unpack_from("<HH", memory.data, member.header_offset + 26))
-            )
+            name_and_extra = sum(struct.unpack_from("<HH", memory.data, member.header_offset + 26))
+            start = member.header_offset + 30 + name_and_extra
             storage.data = memory[start : start + member.file_size]
         else:
             storage.data = np.frombuffer(archive.read(member), np.uint8)
@@ -131,30 +128,28 @@ def read_zipped(path: Path, archive: zipfile.ZipFile, pickled: str) -> list[Stat
 
 
 def read_legacy(path: Path) -> list[StateDict]:
-    """From before torch 1.6: five pickles, and then each storage's length and bytes."""
+    """Reads the format from before torch 1.6: five pickles, and then each storage's length and bytes."""
     storages: dict[str, _Storage] = {}
     with path.open("rb") as file:
         *_, root, keys = [_Unpickler(file, storages).load() for _ in range(5)]
-        at, memory = file.tell(), np.memmap(path, np.uint8, "r")
+        at = file.tell()
+        memory = np.memmap(path, np.uint8, "r")
     for storage in (storages[key] for key in keys):
         size = struct.unpack_from("<q", memory.data, at)[0] * storage.dtype.itemsize
-        storage.data, at = memory[at + 8 : at + 8 + size], at + 8 + size
+        storage.data = memory[at + 8 : at + 8 + size]
+        at = at + 8 + size
     return list(_state_dicts(root, "", set()))
 
 
 def _state_dicts(node: object, entry: str, seen: set[int], depth: int = 0) -> Iterator[StateDict]:
     """Every dict of tensors, under any wrappers. A whole saved module counts as its state dict."""
-    items = (
-        node.contents
-        if isinstance(node, Opaque)
-        else dict(enumerate(node))
-        if isinstance(node, list | tuple)
-        else node
-    )
-    if not isinstance(items, dict) or id(node) in seen or depth > _DEEPEST:
+    items = node.contents if isinstance(node, Opaque) else node
+    if isinstance(node, list | tuple):
+        items = dict(enumerate(node))
+    if not isinstance(items, dict) or id(node) in seen or depth > _MAX_DEPTH:
         return
     seen.add(id(node))
-    named = dict(_module_tensors(items, "", _DEEPEST)) if "_modules" in items else items
+    named = dict(_module_tensors(items, "", _MAX_DEPTH)) if "_modules" in items else items
     if tensors := {str(key): value.view() for key, value in named.items() if isinstance(value, _Tensor)}:
         yield StateDict(entry, tensors)
     for key, value in named.items():

@@ -21,7 +21,7 @@ def tutel(ranks: Sequence[Keys]) -> Found:
     router, count, width = _gates(first)
     for rank, keys in enumerate(ranks):
         if any(not np.array_equal(values, router.get(name)) for name, values in _gates(keys)[0].items()):  # type: ignore[arg-type]
-            raise first.wrong(
+            raise first.error(
                 "gates", f"differ between ranks 0 and {rank}, so those files are not of one save"
             )
     if max(count, len(ranks)) % min(count, len(ranks)):
@@ -40,27 +40,33 @@ def tutel(ranks: Sequence[Keys]) -> Found:
         local, rows, _ = first.take(ANCHORS[0], None, None, width).shape
         if local * len(ranks) != count * sharing:
             raise _incomplete(first, len(ranks), count)
-        inner, out_width = rows * sharing, first.take("experts.batched_fc2_w", local, rows, None).shape[2]
+        intermediate, out_width = (
+            rows * sharing,
+            first.take("experts.batched_fc2_w", local, rows, None).shape[2],
+        )
         experts = {
-            "up": merged("batched_fc1_w", inner, width),
-            "down": merged("batched_fc2_w", inner, out_width),
+            "up": merged("batched_fc1_w", intermediate, width),
+            "down": merged("batched_fc2_w", intermediate, out_width),
         }
-        for role, name, size in [("up", "batched_fc1_bias", inner), ("down", "batched_fc2_bias", out_width)]:
+        for role, name, size in [
+            ("up", "batched_fc1_bias", intermediate),
+            ("down", "batched_fc2_bias", out_width),
+        ]:
             experts |= {f"{role}_bias": merged(name, size)} if f"experts.{name}" in first else {}
     else:
-        inner = first.any_shape(ANCHORS[1]).size * len(ranks) // count // width
+        intermediate = first.any_shape(ANCHORS[1]).size * len(ranks) // count // width
         experts = {
-            role: merged(name, width, inner).swapaxes(1, 2)
+            role: merged(name, width, intermediate).swapaxes(1, 2)
             for role, name in [("gate", "W_fc1"), ("up", "W_fc2")]
         }
-        experts["down"] = merged("W_fc3", inner, width)
+        experts["down"] = merged("W_fc3", intermediate, width)
     experts["down"] = experts["down"].swapaxes(1, 2)
     _refuse_doubled(ranks, experts["up"])
     return Found(Kind.TUTEL, experts, router, {"ranks_per_expert": sharing})
 
 
 def _gates(keys: Keys) -> tuple[dict[str, Host], int, int]:
-    """Their tensors, the number of experts, and the width."""
+    """Returns the gates' tensors, the number of experts, and the hidden size."""
     router: dict[str, Host] = {}
     count = width = None
     for index in range(keys.count("gates.{}.wg.weight", "gates.{}.sim_matrix")):
@@ -76,25 +82,26 @@ def _gates(keys: Keys) -> tuple[dict[str, Host], int, int]:
             router[f"{index}.temperature"] = gate.take("temperature", 1)
             count = router[f"{index}.similarity"].shape[1]
     if count is None or width is None:
-        raise keys.wrong("gates.0", "is missing or a custom gate; Swin-MoE keeps its gates in a .master file")
+        raise keys.error("gates.0", "is missing or a custom gate; Swin-MoE keeps its gates in a .master file")
     return router, count, width
 
 
 def _refuse_doubled(ranks: Sequence[Keys], up: Host) -> None:
-    """Experts that are all alike get a warning elsewhere."""
-    anchor, seen = next(name for name in ANCHORS if name in ranks[0]), dict[int, int]()
+    """Rejects two ranks with the same experts. If all experts are equal, another check warns."""
+    anchor = next(name for name in ANCHORS if name in ranks[0])
+    seen = dict[int, int]()
     if len(ranks) > 1 and not (len(up) > 1 and (up == up[0]).all()):
         for rank, keys in enumerate(ranks):
             if (other := seen.setdefault(hash(keys.any_shape(anchor).tobytes()), rank)) != rank:
-                raise keys.wrong(
+                raise keys.error(
                     "experts",
                     f"are the same in ranks {other} and {rank}: doubled, or averaged in training",
                 )
 
 
 def _incomplete(keys: Keys, files: int, count: int) -> ExpertdError:
-    return keys.wrong(
+    return keys.error(
         "experts",
-        f"in {files} file{'s' * (files > 1)} do not make up the gate's {count}: "
+        f"in {files} file{'s' if files > 1 else ''} do not make up the gate's {count}: "
         "a rank is missing or doubled. Give a quoted pattern that matches each rank's file once",
     )

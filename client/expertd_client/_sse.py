@@ -1,4 +1,4 @@
-"""Reads server-sent events, with no I/O."""
+"""Decodes server-sent events (SSE), with no I/O."""
 
 import json
 from collections import deque
@@ -9,11 +9,13 @@ from expertd_client import _errors, _wire
 from expertd_client._types import Completion
 
 
-class Decoder:
+class SseDecoder:
     """Turns a stream's bytes, however they are cut, into its chunks."""
 
     def __init__(self, url: httpx.URL) -> None:
-        self._url, self._rest, self._done = url, b"", False
+        self._url = url
+        self._rest = b""
+        self._done = False
         self._payloads: deque[bytes] = deque()
 
     def feed(self, data: bytes) -> None:
@@ -33,6 +35,6 @@ class Decoder:
         return None
 
     def end(self) -> None:
-        """There are no more bytes."""
+        """Call this after the last byte. It raises if the stream was truncated."""
         if not self._done:
             raise _errors.TransportError(f"the stream from {self._url} ended before the answer did")
