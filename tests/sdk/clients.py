@@ -1,4 +1,4 @@
-"""One blocking face for both clients, so that each test runs against either."""
+"""One blocking interface for both clients, so that each test runs against either."""
 
 import asyncio
 import inspect

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -31,7 +30,7 @@ def refusal(status, retry_after=None):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.times.append(time.monotonic())
+        self.server.requests.append(body)
         status, headers, text = self.server.answer(body)
         self.send_response(status)
         for name, value in headers.items():
@@ -44,13 +43,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Stub(ThreadingHTTPServer):
-    """`answer` maps a request's body to a status, headers and a text. `times` is when each request came."""
+    """`answer` maps a request's body to a status, headers and a text. `requests` lists the bodies."""
 
     request_queue_size = 256
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.answer, self.times = f"http://127.0.0.1:{self.server_port}", echo, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.answer = echo
+        self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def first(self, *answers):

@@ -3,7 +3,6 @@ import pickle
 import signal
 import sys
 import threading
-import time
 
 import pytest
 
@@ -36,12 +35,16 @@ def test_a_failure_loses_no_other_result(connect, scripted):
 @pytest.mark.parametrize("concurrency", [3, 120])
 def test_exactly_so_many_run_at_once_and_order_is_kept(connect, stub, concurrency):
     together, running, counts = threading.Barrier(concurrency, timeout=30), set(), []
+    overtaken = threading.Event()
 
     def answer(body):
         running.add(body["prompt"])
         counts.append(len(running))
+        if int(body["prompt"]) >= concurrency:
+            overtaken.set()
         together.wait()
-        time.sleep(0.2 if body["prompt"] == "0" else 0)
+        if body["prompt"] == "0":  # the first is answered only after the client has a later answer
+            assert overtaken.wait(30)
         running.remove(body["prompt"])
         return echo(body)
 
@@ -50,7 +53,8 @@ def test_exactly_so_many_run_at_once_and_order_is_kept(connect, stub, concurrenc
     assert max(counts) == concurrency
 
 
-def test_a_batch_retries(connect, stub):
+def test_a_batch_retries(connect, stub, monkeypatch):
+    monkeypatch.setattr("expertd_client._retries._BASE_DELAY", 0)
     stub.first(refusal(429), refusal(503))
     assert [one.text for one in connect(stub.url).complete_batch(["a", "b"])] == ["a", "b"]
 
@@ -64,7 +68,7 @@ def test_mistakes_are_refused_before_anything_is_sent(connect, stub):
         sdk.complete_batch(["hi", object()])
     with pytest.raises(ValueError, match="concurrency"):
         sdk.complete_batch(["hi"], concurrency=0)
-    assert not stub.times
+    assert not stub.requests
 
 
 @pytest.mark.parametrize(

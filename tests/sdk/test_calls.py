@@ -92,6 +92,7 @@ def served_layer():
         yield server.ready().url, case
 
 
+@pytest.mark.slow
 def test_a_layer(connect, served_layer):
     url, case = served_layer
     sdk, (x, expected) = connect(url), case.calls()[0]

@@ -1,7 +1,5 @@
 import pickle
 import socket
-import threading
-import time
 from email.utils import formatdate
 
 import pytest
@@ -15,6 +13,7 @@ from expertd_client import (
     TransportError,
     Unavailable,
 )
+from expertd_client._errors import parse_retry_after
 from expertd_client._retries import RetryPolicy
 from tests.sdk.stub import chunk, events, refusal
 from tests.support.agents import KEY
@@ -37,16 +36,18 @@ def test_the_key(connect, agent, monkeypatch):
         connect(agent.url, api_key="wrong").cluster()
 
 
-def test_a_closed_port_and_a_silent_one(connect):
+def test_a_closed_port_is_no_timeout(connect):
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
-        sdk = connect(f"127.0.0.1:{port.getsockname()[1]}", timeout=0.3)
         with pytest.raises(TransportError) as caught:
-            sdk.cluster()
+            connect(f"127.0.0.1:{port.getsockname()[1]}").cluster()
         assert not isinstance(caught.value, Timeout)
-        port.listen()
-        with pytest.raises(Timeout):
-            sdk.cluster()
+
+
+@pytest.mark.slow
+def test_a_silent_port_times_out(connect):
+    with socket.create_server(("127.0.0.1", 0)) as port, pytest.raises(Timeout):
+        connect(f"127.0.0.1:{port.getsockname()[1]}", timeout=0.3).cluster()
 
 
 @pytest.mark.parametrize("text", ["<html>", "[]", "{}"])
@@ -67,47 +68,54 @@ def test_bad_settings_get_one_line(connect):
         connect(retries=-1)
 
 
-def test_a_full_queue_is_waited_out(connect, agent):
+def test_a_full_queue_is_waited_out(connect, agent, backoff):
+    def drain():
+        crowd.close()
+        wait_for(lambda: agent.router().running == 0)
+
+    backoff.wait = drain
     with agent.sdk.complete_stream("hi", n=100, ignore_eos=True) as crowd:
         with pytest.raises(RateLimited) as caught:
             connect(agent.url, api_key=KEY, retries=0).chat("<turn>")
         assert pickle.loads(pickle.dumps(caught.value)).retry_after == 1
-        patient = connect(agent.url, api_key=KEY, retries=4)
-        threading.Timer(0.5, crowd.close).start()
-        assert patient.chat("<turn>").text == "over"
+        assert connect(agent.url, api_key=KEY, retries=4).chat("<turn>").text == "over"
+        assert backoff.delays
     wait_for(lambda: agent.router().running == 0)
 
 
-def test_a_stream_is_retried_until_it_begins_and_never_after(connect, stub):
+def test_a_stream_is_retried_until_it_begins_and_never_after(connect, stub, backoff):
     failure = {"error": {"message": "no worker", "code": "unavailable"}}
     stub.first(refusal(503, retry_after=1), (200, {}, events(chunk("a"), failure)))
     stream = connect(stub.url, retries=5).complete_stream("hi")
     assert next(stream).text == "a"
     with pytest.raises(Unavailable, match="no worker"):
         next(stream)
-    first, second = stub.times
-    assert second - first >= 1
+    (delay,) = backoff.delays
+    assert len(stub.requests) == 2 and delay >= 1
 
 
 @pytest.mark.parametrize(
     ("status", "kind", "tries"),
     [(429, RateLimited, 3), (503, Unavailable, 3), (400, RequestError, 1), (500, ServerError, 1)],
 )
-def test_only_passing_failures_are_retried_and_only_twice(connect, stub, status, kind, tries):
+def test_only_transient_failures_are_retried_and_only_twice(connect, stub, backoff, status, kind, tries):
     stub.answer = lambda body: refusal(status)
     with pytest.raises(kind):
         connect(stub.url).complete("hi")
-    assert len(stub.times) == tries
+    assert len(stub.requests) == tries
 
 
 def test_a_long_retry_after_is_left_to_the_caller(connect, stub):
-    stub.first(refusal(429, retry_after=formatdate(time.time() + 3600, usegmt=True)))
+    in_2100 = 4_102_444_800
+    date = formatdate(in_2100, usegmt=True)
+    stub.first(refusal(429, retry_after=date))
     with pytest.raises(RateLimited) as caught:
         connect(stub.url).complete("hi")
-    assert caught.value.retry_after == pytest.approx(3600, abs=60)
+    assert 3600 < caught.value.retry_after < in_2100
+    assert parse_retry_after(date, now=in_2100 - 3600) == 3600
 
 
 @pytest.mark.parametrize(("retried", "longest"), [(0, 0.5), (1, 1), (4, 8), (2000, 8)])
-def test_pauses_are_spread_over_a_span_that_doubles_up_to_a_limit(retried, longest):
-    pauses = [RetryPolicy(9999).delay(Unavailable("", 503), retried) for _ in range(500)]
-    assert 0 <= min(pauses) < longest * 0.25 < longest * 0.75 < max(pauses) <= longest
+def test_delays_are_spread_over_a_span_that_doubles_up_to_a_limit(retried, longest):
+    delays = [RetryPolicy(9999).delay(Unavailable("", 503), retried) for _ in range(500)]
+    assert 0 <= min(delays) < longest * 0.25 < longest * 0.75 < max(delays) <= longest

@@ -34,17 +34,20 @@ def test_dropped_streams_release_their_connections(connect, scripted):
 
 
 def test_a_cancelled_reader_releases_its_connection(scripted):
-    async def read(stream):
+    async def read(stream, reading):
         async for _ in stream:
-            pass
+            reading.set()
 
     async def main():
         transport, kept = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=2)), []
         async with AsyncClient(scripted.url, timeout=10, transport=transport) as client:
             for _ in range(3):
                 kept.append(await client.complete_stream("hi", n=16, **ENDLESS))
-                with pytest.raises(TimeoutError):
-                    await asyncio.wait_for(read(kept[-1]), 0.05)
+                reader = asyncio.create_task(read(kept[-1], reading := asyncio.Event()))
+                await reading.wait()
+                reader.cancel()
+                with pytest.raises(asyncio.CancelledError):
+                    await reader
             assert (await client.chat("<turn>", temperature=0)).text == "over"
 
     asyncio.run(main())
@@ -52,7 +55,8 @@ def test_a_cancelled_reader_releases_its_connection(scripted):
 
 def test_a_stream_can_be_closed_by_another_than_its_reader(connect, scripted):
     stream = connect(scripted.url).complete_stream("hi", n=16, **ENDLESS)
-    (closer := threading.Timer(0.1, stream.close)).start()
+    next(stream)
+    (closer := threading.Thread(target=stream.close)).start()
     assert not any(choice.finish_reason for chunk in stream for choice in chunk.choices)
     closer.join()
     wait_for(lambda: scripted.router().running == 0)

@@ -22,7 +22,7 @@ def test_every_route_but_the_public_ones_needs_the_key(agent):
     paths = agent.http.get("/openapi.json").json()["paths"]
     routes = [(method, re.sub("{.*}", "x", path)) for path, methods in paths.items() for method in methods]
     assert paths.keys() > PUBLIC
-    with httpx.Client(base_url=agent.url, trust_env=False) as stranger:
+    with httpx.Client(base_url=agent.url, trust_env=False) as anonymous:
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/nothing")]:
             for wrong in (
                 {},
@@ -30,22 +30,22 @@ def test_every_route_but_the_public_ones_needs_the_key(agent):
                 {"Authorization": KEY},
                 {"x-api-key": b"\xe9"},
             ):
-                status = stranger.request(method, path, headers=wrong).status_code
+                status = anonymous.request(method, path, headers=wrong).status_code
                 assert status == (200 if path in PUBLIC else 401), path
-        assert stranger.get("/v1/models", headers={"x-api-key": KEY}).status_code == 200
+        assert anonymous.get("/v1/models", headers={"x-api-key": KEY}).status_code == 200
     assert not any(KEY in " ".join(child.cmdline()) for child in agent.process.children())
 
 
 def test_the_page_and_its_files_need_no_key_and_open_nothing_else(agent):
-    with httpx.Client(base_url=agent.url, trust_env=False) as stranger:
-        page = stranger.get("/")
+    with httpx.Client(base_url=agent.url, trust_env=False) as anonymous:
+        page = anonymous.get("/")
         assert page.headers["Content-Security-Policy"].startswith("default-src 'none'; script-src 'self';")
-        linked = [stranger.get(path) for path in re.findall(r'(?:src|href)="(.+?)"', page.text)]
+        linked = [anonymous.get(path) for path in re.findall(r'(?:src|href)="(.+?)"', page.text)]
         kinds = {one.raise_for_status().headers["Content-Type"].partition(";")[0] for one in linked}
         assert kinds == {"image/svg+xml", "text/css", "text/javascript"}
         for path in ("nothing.js", "..%2Fpage.py", "%2E%2E/v1/cluster"):
-            assert stranger.get(f"/static/{path}").status_code == 404, path
-        assert stranger.get("/staticky").status_code == 401
+            assert anonymous.get(f"/static/{path}").status_code == 404, path
+        assert anonymous.get("/staticky").status_code == 401
 
 
 def test_cors_is_only_for_the_origins_named(agent, scripted):
@@ -88,7 +88,7 @@ def test_a_burst_of_500_gets_whole_answers_or_429(agent):
     assert agent.router().kv_blocks_used == 0
 
 
-def test_each_choice_takes_a_place_in_the_queue(agent):
+def test_each_choice_takes_a_slot_in_the_queue(agent):
     endless = {"prompt": "hi", "n": 100, "ignore_eos": True, "stream": True}
     with agent.http.stream("POST", "/v1/completions", json=endless) as large:
         assert large.status_code == 200
@@ -113,7 +113,7 @@ def test_a_bad_chat_template_is_refused_at_the_start(tmp_path, content, problem)
 
 
 @pytest.mark.slow
-def test_a_body_that_stops_arriving_gives_up_its_place(scripted):
+def test_a_body_that_stops_arriving_times_out(scripted):
     with socket.create_connection(("127.0.0.1", httpx.URL(scripted.url).port), 90) as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
         assert connection.recv(99).startswith(b"HTTP/1.1 408")

@@ -82,7 +82,7 @@ def test_all_text_of_all_parts_and_roles_reaches_the_prompt(scripted):
     assert answer.choices[0].token_ids == expected.choices[0].token_ids
 
 
-def test_null_means_unset_and_bookkeeping_is_accepted(scripted):
+def test_null_means_unset_and_ignored_fields_are_accepted(scripted):
     names = "model max_tokens top_p top_k seed n stop stream stream_options logprobs top_logprobs tools"
     neutral = {
         "user": "u",

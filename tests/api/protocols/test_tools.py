@@ -84,6 +84,7 @@ def test_a_long_chain_of_references_harms_no_process(agent):
     assert agent.process.children() == before and agent.sdk.complete("<turn>").text == "over"
 
 
+@pytest.mark.slow
 def test_a_schema_that_would_take_minutes_is_refused(agent):
     schema = {"patternProperties": {f"^k{n}_[a-z]+$": {"type": "string"} for n in range(900)}}
     with pytest.raises(openai.BadRequestError, match="too complex"):
