@@ -1,9 +1,12 @@
+import inspect
+
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Core
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from expertd.api.generation.detokenizer import Detokenizer, StopChecker
 from expertd.api.generation.output_processor import OutputProcessor
@@ -51,6 +54,12 @@ def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path)
     )
     with pytest.raises(ValueError, match="no chat template"):
         tokenizer.render([{"role": "user", "content": "a"}])
+
+
+def test_no_template_variable_can_reach_a_parameter_of_transformers_renderer(tmp_path):
+    support.tokenizer().save_pretrained(tmp_path)
+    reserved = Tokenizer(read_tokenizer_files(tmp_path), 100).reserved_variables
+    assert inspect.signature(render_jinja_template).parameters.keys() - reserved == {"documents"}
 
 
 def test_a_chat_with_channels_shows_only_its_final_one(tmp_path):

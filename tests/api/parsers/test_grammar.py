@@ -135,6 +135,14 @@ def test_a_bad_schema_gets_a_short_message(schema):
         check_schema(schema)
 
 
+@pytest.mark.parametrize(
+    ("schema", "message"), [({"$ref": "#"}, "no text satisfies it"), ({"type": "nothing"}, "Invalid type")]
+)
+def test_llguidance_still_words_its_errors_as_the_checker_expects(schema, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        check_schema(schema)
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
     check_schema(chain(4000))
 
