@@ -47,11 +47,8 @@ def test_sentencepiece_tokens_give_the_text_that_the_tokenizer_decodes(tmp_path)
     tokenizer = Tokenizer(read_tokenizer_files(tmp_path), context=100)
     tokens, _ = tokenizer.encode("ab a🦊\n é")
     stream = Detokenizer(skip_leading_space=tokenizer.adds_leading_space)
-    assert (
-        "".join(stream.push(tokenizer.piece(token)) for token in tokens)
-        == core.decode(tokens)
-        == "ab a🦊\n é"
-    )
+    text = "".join(stream.push(tokenizer.piece(token)) for token in tokens)
+    assert text == core.decode(tokens) == "ab a🦊\n é"
     with pytest.raises(ValueError, match="no chat template"):
         tokenizer.render([{"role": "user", "content": "a"}])
 

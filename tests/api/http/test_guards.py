@@ -21,15 +21,11 @@ PUBLIC = {"/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/me
 def test_every_route_but_the_public_ones_needs_the_key(agent):
     paths = agent.http.get("/openapi.json").json()["paths"]
     routes = [(method, re.sub("{.*}", "x", path)) for path, methods in paths.items() for method in methods]
+    wrong_keys = {}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": KEY}, {"x-api-key": b"\xe9"}
     assert paths.keys() > PUBLIC
     with httpx.Client(base_url=agent.url, trust_env=False) as anonymous:
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/nothing")]:
-            for wrong in (
-                {},
-                {"Authorization": f"Bearer {KEY}x"},
-                {"Authorization": KEY},
-                {"x-api-key": b"\xe9"},
-            ):
+            for wrong in wrong_keys:
                 status = anonymous.request(method, path, headers=wrong).status_code
                 assert status == (200 if path in PUBLIC else 401), path
         assert anonymous.get("/v1/models", headers={"x-api-key": KEY}).status_code == 200

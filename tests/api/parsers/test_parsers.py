@@ -24,11 +24,8 @@ def test_reasoning_and_calls(name):
     assert family.format().markers == set(family.tokens)
     assert answer(family.format(), AUTO, family.thought + family.calls) == ("Hm.", "", CALLS)
     assert answer(family.format(), OutputSpec(TOOLS, parallel=False), family.calls) == ("", "", CALLS[:1])
-    assert answer(family.format(), AUTO, family.thought + family.says.format("a <b\n")) == (
-        "Hm.",
-        "a <b\n",
-        [],
-    )
+    text = family.thought + family.says.format("a <b\n")
+    assert answer(family.format(), AUTO, text) == ("Hm.", "a <b\n", [])
 
 
 @each_family

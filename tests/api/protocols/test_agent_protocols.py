@@ -37,11 +37,8 @@ def test_a_response_has_the_same_items_streamed_and_not(agent, round_trip_tokens
     for response in (whole, streamed):
         reasoning, _, call = response.output
         assert (reasoning.content[0].text, response.output_text) == ("Let me see.", "One moment.")
-        assert (call.name, json.loads(call.arguments), response.status) == (
-            "weather",
-            {"city": "Oslo"},
-            "completed",
-        )
+        assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
+        assert response.status == "completed"
         result = {"type": "function_call_output", "call_id": call.call_id, "output": "<turn>"}
         after = agent.openai.responses.create(input=[ASK, *response.output, result], **options)
         assert (after.output_text, after.usage.input_tokens) == ("over", round_trip_tokens)
@@ -59,10 +56,8 @@ def test_a_responses_events_fit_the_official_types(agent):
 
 def test_a_response_that_is_cut_short_says_so(agent):
     *_, last = agent.openai.responses.create(model=NAME, input="<stop>", max_output_tokens=1, stream=True)
-    assert (last.type, last.response.incomplete_details.reason) == (
-        "response.incomplete",
-        "max_output_tokens",
-    )
+    assert last.type == "response.incomplete"
+    assert last.response.incomplete_details.reason == "max_output_tokens"
     assert (last.response.output_text, last.response.output[0].status) == ("ok E", "incomplete")
 
 
@@ -74,22 +69,13 @@ def test_a_message_has_the_same_blocks_streamed_and_not(agent, round_trip_tokens
         streamed = stream.get_final_message()
     for message in (whole, streamed):
         thinking, text, use = message.content
-        assert (thinking.thinking, text.text, message.stop_reason) == (
-            "Let me see.",
-            "One moment.",
-            "tool_use",
-        )
+        assert (thinking.thinking, text.text) == ("Let me see.", "One moment.")
+        assert message.stop_reason == "tool_use"
         assert (use.name, use.input, message.usage.output_tokens) == ("weather", {"city": "Oslo"}, 12)
-        result = {
-            "type": "tool_result",
-            "tool_use_id": use.id,
-            "content": [{"type": "text", "text": "<turn>"}],
-        }
-        messages = [
-            ASK,
-            {"role": "assistant", "content": message.content},
-            {"role": "user", "content": [result]},
-        ]
+        parts = [{"type": "text", "text": "<turn>"}]
+        results = [{"type": "tool_result", "tool_use_id": use.id, "content": parts}]
+        said = {"role": "assistant", "content": message.content}
+        messages = [ASK, said, {"role": "user", "content": results}]
         after = client.messages.create(messages=messages, max_tokens=9, **options)
         assert (after.content[0].text, after.stop_reason) == ("over", "end_turn")
         assert client.messages.count_tokens(messages=messages, **options).input_tokens == round_trip_tokens
@@ -124,8 +110,6 @@ def test_tokens_come_and_go_in_both_spellings(agent):
     expected = models.tokenizer().encode("a🦊")
     for body in ({"prompt": "a🦊"}, {"content": "a🦊", "add_special": False}):
         assert agent.http.post("/tokenize", json=body).json()["tokens"] == expected
-    assert agent.http.post("/detokenize", json={"tokens": expected}).json() == {
-        "prompt": "a🦊",
-        "content": "a🦊",
-    }
+    detokenized = agent.http.post("/detokenize", json={"tokens": expected}).json()
+    assert detokenized == {"prompt": "a🦊", "content": "a🦊"}
     assert agent.http.post("/detokenize", json={"tokens": [301]}).json()["error"]["param"] == "tokens"

@@ -84,28 +84,15 @@ def test_all_text_of_all_parts_and_roles_reaches_the_prompt(scripted):
 
 def test_null_means_unset_and_ignored_fields_are_accepted(scripted):
     names = "model max_tokens top_p top_k seed n stop stream stream_options logprobs top_logprobs tools"
-    neutral = {
-        "user": "u",
-        "store": False,
-        "metadata": {"a": "b"},
-        "frequency_penalty": 0.0,
-        "temperature": 0,
-    }
-    body = (
-        {"messages": [{"role": "user", "content": "<turn>", "name": None}]}
-        | dict.fromkeys(names.split())
-        | neutral
-    )
-    assert (
-        scripted.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
-        == "over"
-    )
+    body = {"messages": [{"role": "user", "content": "<turn>", "name": None}], "temperature": 0}
+    body |= {"user": "u", "store": False, "metadata": {"a": "b"}, "frequency_penalty": 0.0}
+    response = scripted.http.post("/v1/chat/completions", json=body | dict.fromkeys(names.split()))
+    assert response.json()["choices"][0]["message"]["content"] == "over"
 
 
 def test_max_completion_tokens_wins(scripted):
-    assert (
-        chat(scripted, "<stop>", max_completion_tokens=1, max_tokens=3).choices[0].message.content == "ok E"
-    )
+    answer = chat(scripted, "<stop>", max_completion_tokens=1, max_tokens=3)
+    assert answer.choices[0].message.content == "ok E"
 
 
 def test_without_max_tokens_an_answer_ends_with_the_context(scripted):

@@ -100,15 +100,12 @@ class InlineFormat(ChatFormat):
 def _calls(grammar: Grammar, syntax: ToolCallSyntax, spec: OutputSpec) -> str:
     """Returns the expression for the calls after the first opening marker."""
     literal = grammar.literal
+    middle = syntax.middle
     call_id = f"({literal(syntax.id_marker)} /[A-Za-z0-9]{{9}}/)?" if syntax.id_marker else ""
     options = []
     for tool in spec.tools:
         name = syntax.before + tool.name
-        head = (
-            f"{literal(name)} {call_id} {literal(syntax.middle)}"
-            if call_id
-            else literal(name + syntax.middle)
-        )
+        head = f"{literal(name)} {call_id} {literal(middle)}" if call_id else literal(name + middle)
         options.append(f"{head} {grammar.arguments(tool, syntax.tags)} {literal(syntax.after)}")
     call = grammar.rule(either(options))
     between = syntax.between if syntax.last else syntax.between + syntax.open + syntax.first

@@ -87,12 +87,9 @@ def _logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> Json:
         """Returns the top logprobs in order, and that of the token itself."""
         if token.score is None:
             return None
-        ranked = [
-            *zip(token.score.top_tokens, token.score.top_logprobs, strict=True),
-            (token.id, token.score.logprob),
-        ]
+        ranked = zip(token.score.top_tokens, token.score.top_logprobs, strict=True)
         entries: dict[str, float] = {}
-        for id, logprob in ranked:
+        for id, logprob in [*ranked, (token.id, token.score.logprob)]:
             entries.setdefault(tokenizer.label(id), finite(logprob))
         return entries
 

@@ -21,12 +21,8 @@ _DELTAS = {
 class MessageWriter(BlockWriter):
     def __init__(self, body: MessagesBody, job: Job) -> None:
         super().__init__(job)
-        self._head = {
-            "id": job.new_id("msg_"),
-            "type": "message",
-            "role": "assistant",
-            "model": job.served.name,
-        }
+        id = job.new_id("msg_")
+        self._head = {"id": id, "type": "message", "role": "assistant", "model": job.served.name}
 
     def summary(self) -> Json:
         content = list(map(_content, self._blocks))

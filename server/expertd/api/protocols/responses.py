@@ -97,12 +97,8 @@ class ResponseWriter(BlockWriter):
 def _item(block: OutputBlock, status: str) -> Json:
     item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
     if block.kind == "call":
-        return item | {
-            "type": "function_call",
-            "call_id": block.call_id,
-            "name": block.name,
-            "arguments": block.text,
-        }
+        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+        return {**item, "type": "function_call", **call}
     if block.kind == "reasoning":
         return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
     return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}

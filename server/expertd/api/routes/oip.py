@@ -61,11 +61,7 @@ def parse(layer: str, content: bytes, header_length: str | None, encoding: str |
     try:
         body = _Body.model_validate_json(content[:at])
         parameters = body.parameters or {}
-        given = {
-            name: str(value)
-            for name, value in parameters.items()
-            if name not in _IGNORED and value is not None
-        }
+        given = {k: str(v) for k, v in parameters.items() if k not in _IGNORED and v is not None}
         # The seed is fixed here, so that another router would give the same answer.
         request = layers_pb2.InferRequest(
             layer=layer, parameters={"seed": str(secrets.randbits(63)), **given}

@@ -71,11 +71,8 @@ def _through_slots(
     """`x[B, N, D]` and `logits[B, N, E * S]`. A slot is a row with a fixed expert."""
     batch, _, slots = logits.shape
     rows = (logits.softmax(1).mT @ x).flatten(0, 1)
-    ids = (
-        torch.arange(experts, dtype=torch.int32, device=x.device)
-        .repeat_interleave(slots // experts)
-        .repeat(batch)
-    )
+    ids = torch.arange(experts, dtype=torch.int32, device=x.device)
+    ids = ids.repeat_interleave(slots // experts).repeat(batch)
 
     def finish(y: Tensor) -> Tensor:
         return restore(logits.softmax(2) @ returned(y).view(batch, slots, -1))

@@ -69,8 +69,6 @@ def st_block(keys: Keys) -> Found:
         router |= {
             f"{name}.in": net.take("1.weight", 2 * intermediate, width),
             f"{name}.in_bias": net.take("1.bias", 2 * intermediate),
-        }
-        router |= {
             f"{name}.out": net.take("3.weight", width, intermediate),
             f"{name}.out_bias": net.take("3.bias", width),
         }
