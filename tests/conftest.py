@@ -41,7 +41,7 @@ def scripted(tmp_path_factory):
     from tests.support.servers import Server  # the kernels' tests run where its imports are missing
 
     folder = models.save_scripted(tmp_path_factory.mktemp("scripted"))
-    with Server(folder, "--max-batch-tokens=64", "--threads=1") as server:
+    with Server(folder, "--max-batch-tokens=64", "--threads=1", "--expert-metrics") as server:
         yield server.ready()
 
 
