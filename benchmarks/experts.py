@@ -24,7 +24,7 @@ def weights(format: Format, rows: int, columns: int) -> list[Weight]:
 
 def main() -> None:
     kernels, sizes = (
-        Device("cpu", "cpu", None).load(),
+        Device("cpu", "cpu", None).load_kernels(),
         [(SHAPE.intermediate_size, SHAPE.hidden_size)] * 2 + [(SHAPE.hidden_size, SHAPE.intermediate_size)],
     )
     x = rng.standard_normal((512, SHAPE.hidden_size), np.float32)

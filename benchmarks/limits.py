@@ -24,7 +24,7 @@ def main() -> None:
     row, square = torch.ones(1024), torch.ones(2048, 2048)
     reading = min(best_seconds(memory.sum), best_seconds(lambda: memory @ row))
     flops = 2 * len(square) ** 3 / best_seconds(lambda: square @ square)
-    kernels = Device("cpu", "cpu", None).load()  # last, since it pins this thread
+    kernels = Device("cpu", "cpu", None).load_kernels()  # last, since it pins this thread
     matrix = kernels.matrix(Weight(memory.numpy(), Format.FLOAT32))
     reading = min(reading, best_seconds(lambda: kernels.linear(row[None], matrix)))
     print(f"{memory.nbytes / reading / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")

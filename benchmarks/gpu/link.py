@@ -23,19 +23,22 @@ from expertd_kernels import Share
 from expertd_kernels.triton import TritonKernels
 from tests.support import models
 from tests.support.engines import Parts
+from tests.support.nccl import GlooAsNccl
 
-KIND, ROWS, TRIPS = ("gloo", (1, 40), 2) if REHEARSAL else ("nccl", (1, 40, 100_000), 500)
+ROWS, TRIPS = ((1, 40), 2) if REHEARSAL else ((1, 40, 100_000), 500)
 FATAL_ROWS = 7
 ONE_GPU = torch.cuda.device_count() < 2
+if REHEARSAL:
+    torch.distributed.ProcessGroupNCCL = GlooAsNccl
 
 
-def mailbox_over(pipe) -> RendezvousStore:
+def store_over(pipe) -> RendezvousStore:
     """The servers carry a store over gRPC, which this host need not have."""
     store = RendezvousStore()
 
     def send() -> None:
-        for letter in store.outgoing():
-            pipe.send(letter)
+        for entry in store.outgoing():
+            pipe.send(entry)
 
     def receive() -> None:
         try:
@@ -58,7 +61,7 @@ def pose_as_host(name: str) -> None:
 def worker(pipe, folder: Path) -> None:
     pose_as_host("worker")
     parts = Parts(folder, TritonKernels(DEVICE if ONE_GPU else "cuda:1"))
-    send_rows = nccl._End.send_rows
+    send_rows = nccl._NcclEnd.send_rows
 
     def freeze_before_the_rows(end, rows):
         """The hard case: the router has the header, and its device is waiting for the rest."""
@@ -67,15 +70,13 @@ def worker(pipe, folder: Path) -> None:
             os.kill(os.getpid(), signal.SIGSTOP)
         return send_rows(end, rows)
 
-    nccl._End.send_rows = freeze_before_the_rows
-    rendezvous.serve(mailbox_over(pipe), parts.workers[0], "127.0.0.1")
+    nccl._NcclEnd.send_rows = freeze_before_the_rows
+    rendezvous.serve(store_over(pipe), parts.workers[0].executor, "127.0.0.1")
 
 
 def exercise(parts: Parts, store: RendezvousStore) -> None:
-    link, kernels = (
-        rendezvous.connect(KIND, store, parts.dispatcher, "127.0.0.1", parcels=False),
-        parts.kernels,
-    )
+    link = rendezvous.connect("nccl", store, parts.dispatcher, "127.0.0.1")
+    kernels = parts.kernels
 
     def share(rows: int) -> Share:
         return Share(torch.randn(rows, 60, device=DEVICE), np.int32([range(rows), np.arange(rows) % 8]))
@@ -88,17 +89,17 @@ def exercise(parts: Parts, store: RendezvousStore) -> None:
 
     for work in map(share, ROWS):
         link.post(0, work)
-        torch.testing.assert_close(link.collect(), parts.workers[0].compute(0, work))
+        torch.testing.assert_close(link.collect(), parts.workers[0].executor.compute(0, work))
     work = share(1)
     median = statistics.median(trip(work) for _ in range(TRIPS))
-    print(f"{KIND} on {'one device' if ONE_GPU else 'two GPUs'}: right results; {median * 1e6:.0f} µs a trip")
+    print(f"nccl on {'one device' if ONE_GPU else 'two GPUs'}: right results; {median * 1e6:.0f} µs a trip")
 
     threading.Timer(3, store.close, ["no heartbeat"]).start()
     began = time.perf_counter()
-    with contextlib.suppress(LinkError):  # over NCCL it returns garbage, which `Pool.confirm` catches
+    with contextlib.suppress(LinkError):  # over NCCL it returns garbage, which `Failover` catches
         trip(share(FATAL_ROWS))
     assert store.reason, "a frozen worker answered"
-    kernels.download(parts.workers[0].compute(0, work))
+    kernels.download(parts.workers[0].executor.compute(0, work))
     print(f"Aborted a frozen link, and computed again {time.perf_counter() - began - 3:.2f} s later")
 
 
@@ -121,7 +122,7 @@ def main() -> None:
         watchdog.daemon = True
         watchdog.start()
         try:
-            exercise(Parts(folder, TritonKernels(DEVICE)), mailbox_over(ours))
+            exercise(Parts(folder, TritonKernels(DEVICE)), store_over(ours))
         finally:
             child.kill()
     sys.stdout.flush()

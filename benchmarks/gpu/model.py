@@ -10,7 +10,7 @@ from timing import DEVICE, REHEARSAL
 from torch.profiler import ProfilerActivity, profile
 
 from expertd.router.engine.core import RequestStream
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.sequence import EngineRequest
 from expertd.router.engine.warmup import warm_up
 from expertd_kernels.triton import TritonKernels
 from tests.support import models
@@ -38,7 +38,7 @@ def decoding(parts: Parts, streams: int, prompt: int):
         RequestStream(),
     )
     for id in range(streams):
-        engine.start(client, id, GenerationRequest(models.random_tokens(next(seeds), prompt), STEPS + 9))
+        engine.start(client, id, EngineRequest(models.random_tokens(next(seeds), prompt), STEPS + 9))
     return engine, steps(engine, client, 1), client
 
 

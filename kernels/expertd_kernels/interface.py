@@ -1,24 +1,54 @@
 """The signatures that every implementation of the kernels shares.
 
-Shapes: T tokens, D model width, E experts, k experts a token, R rows sent to a worker, P (row, expert)
-pairs, O an expert's output width, S sequences, V vocabulary.
+Shapes: T tokens, D hidden size, E experts, k experts a token, R rows sent to a worker, P (row, expert)
+pairs, O an expert's output size, S sequences, V vocabulary.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
+
+from typing_extensions import TypeVar
 
 from expertd_kernels.compatibility import renamed_fields
 from expertd_kernels.weights import Format, Host, Weight
 
 BLOCK_TOKENS = 16
 
-# An implementation's own array: NumPy for the CPU kernels, where a call to torch would cost more than a
-# small kernel, and torch otherwise. Callers only index and reshape one, and ask for its shape.
-Array: TypeAlias = Any
-# A `Weight` as `Kernels.matrix` has bound it.
-Matrix: TypeAlias = Any
+
+class Array(Protocol):
+    """All that a caller may do with an implementation's own array.
+
+    The CPU kernels use NumPy's, since a call to torch would cost more than a small kernel. Others use torch.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> "Array": ...
+
+    def __setitem__(self, index: Any, values: Any, /) -> None: ...
+
+    def __add__(self, other: Any, /) -> "Array": ...
+
+    def __mul__(self, other: Any, /) -> "Array": ...
+
+    def reshape(self, shape: Sequence[int], /) -> "Array": ...
+
+    def clip(self, low: float, high: float, /) -> "Array": ...
+
+
+class Matrix:
+    """A `Weight` as `Kernels.matrix` has bound it. A caller only hands it back to the same kernels."""
+
+
+# An implementation is checked with its own array and matrix types. Its callers see only the defaults.
+A = TypeVar("A", default=Array)
+A_co = TypeVar("A_co", default=Array, covariant=True)
+M = TypeVar("M", default=Matrix)
 
 
 class Activation(StrEnum):
@@ -30,14 +60,14 @@ class Activation(StrEnum):
     IDENTITY = "identity"
 
 
-class Norm(NamedTuple):
+class Norm(NamedTuple, Generic[A_co]):
     """An RMS norm with a float32 `weight[D]`."""
 
-    weight: Array
+    weight: A_co
     eps: float
 
 
-class Scoring(NamedTuple):
+class Scoring(NamedTuple, Generic[A_co]):
     """How a gate's logits become choices and weights."""
 
     sigmoid: bool = False  # or else a softmax over all experts
@@ -46,10 +76,10 @@ class Scoring(NamedTuple):
     # Experts are chosen from the `top_groups` groups whose two best sum highest. Only with `sigmoid`.
     groups: int = 1
     top_groups: int = 1
-    bias: Array | None = None  # float32 [E], added to a sigmoid for the choice alone
+    bias: A_co | None = None  # float32 [E], added to a sigmoid for the choice alone
 
 
-SOFTMAX = Scoring()
+SOFTMAX: Scoring[Any] = Scoring()
 
 
 class Clamp(NamedTuple):
@@ -110,14 +140,32 @@ class Owners(NamedTuple):
         return self.choose(ids) if self.choose else self.table[ids]
 
 
-class Share(NamedTuple):
-    """Work for experts: `x[R, D]`, and int32 `pairs[2, P]` with each pair's row and its expert.
+class Share(NamedTuple, Generic[A_co]):
+    """One worker's part of a layer's call: `x[R, D]`, and int32 `pairs[2, P]`, each a row and its expert."""
 
-    The pairs are on the host, unless a GPU's `split` had a single worker to deal to.
+    x: A_co
+    pairs: Host
+
+    @property
+    def on_device(self) -> Literal[False]:
+        return False
+
+
+class DeviceShare(NamedTuple, Generic[A_co]):
+    """A share whose pairs the host has not seen, so any of the layer's experts may be needed.
+
+    A GPU's `split` gives one when there is a single worker, which saves a wait for the device.
     """
 
-    x: Array
-    pairs: Array
+    x: A_co
+    pairs: A_co
+
+    @property
+    def on_device(self) -> Literal[True]:
+        return True
+
+
+AnyShare: TypeAlias = Share[A_co] | DeviceShare[A_co]
 
 
 @dataclass(frozen=True)
@@ -129,19 +177,19 @@ class KVShape:
     window: int | None = None
 
 
-class KVCache(NamedTuple):
+class KVCache(NamedTuple, Generic[A_co]):
     shape: KVShape
-    blocks: Array
+    blocks: A_co
 
 
-class Batch(NamedTuple):
+class Batch(NamedTuple, Generic[A_co]):
     """Where the rows of one step belong. Sequence s has rows `starts[s]:starts[s + 1]`, its last tokens."""
 
-    starts: Array  # int32 [S + 1]
-    lengths: Array  # int32 [S], the new tokens included
-    blocks: Array  # int32 [S, longest], each sequence's cache blocks, padded with any valid block
-    cos: Array  # float32 [T, rotated dimensions / 2]
-    sin: Array
+    starts: A_co  # int32 [S + 1]
+    lengths: A_co  # int32 [S], the new tokens included
+    blocks: A_co  # int32 [S, longest], each sequence's cache blocks, padded with any valid block
+    cos: A_co  # float32 [T, rotated dimensions / 2]
+    sin: A_co
 
 
 class Sampling(NamedTuple):
@@ -162,48 +210,46 @@ class Scores(NamedTuple):
     top: Host
 
 
-class Kernels(Protocol):
+class Kernels(Protocol[A, M]):
     """Floating inputs may have any strides and any of the three formats. Sums are in float32."""
 
     device: str
     host_weights: bool  # whether it computes on weights where they lie in host memory
 
-    def zeros(self, rows: int, width: int) -> Array: ...
+    def zeros(self, rows: int, width: int) -> A: ...
 
-    def upload(self, values: Host) -> Array: ...
+    def upload(self, values: Host) -> A: ...
 
-    def download(self, values: Array) -> Host:
+    def download(self, values: A | Host) -> Host:
         """What is already on the host comes back as it is."""
 
-    def concatenate(self, parts: Sequence[Array]) -> Array:
+    def concatenate(self, parts: Sequence[A]) -> A:
         """Along the rows. The parts may also be torch tensors on its device."""
 
-    def matrix(self, weight: Weight) -> Matrix: ...
+    def matrix(self, weight: Weight) -> M: ...
 
-    def embed(self, table: Matrix, tokens: Array, scale: float) -> Array:
+    def embed(self, table: M, tokens: A, scale: float) -> A:
         """`scale * table[tokens]` in float32, `[T, D]`."""
 
-    def linear(self, x: Array, weight: Matrix, norm: Norm | None = None, scale: float = 1.0) -> Array:
+    def linear(self, x: A, weight: M, norm: Norm[A] | None = None, scale: float = 1.0) -> A:
         """`scale * (norm(x) @ weight.T + bias)`."""
 
-    def linear_heads(self, x: Array, weight: Matrix) -> Array:
+    def linear_heads(self, x: A, weight: M) -> A:
         """`x[T, heads, in]` by one matrix a head, stacked as `[heads * out, in]`, gives `[T, heads, out]`."""
 
-    def normalize(self, x: Array, norm: Norm) -> Array:
+    def normalize(self, x: A, norm: Norm[A]) -> A:
         """Each run of `len(norm.weight)` columns on its own."""
 
-    def linear_add(self, hidden: Array, x: Array, weight: Matrix, scale: float) -> None:
+    def linear_add(self, hidden: A, x: A, weight: M, scale: float) -> None:
         """`hidden += scale * (x @ weight.T + bias)`."""
 
-    def add(self, hidden: Array, y: Array, scale: float) -> None:
+    def add(self, hidden: A, y: A, scale: float) -> None:
         """`hidden += scale * y`."""
 
-    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
+    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[A]:
         """A layer's cache, at the precision that suits weights of this format."""
 
-    def attend(
-        self, qkv: Array, cache: KVCache, batch: Batch, scale: float, sinks: Array | None = None
-    ) -> Array:
+    def attend(self, qkv: A, cache: KVCache[A], batch: Batch[A], scale: float, sinks: A | None = None) -> A:
         """Rotates queries and keys, stores keys and values, and attends causally.
 
         `qkv[T, (heads + 2 * kv_heads) * head_dim]` gives `[T, heads * head_dim]`. Each of the float32
@@ -211,16 +257,16 @@ class Kernels(Protocol):
         """
 
     def gate(
-        self, hidden: Array, weight: Matrix, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX
-    ) -> tuple[Array, Array, Array]:
+        self, hidden: A, weight: M, norm: Norm[A] | None, top_k: int, scoring: Scoring[A] = SOFTMAX
+    ) -> tuple[A, A, A]:
         """`x = norm(hidden)`, its best experts `ids[T, k]`, best first, and their `weights[T, k]`.
 
         Ties go to the lowest id. A row with a NaN score still gets distinct ids, and NaN weights.
         """
 
     def split(
-        self, x: Array, ids: Array, owners: Owners, workers: int, on_host: Collection[int] = ()
-    ) -> tuple[list[Share], Array]:
+        self, x: A, ids: A, owners: Owners, workers: int, on_host: Collection[int] = ()
+    ) -> tuple[Sequence[AnyShare[A]], A]:
         """Each worker's share, and `slots[T, k]` for `combine`. Id -1 is dropped.
 
         The workers in `on_host` get rows that `download` need not wait for.
@@ -228,14 +274,14 @@ class Kernels(Protocol):
 
     def expert_table(self, shape: ExpertShape, format: Format) -> ExpertTable: ...
 
-    def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Array:
+    def experts(self, share: AnyShare[A], table: ExpertTable, out: Host | None = None) -> A:
         """Each pair's expert applied to its row, `[P, O]`, and also put in `out`. Expert -1 gives zeros."""
 
-    def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int) -> Array:
+    def combine(self, parts: Sequence[A], slots: A, weights: A, width: int) -> A:
         """`y[t] = sum over j of weights[t, j] * concatenate(parts)[slots[t, j]]`, in order, skipping -1."""
 
-    def sample(self, logits: Array, rows: Sequence[Sampling]) -> list[int]:
+    def sample(self, logits: A, rows: Sequence[Sampling]) -> list[int]:
         """One token for each row of `logits[T, V]`, or -1 where the row has no finite maximum."""
 
-    def score(self, logits: Array, tokens: Sequence[int], count: int) -> Scores:
+    def score(self, logits: A, tokens: Sequence[int], count: int) -> Scores:
         """The log-softmax at `tokens`, and at each row's `count` best, best first."""

@@ -15,6 +15,7 @@ from expertd_kernels.interface import (
     BLOCK_TOKENS,
     SOFTMAX,
     Activation,
+    AnyShare,
     Batch,
     Expert,
     ExpertShape,
@@ -78,11 +79,11 @@ class Table:
         return np.zeros((self.shape.experts, 2), np.int64)
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: Norm[Tensor]) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
 
 
-def rotate(heads: Tensor, batch: Batch) -> Tensor:
+def rotate(heads: Tensor, batch: Batch[Tensor]) -> Tensor:
     half = batch.cos.shape[1]
     a, b, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
     cos, sin = batch.cos[:, None], batch.sin[:, None]
@@ -110,13 +111,15 @@ class ReferenceKernels:
     def embed(self, table: Dense, tokens: Tensor, scale: float) -> Tensor:
         return table.values[tokens] * scale
 
-    def linear(self, x: Tensor, weight: Dense, norm: Norm | None = None, scale: float = 1.0) -> Tensor:
+    def linear(
+        self, x: Tensor, weight: Dense, norm: Norm[Tensor] | None = None, scale: float = 1.0
+    ) -> Tensor:
         return weight(normalize(x, norm) if norm else x) * scale
 
     def linear_heads(self, x: Tensor, weight: Dense) -> Tensor:
         return torch.einsum("thi,hoi->tho", x.float(), weight.values.unflatten(0, (x.shape[1], -1)))
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return normalize(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)
 
     def linear_add(self, hidden: Tensor, x: Tensor, weight: Dense, scale: float) -> None:
@@ -125,14 +128,19 @@ class ReferenceKernels:
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
         hidden += y.float() * scale
 
-    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
+    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[Tensor]:
         dtype = torch.float32 if weights is Format.FLOAT32 else torch.float16
         return KVCache(
             shape, torch.zeros(2, blocks, BLOCK_TOKENS, shape.kv_heads, shape.head_dim, dtype=dtype)
         )
 
     def attend(
-        self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float, sinks: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: KVCache[Tensor],
+        batch: Batch[Tensor],
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         shape = cache.shape
         heads = qkv.float().unflatten(1, (-1, shape.head_dim))
@@ -159,7 +167,12 @@ class ReferenceKernels:
         return out.flatten(1)
 
     def gate(
-        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX
+        self,
+        hidden: Tensor,
+        weight: Dense,
+        norm: Norm[Tensor] | None,
+        top_k: int,
+        scoring: Scoring[Tensor] = SOFTMAX,
     ) -> tuple[Tensor, Tensor, Tensor]:
         x = normalize(hidden, norm) if norm else hidden.float()
         logits = weight(x)
@@ -182,7 +195,7 @@ class ReferenceKernels:
 
     def split(
         self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()
-    ) -> tuple[list[Share], Tensor]:
+    ) -> tuple[list[Share[Tensor]], Tensor]:
         shares, slots, dealt = [], torch.full_like(ids, -1), 0
         chosen = torch.tensor(owners.of(ids.numpy()))
         for worker in range(workers):
@@ -196,7 +209,7 @@ class ReferenceKernels:
     def expert_table(self, shape: ExpertShape, format: Format) -> Table:
         return Table(shape)
 
-    def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Tensor:
+    def experts(self, share: AnyShare[Tensor], table: ExpertTable, out: Host | None = None) -> Tensor:
         assert isinstance(table, Table)
         rows, ids = torch.as_tensor(share.pairs)
         activation = ACTIVATIONS[table.shape.activation]

@@ -208,7 +208,7 @@ class Model(_message.Message):
     worker_scratch: _builtins.int
     """the bytes that the largest call takes"""
     generation_version: _builtins.int
-    """1: it honours Generation's fields 12 to 19. An older router sends 0, and ignores them."""
+    """Always 1: it honours Generation's fields 12 to 19."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -241,6 +241,8 @@ Global___Model: _TypeAlias = Model  # noqa: Y015
 
 @_typing.final
 class Seat(_message.Message):
+    """The memory limits of one such worker."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     EXPERT_MEMORY_FIELD_NUMBER: _builtins.int

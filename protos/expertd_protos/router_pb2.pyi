@@ -258,9 +258,7 @@ class Generation(_message.Message):
     request_id: _builtins.str
     """for the router's log"""
     min_p: _builtins.float
-    """From here on, a router whose Model.generation_version is 0 ignores the fields.
-    drops tokens less than this fraction as likely as the best; 0: off
-    """
+    """drops tokens less than this fraction as likely as the best; 0: off"""
     presence_penalty: _builtins.float
     """Taken from the logit of each generated token: once, and for each time that it was generated."""
     frequency_penalty: _builtins.float
@@ -494,7 +492,7 @@ class JoinRequest(_message.Message):
     name: _builtins.str
     """its id at every router"""
     parcels: _builtins.bool
-    """whether it takes a share over gloo as one message with its header"""
+    """always true: it takes a share over gloo as one frame with its header"""
     @_builtins.property
     def identity(self) -> _model_pb2.Identity: ...
     def __init__(

@@ -82,7 +82,7 @@ def test_the_manifests_build_and_their_commands_parse(overlay, monkeypatch):
         assert asked in (["live", "live", None], ["/health/live", "/health/live", "/health"])
         options = parse(container["args"], settings["data"], monkeypatch)
         address = options.get("listen") or options.get("bind") or f"{options['host']}:{options['port']}"
-        assert address == f"0.0.0.0:{container['ports'][0]['containerPort']}"
+        assert str(address) == f"0.0.0.0:{container['ports'][0]['containerPort']}"
         cards = container["resources"].get("limits", {}).get("nvidia.com/gpu", 0)
         assert cards == (overlay == "gpu" and container["args"][0] != "api")
 

@@ -51,6 +51,7 @@ def test_a_process_finds_its_address_by_route_and_not_by_its_host_name(monkeypat
     assert own_host_towards(Address("localhost", 9)) == "127.0.0.1"
 
 
+@pytest.mark.slow
 def test_shm_works_with_a_tiny_dev_shm(tiny):
     prefix = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16k tmpfs /dev/shm && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
+from expertd.config.values import parse_device
 from expertd.hardware.claims import claim_device
 from expertd.hardware.gpus import Gpu
-from expertd.hardware.topology import Location, arrange, choose_link, has_local_worker, parse_device
+from expertd.hardware.topology import Location, arrange, choose_link, has_local_worker
 from expertd.runtime.errors import ExpertdError
 
 CARDS = {"H100": ((9, 0), 80, 3350, 132), "A100": ((8, 0), 80, 2039, 108), "4090": ((8, 9), 24, 1008, 128)}

@@ -44,7 +44,10 @@ def test_the_layout_is_the_documented_one():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("width", "inner", "pairs"), [(60, 37, 9), (700, 130, 3), (1024, 512, 20)])
+@pytest.mark.parametrize(
+    ("width", "inner", "pairs"),
+    [(60, 37, 9), (700, 130, 3), pytest.param(1024, 512, 20, marks=pytest.mark.slow)],
+)
 def test_experts_match_the_reference(kernels, format, width, inner, pairs):
     rng, shape = np.random.default_rng(0), ExpertShape(2, width, inner, width, True, Activation.SILU)
     sizes = [(inner, width), (inner, width), (width, inner)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.sequence import EngineRequest
 from expertd_kernels import Activation, Batch, ExpertShape, Format, KVShape, Share
 from expertd_kernels.triton import device, experts, tiles
 from tests.support import kernels as support
@@ -133,11 +133,12 @@ def test_offsets_beyond_two_billion_elements(kernels):
 
 
 @pytest.mark.parametrize(("family", "workers"), [("granitemoe", 1), ("gpt_oss", 3), ("deepseek_v3", 1)])
+@pytest.mark.slow
 def test_a_model_matches_transformers(kernels, tmp_path, family, workers):
     model, prompt = models.build(family), models.random_tokens(0, 23)
     parts = Parts(models.save(model, tmp_path), kernels, workers)
     (outputs,) = generate(
-        parts.engine(), [GenerationRequest(prompt, 2, temperature=1.0, logprobs=0, score_prompt=True)]
+        parts.engine(), [EngineRequest(prompt, 2, temperature=1.0, logprobs=0, score_prompt=True)]
     )
     tokens = prompt + [output.token for output in outputs]
     scores = [score.logprob for score in (*outputs[0].prompt_scores, *(output.score for output in outputs))]

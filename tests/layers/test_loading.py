@@ -15,10 +15,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from expertd.config.groups import ModelConfig
 from expertd.layers import conversion
 from expertd.layers.reading.ranks import Files, matching
 from expertd.layers.settings import SettingOverrides
-from expertd.models import locate
+from expertd.models.locate import locate
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
 from tests.support.layers import CASES, DATA, Local, distance
@@ -222,7 +223,7 @@ def test_a_missing_or_doubled_rank_is_an_error(case, copies, cause, tmp_path):
     for name, rank in copies.items():
         shutil.copy(CASES[case].files[rank], tmp_path / name)
     with pytest.raises(ExpertdError, match=cause):
-        locate.locate(str(tmp_path / "*"))
+        locate(ModelConfig(model=str(tmp_path / "*")))
 
 
 def test_identical_experts_get_a_warning_at_every_start(tmp_path, caplog):
@@ -284,10 +285,10 @@ def test_a_bad_or_absent_setting_is_named(case, settings, cause):
 def test_a_changed_file_is_converted_anew_and_a_copy_in_use_stays(tmp_path):
     path, state = tmp_path / "last.pt", SOFT.state()
     torch.save(state, path)
-    first = locate.locate(str(path))
+    first = locate(ModelConfig(model=str(path)))
     (abandoned := first.with_name(f"{first.name}-x.part")).mkdir()
     torch.save(state | {"norm.gamma": 2 * state["norm.gamma"]}, path)
-    assert Checkpoint(locate.locate(str(path))).fingerprint != Checkpoint(first).fingerprint
+    assert Checkpoint(locate(ModelConfig(model=str(path)))).fingerprint != Checkpoint(first).fingerprint
     assert not abandoned.exists()
 
 

@@ -25,6 +25,8 @@ from tests.support.layers import CASES, distance, gather, tutel_formula
 from tests.support.servers import Server
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 QUIRK, RANDOM = "tutel-bpr-zero-capacity-quirk", "stmoe-random-threshold"
 
 

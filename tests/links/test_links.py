@@ -1,23 +1,26 @@
-"""Each link between a router's pool and a worker's service, over real sockets."""
+"""Each link between a router's dispatcher and a worker's service, over real sockets."""
 
 import contextlib
 import copy
 import itertools
+import math
 import threading
 import time
 from datetime import timedelta
+from queue import SimpleQueue
 
 import numpy as np
 import psutil
 import pytest
 
-from expertd.links import gloo, groups, rendezvous
+from expertd.links import gloo, process_groups, rendezvous
 from expertd.links.base import Header, LinkError
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.membership import Membership
 from expertd.router.cluster.placer import Placer
 from expertd.router.cluster.remote import RemoteControl
 from expertd.router.cluster.speeds import compare
+from expertd.router.dispatch.failover import Failover
 from expertd.router.placement.quotas import Speed, quotas
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import open_channel
@@ -41,7 +44,7 @@ def parts(tiny):
     return Parts(tiny)
 
 
-@pytest.fixture(params=["shm", "gloo", "gloo without parcels"])
+@pytest.fixture(params=["shm", "gloo"])
 def connect(request, parts):
     """Makes a member, whose worker has loaded nothing."""
 
@@ -56,8 +59,7 @@ def connect(request, parts):
         )
         store = control.open_store()
         stack.callback(store.close, "the test is over")
-        kind, *older = request.param.split()
-        link = rendezvous.connect(kind, store, parts.dispatcher, "127.0.0.1", parcels=not older)
+        link = rendezvous.connect(request.param, store, parts.dispatcher, "127.0.0.1")
         return Member(f"worker-{next(numbers)}", 0, "", "cpu", link, control, store)
 
     numbers = itertools.count()
@@ -66,18 +68,19 @@ def connect(request, parts):
     wait_for(lambda: "link" not in [thread.name for thread in threading.enumerate()])
 
 
-def pool_of(parts, *present):
-    return placed(parts.kernels, parts.layers, present)[0]
+def dispatcher_of(parts, *present):
+    return placed(parts.kernels, parts.layers, present)
 
 
 def call(dispatcher, ids):
     ids = np.int32(ids).reshape(-1, 2)
-    return dispatcher.submit(1, X[: len(ids)], ids, np.full(ids.shape, 0.5, np.float32)).result()
+    with Failover(dispatcher).attempt() as experts:
+        return experts.submit(1, X[: len(ids)], ids, np.full(ids.shape, 0.5, np.float32)).result()
 
 
 def test_any_routing_gives_the_local_result(parts, connect):
     busy, idle = connect(), connect()
-    dispatcher = pool_of(parts, busy, idle)
+    dispatcher = dispatcher_of(parts, busy, idle)
     for ids in [[], [[-1, -1]], [[2, 2]] * 50, *[[[0, 4]]] * 100]:
         assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
     assert idle.control.stats().rows == 0
@@ -91,7 +94,7 @@ def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
     member.control.load([(0, 1), (1, 1)])
     for _ in range(2):
         member.link.post(0, ONE_PAIR)
-        assert (member.link.collect() == parts.workers[0].compute(0, ONE_PAIR)).all()
+        assert (member.link.collect() == parts.workers[0].executor.compute(0, ONE_PAIR)).all()
     stats = member.control.stats()
     assert (stats.resident_experts, stats.hits, stats.misses, stats.rows) == (3, 1, 1, 2)
     member.control.load([(1, 1)])
@@ -106,26 +109,31 @@ def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, conn
     for rows, pairs in [*replies, *requests, (3, 3)] * 12:  # and past the receives that were posted ahead
         share = Share(X[:rows], np.int32([np.arange(pairs) % rows, np.arange(pairs) % 8]))
         member.link.post(1, share)
-        assert (member.link.collect() == parts.workers[0].compute(1, share)).all()
+        assert (member.link.collect() == parts.workers[0].executor.compute(1, share)).all()
 
 
 @pytest.mark.parametrize("connect", ["gloo"], indirect=True)
-def test_only_a_link_that_has_been_quick_gives_a_call_a_deadline(parts, connect, monkeypatch):
-    def trip(seconds, share=ONE_PAIR):
-        monkeypatch.setattr(worker, "compute", lambda *call: time.sleep(seconds) or compute(*call))
+def test_only_a_link_that_has_been_quick_gives_a_call_a_timeout(parts, connect, monkeypatch):
+    def is_eager(share=ONE_PAIR, *, quick=True):
+        monkeypatch.setattr(gloo, "_QUICK_SECONDS", math.inf if quick else 0)
         link.post(0, share)
-        return link.collect()
+        eager = link._call.eager
+        assert (link.collect() == worker.executor.compute(0, share)).all()
+        return eager
 
     monkeypatch.setattr(gloo, "QUICK_CALLS", 2)
-    monkeypatch.setattr(gloo, "EAGER_TIMEOUT", timedelta(seconds=0.5))
     worker = Worker(parts.checkpoint, parts.layers, parts.kernels)
-    link, compute = connect(worker).link, worker.compute
-    for _ in range(3):
-        trip(0, Share(X[:1], np.int32([[0], [-1]])))  # probes do not count
-    for seconds in (1.1, 0, 1.1, 0, 0):
-        assert (trip(seconds) == compute(0, ONE_PAIR)).all()
+    link, probe = connect(worker).link, Share(X[:1], np.int32([[0], [-1]]))
+    assert not any(is_eager(probe) for _ in range(3))  # probes do not count
+    assert not any(is_eager(quick=quick) for quick in (False, True, False, True, True))
+    assert is_eager()
+
+    release = threading.Event()
+    monkeypatch.setattr(gloo, "EAGER_TIMEOUT", timedelta(milliseconds=10))
+    monkeypatch.setattr(worker.executor, "compute", lambda *_: release.wait())
     with pytest.raises(LinkError, match="Timed out"):
-        trip(2)
+        is_eager()
+    release.set()
 
 
 def test_a_worker_tells_its_routers_when_its_placement_changes(connect):
@@ -136,10 +144,11 @@ def test_a_worker_tells_its_routers_when_its_placement_changes(connect):
     wait_for(lambda: member.store.take("news"))
 
 
+@pytest.mark.slow
 def test_a_link_outlasts_a_silence_longer_than_its_timeouts(parts, connect, monkeypatch):
-    for module in (groups, rendezvous.shm):
+    for module in (process_groups, rendezvous.shm):
         monkeypatch.setattr(module, "RENDEZVOUS_TIMEOUT", 1.0)
-    dispatcher = pool_of(parts, connect())
+    dispatcher = dispatcher_of(parts, connect())
     time.sleep(2)
     assert (call(dispatcher, [[0, 1]]) == call(parts.dispatcher, [[0, 1]])).all()
 
@@ -152,7 +161,7 @@ def test_a_link_listens_only_on_the_address_it_was_given(connect):
 
 @pytest.mark.parametrize(
     ("connect", "eager"),
-    [("shm", False), ("gloo", False), ("gloo", True), ("gloo without parcels", False)],
+    [("shm", False), ("gloo", False), ("gloo", True)],
     indirect=["connect"],
 )
 def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(
@@ -162,10 +171,9 @@ def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(
         monkeypatch.setattr(gloo, "QUICK_CALLS", 0)
         monkeypatch.setattr(gloo, "EAGER_TIMEOUT", timedelta(days=1))  # only the abort can wake it
     stuck, release = Worker(parts.checkpoint, parts.layers, parts.kernels), threading.Event()
-    stuck.compute = lambda *_: release.wait()
+    stuck.executor.compute = lambda *_: (lost.store.close("no heartbeat"), release.wait())
     lost, sound = connect(stuck), connect()
-    dispatcher = pool_of(parts, lost, sound)
-    threading.Timer(0.2, lost.store.close, ["no heartbeat"]).start()
+    dispatcher = dispatcher_of(parts, lost, sound)
     ids = [[0, 1], [2, 7]]
     assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
     release.set()  # its late reply goes nowhere
@@ -197,28 +205,34 @@ def test_a_bad_header_is_refused(parts, change):
 
 
 def test_measuring_finds_a_slow_worker_and_changes_no_count(parts, connect, monkeypatch):
-    slow = Worker(parts.checkpoint, parts.layers, cpu_kernels())
-    experts = slow.kernels.experts
-    monkeypatch.setattr(slow, "kernels", copy.copy(slow.kernels))
-    monkeypatch.setattr(slow.kernels, "experts", lambda *arguments: time.sleep(0.05) or experts(*arguments))
+    slow = Worker(parts.checkpoint, parts.layers, copy.copy(cpu_kernels()))
+    experts = slow.executor.kernels.experts
+    monkeypatch.setattr(
+        slow.executor.kernels, "experts", lambda *arguments: time.sleep(0.05) or experts(*arguments)
+    )
     members = [connect(), connect(slow)]
     before = [member.control.stats() for member in members]
 
     def quotas_at(speeds):
         return quotas(speeds, [16, 16], 16, 0)
 
-    assert quotas_at(compare(members, parts.dispatcher, quotas_at, afresh=False)).tolist() == [16, 0]
+    assert quotas_at(
+        compare(members, Membership([8, 8], 2), parts.dispatcher, quotas_at, afresh=False)
+    ).tolist() == [16, 0]
     assert [member.control.stats() for member in members] == before
 
 
-def test_a_new_router_moves_nothing_while_a_warm_pool_finds_it(parts, connect):
-    present, members = [connect(), connect()], Membership([8, 8], 1)
+def test_a_new_router_moves_nothing_while_a_warm_pool_finds_it(parts, connect, monkeypatch):
+    present, members, put_off = [connect(), connect()], Membership([8, 8], 1), SimpleQueue()
+    monkeypatch.setattr("expertd.router.cluster.placer._DISCOVERY_SECONDS", 1000)
     placer = Placer(members, parts.dispatcher)
+    monkeypatch.setattr(placer, "_place_in", put_off.put)
     for layer, member in enumerate(present):
         member.control.load([(n, expert) for n in range(2) for expert in range(layer, 8, 2)])
         member.refresh()
-        member.speed = Speed()
+        members.set_speeds({member: Speed()})
         members.add(member)
-        time.sleep(0.2)
-    wait_for(lambda: placer.placements)
+        assert put_off.get(timeout=60) > 0 and not placer.placements
+    placer.rebalance()
+    assert placer.placements == 1
     assert [member.control.stats().placement for member in present] == [1, 1]

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from expertd.links import nccl, rendezvous
+from expertd.links import rendezvous
 from expertd.links.base import LinkError
 from expertd.router.cluster.remote import RemoteControl
 from expertd.rpc.auth import ClusterAuth
@@ -19,10 +19,11 @@ from expertd_kernels import Share
 from tests.support.engines import Parts
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 WORKER = """
 import os, pathlib, signal, sys, time
 from expertd.runtime.addresses import Address
-from expertd.links import nccl
 from expertd.links import gloo
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.server import RpcServer
@@ -31,7 +32,7 @@ from expertd_protos import worker_pb2_grpc
 from tests.support.engines import Parts
 
 folder, method, name = sys.argv[1:]
-end = nccl._End if method == "send_rows" else gloo._End
+end = gloo._GlooEnd
 start = getattr(end, method)
 
 def start_and_go(*arguments):
@@ -53,17 +54,15 @@ ROWS = 500_000
 
 @pytest.mark.parametrize(
     ("method", "name"),
-    [("expect_two_phase", "SIGSTOP"), ("send_two_phase", "SIGKILL"), ("send_rows", "SIGKILL")],
+    [("expect_two_phase", "SIGSTOP"), ("send_two_phase", "SIGKILL")],
 )
-def test_the_router_wakes(tiny, request, monkeypatch, method, name):
+def test_the_router_wakes(tiny, request, method, name):
     def collect():
         try:
             outcome.set_result(link.collect())
         except LinkError as error:
             outcome.set_exception(error)
 
-    monkeypatch.setattr(nccl, "ROWS_SECONDS", 2)
-    monkeypatch.setattr(nccl, "SLOWEST_BYTES_A_SECOND", 1e9)
     command = [sys.executable, "-c", WORKER, tiny, method, name]
     worker = psutil.Popen(
         command, cwd=request.config.rootpath, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -71,9 +70,7 @@ def test_the_router_wakes(tiny, request, monkeypatch, method, name):
     request.addfinalizer(lambda: (worker.kill(), worker.communicate()))
     with open_channel(Address.parse(worker.stdout.readline().strip()), ClusterAuth()) as channel:
         store, outcome = RemoteControl(channel, "", ClusterAuth()).open_store(), Future()
-        link = rendezvous.connect(
-            "gloo", store, Parts(tiny).dispatcher, "127.0.0.1", parcels=method != "send_rows"
-        )
+        link = rendezvous.connect("gloo", store, Parts(tiny).dispatcher, "127.0.0.1")
         link.post(0, Share(np.zeros((ROWS, 60), np.float32), np.int32([range(ROWS), [-1] * ROWS])))
         threading.Thread(target=collect, daemon=True).start()
         wait_for(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))

@@ -1,20 +1,25 @@
 """The memory planner."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from expertd.config.groups import MemoryConfig, ModelConfig
 from expertd.hardware.topology import DeviceLayout
-from expertd.models.spec import read_spec
-from expertd.planner.plan import GIB, MIB, MemoryConfig, plan, roles_of
-from expertd.planner.requirements import needs_of
+from expertd.models.locate import open_source
+from expertd.models.native import NativeSource
+from expertd.planner.plan import GIB, MIB, plan, roles_of
+from expertd.planner.requirements import requirements_of
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import slot_bytes
+from expertd_kernels import Format
+from expertd_kernels.cpu import CpuKernels
 from tests.support import models
-from tests.support.engines import Parts
+from tests.support.engines import Parts, implied_requirements
 from tests.support.servers import Command
 
 GB = 10**9
@@ -43,8 +48,7 @@ def qwen_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def qwen(qwen_folder):
-    spec = read_spec(qwen_folder)
-    return needs_of(spec, spec.format, 512)
+    return implied_requirements(qwen_folder)
 
 
 def planned(requirements, layout, free, **memory):
@@ -52,12 +56,12 @@ def planned(requirements, layout, free, **memory):
 
 
 def held(one, requirements):
-    return one.overhead + one.dense + one.kv + min(one.experts, one.role.experts * requirements.expert)
+    return one.overhead + one.dense + one.kv + min(one.experts, one.role.experts * requirements.slot)
 
 
 def test_qwen3_30b_on_one_24_gb_gpu_with_64_gb_of_ram(qwen):
-    assert (qwen.experts, qwen.expert, qwen.kv_block) == (6144, 9 * MIB, 16 * 96 * 1024)
-    assert (qwen.dense + qwen.experts * qwen.expert) / 2 == pytest.approx(30.5e9, rel=0.005)  # its parameters
+    assert (qwen.experts, qwen.slot, qwen.kv_block) == (6144, 9 * MIB, 16 * 96 * 1024)
+    assert (qwen.dense + qwen.experts * qwen.slot) / 2 == pytest.approx(30.5e9, rel=0.005)  # its parameters
     (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 64 * GB})
     assert 21 * GB < held(router, qwen) <= 0.9 * 24 * GB
     assert kv.max_model_len == 32768 and router.experts > 13 * GB
@@ -74,7 +78,7 @@ def test_what_the_experts_leave_on_a_gpu_goes_to_the_kv_cache(qwen):
     layout = DeviceLayout("cuda:0", ("cuda:1",))
     (router, worker, _), _ = planned(qwen, layout, {"cuda:0": 80 * GB, "cuda:1": 80 * GB, "cpu": 64 * GB})
     assert (router.experts, worker.experts) == (27 * GIB, 54 * GIB) and router.kv > 38 * GB
-    assert router.pinned == worker.pinned == 2 * qwen.expert
+    assert router.pinned == worker.pinned == 2 * qwen.slot
 
 
 def test_a_tight_fit_keeps_a_usable_context_and_pins_only_what_is_left(qwen):
@@ -92,7 +96,7 @@ def test_the_context_follows_the_kv_cache_on_a_cpu(qwen):
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("memory", "message"),
     [
         ({"expert_memory": 8 * MIB}, "--expert-memory is 8.0 MiB, but one expert takes 9.0 MiB"),
         ({"expert_memory": 0}, "one expert takes"),
@@ -114,7 +118,9 @@ sizes = st.integers(0, 200).map(lambda n: int(1.05**n * 20 * MIB))
 @given(
     st.sampled_from([ONE_GPU, CPU, DeviceLayout("cpu", ()), DeviceLayout("cuda:0", ("cuda:1", "cpu"))]),
     st.tuples(*[st.integers(4, 200).map(lambda n: n * GB)] * 3),
-    st.builds(MemoryConfig, st.none() | sizes, st.none(), st.none() | sizes, st.none() | sizes),
+    st.builds(
+        MemoryConfig, **dict.fromkeys(("kv_memory", "expert_memory", "host_memory"), st.none() | sizes)
+    ),
 )
 def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
     free = dict(zip(("cpu", "cuda:0", "cuda:1"), frees, strict=True))
@@ -131,7 +137,7 @@ def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
         )
     assert pinned <= (memory.host_memory or pinned) and kv.blocks >= 1
     assert all(
-        qwen.expert <= one.experts <= (memory.expert_memory or one.experts)
+        qwen.slot <= one.experts <= (memory.expert_memory or one.experts)
         for one in budgets
         if one.role.experts
     )
@@ -141,13 +147,58 @@ def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
 def test_the_config_alone_gives_the_real_sizes(family, tmp_path):
     model = models.build(family).bfloat16()
     parts = Parts(models.save(model, tmp_path))
-    requirements = needs_of(parts.spec, parts.spec.format, 512)
+    requirements = implied_requirements(tmp_path)
+    assert requirements == parts.requirements
     dense = sum(weights.nbytes for name, weights in model.named_parameters() if ".experts." not in name)
-    assert requirements.expert == slot_bytes(parts.layers)
+    assert requirements.slot == slot_bytes(parts.layers)
     assert requirements.kv_block == sum(cache.blocks.nbytes for cache in parts.decoder.new_caches(1))
     assert dense <= requirements.dense <= 1.1 * dense
 
 
+def loaded_bytes(source):
+    """What loading it hands to the kernels."""
+
+    class Counting(CpuKernels):
+        def upload(self, values):
+            sizes.append(values.nbytes)
+            return values
+
+        def matrix(self, weight):
+            count(weight)
+            return super().matrix(weight)
+
+        def expert_table(self, shape, format):
+            return SimpleNamespace(put=lambda _, expert: [*map(count, expert)], warm_up=lambda: None)
+
+    def count(weight):
+        sizes.extend(part.nbytes for part in (weight.values, weight.bias) if part is not None)
+
+    sizes = []
+    source.load(Counting())
+    return sum(sizes)
+
+
+@pytest.mark.parametrize("quantize", [None, Format.INT4])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_the_plan_counts_each_byte_that_the_router_loads(family, quantize, tmp_path):
+    source = NativeSource(models.save(models.build(family).bfloat16(), tmp_path), quantize)
+    assert requirements_of(source, 512).dense == loaded_bytes(source)
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_head_that_is_stored_though_tied_is_counted(backend, tmp_path):
+    def dense(**options):
+        return requirements_of(
+            open_source(tmp_path, ModelConfig(model="", backend=backend), **options), 1
+        ).dense
+
+    models.save(models.build("granitemoe", tie_word_embeddings=False), tmp_path)
+    untied = dense()
+    models.edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert dense() == untied == dense(has_weights=False) + 4 * models.VOCAB * 60
+
+
+@pytest.mark.slow
 def test_a_dry_run_needs_only_the_config(qwen_folder):
     hardware = "--dry-run", "--imagine-ram=64GB"
     with Command("serve", qwen_folder, *hardware, "--imagine-gpus=24GB") as fits:

@@ -13,7 +13,9 @@ from expertd_protos import router_pb2
 @functools.cache
 def _language(folder):
     spec, files = read_spec(folder), read_tokenizer_files(folder)
-    return ServedLanguageModel(spec, None, files, 4096, Grammars(files, spec.end_tokens))
+    return ServedLanguageModel(
+        None, spec.vocab_size, spec.end_tokens, 4096, files, Grammars(files, spec.end_tokens)
+    )
 
 
 def asked(folder, **fields):

@@ -9,6 +9,8 @@ from tests.support.networks import Network, require_namespaces
 from tests.support.servers import Command, Server, alive, free_port
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def child(server, kind):
     return next((process for process in server.process.children() if kind in process.cmdline()), None)

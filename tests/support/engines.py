@@ -4,9 +4,8 @@ import numpy as np
 
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
-from expertd.models.decoder import Decoder
-from expertd.models.spec import read_spec
-from expertd.models.tensor_map import find_tensors
+from expertd.models.native import NativeSource
+from expertd.planner.requirements import requirements_of
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.membership import Membership
 from expertd.router.cluster.placer import Placer
@@ -15,8 +14,8 @@ from expertd.router.engine.block_pool import BlockPool
 from expertd.router.engine.core import Engine, RequestStream
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Scheduler
+from expertd.router.engine.step import StepLimits
 from expertd.router.placement.quotas import Speed
-from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.quantized_cache import open_quantized
 from expertd.worker.worker import Worker
 from expertd_kernels import BLOCK_TOKENS, Batch
@@ -25,31 +24,39 @@ from tests.support.waiting import wait_for
 
 
 def placed(kernels, layers, present):
-    """A pool whose members have got their experts, and those members."""
-    members = Membership([layer.shape.experts for layer in layers], len(present))
-    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], members)
-    placer = Placer(members, dispatcher)
+    """A dispatcher whose members have got their experts."""
+    membership = Membership([layer.shape.experts for layer in layers], len(present))
+    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], membership)
+    placer = Placer(membership, dispatcher)
+    membership.set_speeds(dict.fromkeys(present, Speed()))  # so that none is measured
     for member in present:
-        member.speed = Speed()  # so that none is measured
         member.refresh()
-        members.add(member)
+        membership.add(member)
     wait_for(lambda: placer.placements)
-    return dispatcher, members
+    return dispatcher
 
 
-class Parts:
-    def __init__(self, folder, kernels=None, workers=1, limits=None, quantize=None):
-        self.kernels = kernels or cpu_kernels()
-        self.spec, self.checkpoint = read_spec(folder, quantize), Checkpoint(folder)
-        tensors = find_tensors(self.spec, self.checkpoint)
-        experts, self.layers = open_quantized(self.checkpoint, tensors.experts, quantize)
-        self.decoder = Decoder(self.spec, tensors, self.checkpoint, self.kernels)
+class Loaded:
+    """A model source of any kind, loaded as a router loads it."""
+
+    def __init__(self, source, kernels=None, workers=1, limits=None):
+        self.source, self.checkpoint, self.kernels = source, source.checkpoint, kernels or cpu_kernels()
+        experts, self.layers = open_quantized(self.checkpoint, source.experts(), source.expert_format)
+        self.requirements = requirements_of(source, 512)
+        self.loaded = source.load(self.kernels)
         self.workers = [Worker(experts, self.layers, self.kernels, limits) for _ in range(workers)]
         local = [
-            Member(f"w{n}", 0, "", "cpu", LocalLink(w), w, RendezvousStore())
+            Member(f"w{n}", 0, "", "cpu", LocalLink(w.executor), w, RendezvousStore())
             for n, w in enumerate(self.workers)
         ]
-        self.dispatcher, self.members = placed(self.kernels, self.layers, local)
+        self.dispatcher = placed(self.kernels, self.layers, local)
+        self.membership = self.dispatcher.membership
+
+
+class Parts(Loaded):
+    def __init__(self, folder, kernels=None, workers=1, limits=None, quantize=None):
+        super().__init__(NativeSource(folder, quantize), kernels, workers, limits)
+        self.spec, self.decoder = self.source.spec, self.loaded.language
 
     def logits(self, tokens):
         blocks = -(-len(tokens) // BLOCK_TOKENS)
@@ -63,7 +70,13 @@ class Parts:
 
     def engine(self, blocks=256, max_batch_tokens=512, running=64):
         scheduler = Scheduler(BlockPool(blocks, blocks), max_batch_tokens, running)
-        return Engine(scheduler, ModelRunner(self.decoder, self.dispatcher, blocks))
+        limits = StepLimits(max_batch_tokens, running, blocks * BLOCK_TOKENS)
+        return Engine(scheduler, ModelRunner(self.decoder, blocks, limits), self.dispatcher)
+
+
+def implied_requirements(folder, quantize=None):
+    """As a dry run finds them before the weights are there."""
+    return requirements_of(NativeSource(folder, quantize, has_weights=False), 512)
 
 
 def generate(engine, requests):

@@ -6,21 +6,15 @@ import numpy as np
 import torch
 import transformers
 
-from expertd.links.local import LocalLink
-from expertd.links.store import RendezvousStore
-from expertd.models.hf.expert_regions import find_experts
-from expertd.models.hf.meta_model import MetaModel, auto_class
-from expertd.models.hf.model import SequenceCache, TransformersModel
-from expertd.router.cluster.member import Member
+from expertd.models.hf.meta_model import auto_class
+from expertd.models.hf.model import SequenceCache
+from expertd.models.hf.source import TransformersSource
 from expertd.router.engine.block_pool import BlockPool
 from expertd.router.engine.core import Engine
 from expertd.router.engine.hf_runner import TransformersRunner
 from expertd.router.engine.scheduler import Scheduler
-from expertd.weights.checkpoint import Checkpoint
-from expertd.worker.worker import Worker
 from tests.support import models
-from tests.support.engines import placed
-from tests.support.kernels import cpu_kernels
+from tests.support.engines import Loaded
 
 LAYERS = 4
 # Each value goes to those of its names that a family's config has.
@@ -102,28 +96,23 @@ def build(family, auto=None):
     return model
 
 
-class TransformersParts:
+class TransformersParts(Loaded):
     def __init__(self, folder, workers=1, limits=None, kernels=None):
-        kernels, self.meta, checkpoint = kernels or cpu_kernels(), MetaModel(folder), Checkpoint(folder)
-        self.layers, dense = find_experts(self.meta, checkpoint)
-        self.requirements = self.meta.requirements(512)
-        self.workers = [Worker(checkpoint, self.layers, kernels, limits) for _ in range(workers)]
-        local = [
-            Member(f"w{n}", 0, "", "cpu", LocalLink(w), w, RendezvousStore())
-            for n, w in enumerate(self.workers)
-        ]
-        self.dispatcher, self.members = placed(kernels, self.layers, local)
-        self.model = TransformersModel(self.meta, checkpoint, dense, kernels, self.dispatcher)
+        super().__init__(TransformersSource(folder), kernels, workers, limits)
+        self.meta, self.model = self.source.meta, self.loaded.language
 
     def logits(self, tokens, cuts):
         """Computed in the chunks that start at `cuts`."""
         cache, ends = SequenceCache(), [*cuts[1:], len(tokens)]
-        parts = [self.model.forward(tokens[a:b], cache, b - a) for a, b in zip(cuts, ends, strict=True)]
+        parts = [
+            self.model.forward(tokens[a:b], cache, b - a, self.dispatcher)
+            for a, b in zip(cuts, ends, strict=True)
+        ]
         return np.concatenate([self.model.kernels.download(part) for part in parts])
 
     def engine(self, blocks=256, max_batch_tokens=512):
-        scheduler = Scheduler(BlockPool(blocks, 0), max_batch_tokens, 16, share=False)
-        return Engine(scheduler, TransformersRunner(self.model, self.dispatcher, max_batch_tokens))
+        scheduler = Scheduler(BlockPool(blocks, 0), max_batch_tokens, 16, prefix_caching=False)
+        return Engine(scheduler, TransformersRunner(self.model, max_batch_tokens), self.dispatcher)
 
 
 def logit_error(model, folder):
@@ -132,7 +121,7 @@ def logit_error(model, folder):
     try:
         got = served.logits(tokens, [0, 13, *range(20, 26)])
     finally:
-        served.members.close()
+        served.membership.close()
     return float(
         np.abs(got - model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()).max()
     )

@@ -9,18 +9,12 @@ from safetensors.torch import load_file
 
 from expertd.layers import conversion
 from expertd.layers.folder import write_layers, write_manifest
-from expertd.layers.loading import load_layers
 from expertd.layers.reading.finding import find_layers
 from expertd.layers.reading.ranks import Files
 from expertd.layers.settings import SettingOverrides
-from expertd.links.local import LocalLink
-from expertd.links.store import RendezvousStore
-from expertd.router.cluster.member import Member
+from expertd.models.single_layers import LayersSource
 from expertd.router.engine.layer_batcher import LayerBatcher
-from expertd.weights.checkpoint import Checkpoint
-from expertd.worker.worker import Worker
-from tests.support.engines import placed
-from tests.support.kernels import cpu_kernels
+from tests.support.engines import Loaded
 
 DATA = Path(__file__).parent.parent / "data/layers"
 
@@ -59,22 +53,11 @@ class Local:
     """The layers of some files, on a worker in this process."""
 
     def __init__(self, files, *settings, preset=None, kernels=None, limits=None):
-        folder, kernels = conversion.cached(Files.of(files)), kernels or cpu_kernels()
-        entries, checkpoint = (
-            conversion.settled(folder, SettingOverrides.parse(settings, preset)),
-            Checkpoint(folder),
-        )
-        experts = [entry.experts(checkpoint) for entry in entries]
-        self.worker = Worker(checkpoint, experts, kernels, limits)
-        dispatcher, _ = placed(
-            kernels,
-            experts,
-            [Member("w", 0, "", "cpu", LocalLink(self.worker), self.worker, RendezvousStore())],
-        )
-        self.layers = {
-            layer.name: layer for layer in load_layers(entries, experts, checkpoint, kernels.device)
-        }
-        self._batcher = LayerBatcher(kernels, dispatcher, self._serve)
+        source = LayersSource(conversion.cached(Files.of(files)), SettingOverrides.parse(settings, preset))
+        parts = Loaded(source, kernels, limits=limits)
+        (self.worker,) = parts.workers
+        self.layers = {layer.name: layer for layer in parts.loaded.layers}
+        self._batcher = LayerBatcher(parts.dispatcher, self._serve)
 
     def _serve(self):
         while not self._batcher.idle:

@@ -49,7 +49,8 @@ def step(cache, ids):
 def replay(capacity, settings=None, chats=CHATS):
     """One chat after another from an empty cache, prefills included. Only decode is counted."""
     mover, counted = NoMover(), np.zeros(3)
-    cache = ExpertCache(capacity, mover, EvictionPolicy(chats[0][1].shape[1], settings))
+    layers = chats[0][1].shape[1]
+    cache = ExpertCache(capacity, mover, EvictionPolicy(layers, settings), [1] * layers)
     for prefill, decode in chats:
         step(cache, prefill)
         counted -= cache.hits, cache.misses, mover.loads

@@ -4,10 +4,10 @@ import pytest
 
 from tests.support.chaos import Chaos, traffic
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize(
-    ("link", "more"), [("shm", "kill_all"), pytest.param("gloo", "kill_router", marks=pytest.mark.slow)]
-)
+
+@pytest.mark.parametrize(("link", "more"), [("shm", "kill_all"), ("gloo", "kill_router")])
 def test_faults_fail_no_request_and_change_no_bit(tiny, link, more):
     with Chaos(tiny, link, seed=link) as chaos:
         with traffic(chaos.server.ready().sdk) as answered:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.sequence import EngineRequest
 from tests.support import models
 from tests.support.engines import Parts, generate
 from tests.support.servers import Server
@@ -35,6 +35,6 @@ def test_prefill_and_decode_match_transformers_with_the_bits_of_one_worker_alone
         np.testing.assert_allclose(chosen, expected[range(len(entries)), tokens[1:]], rtol=0, atol=1e-4)
         np.testing.assert_allclose(best, expected.topk(20).values, rtol=0, atol=1e-4)
 
-        request = GenerationRequest(prompt, 12, temperature=1.0, seed=1, logprobs=0, score_prompt=True)
+        request = EngineRequest(prompt, 12, temperature=1.0, seed=1, logprobs=0, score_prompt=True)
         (alone,) = generate(parts.engine(), [request])
         assert chosen == [score.logprob for score in (*alone[0].prompt_scores, *(one.score for one in alone))]

@@ -41,6 +41,7 @@ def test_the_official_client_holds_a_streamed_chat(granite):
     ] * 2
 
 
+@pytest.mark.slow
 def test_log_probabilities_match_transformers(granite):
     errors, agreements = [], []
     for case in CASES:
@@ -60,6 +61,7 @@ def test_log_probabilities_match_transformers(granite):
     assert np.mean(agreements) >= 0.97
 
 
+@pytest.mark.slow
 def test_a_request_has_the_same_bits_alone_and_among_15(granite):
     def ask(n):
         prompt = (
@@ -74,6 +76,7 @@ def test_a_request_has_the_same_bits_alone_and_among_15(granite):
     assert (alone.usage.cached_tokens, among.usage.cached_tokens) == (0, 16)
 
 
+@pytest.mark.slow
 def test_memory_stays_within_the_checkpoint_and_1_5_gib(granite, checkpoint_bytes):
     held = {p.pid: p.memory_full_info().pss for p in [granite.process, *granite.process.children()]}
     print(f"PSS beyond the checkpoint: {(sum(held.values()) - checkpoint_bytes) / 2**20:.0f} MiB")
@@ -81,6 +84,7 @@ def test_memory_stays_within_the_checkpoint_and_1_5_gib(granite, checkpoint_byte
     assert held[granite.router().pid] < 2**30  # the experts are 2.25 GiB
 
 
+@pytest.mark.slow
 def test_a_prefill_stops_within_two_steps_of_a_disconnect(granite):
     with open_request(granite, {"prompt": list(range(1000, 5000))}):  # eight steps
         steps = wait_for(lambda: (router := granite.router()).running and router).steps

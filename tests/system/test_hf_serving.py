@@ -1,9 +1,12 @@
 """The transformers backend, in a real server."""
 
 import psutil
+import pytest
 
 from tests.support import hf, models
 from tests.support.servers import Server
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_hybrid_streams_the_same_while_it_offloads_and_loses_a_worker(tmp_path):

@@ -15,11 +15,13 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import expertd_client
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.sequence import EngineRequest
 from tests.support import models
 from tests.support.engines import Parts, generate
 from tests.support.servers import Server
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 CAP = 1200 << 20
 EXACTLY = {"max_tokens": 8, "seed": 1, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
@@ -116,7 +118,7 @@ def test_a_checkpoint_twice_the_size_of_its_container_is_served(capped, large):
     prompt, weights = models.random_tokens(0, 40), large / "model.safetensors"
     assert weights.stat().st_size >= 2 * CAP
     (expected,) = generate(
-        Parts(large).engine(), [GenerationRequest(prompt, 8, temperature=1.0, seed=1, logprobs=0)]
+        Parts(large).engine(), [EngineRequest(prompt, 8, temperature=1.0, seed=1, logprobs=0)]
     )
     with weights.open() as file:  # or the cap would not count it
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

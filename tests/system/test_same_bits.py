@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.sequence import EngineRequest
 from tests.support import models
 from tests.support.engines import Parts, generate
 from tests.support.servers import Server
+
+pytestmark = pytest.mark.slow
 
 PROMPTS = [models.random_tokens(n, 20 + 9 * n) for n in range(16)]
 
@@ -16,7 +18,7 @@ PROMPTS = [models.random_tokens(n, 20 + 9 * n) for n in range(16)]
 def expected(tiny):
     parts = Parts(tiny)
     requests = [
-        GenerationRequest(prompt, 12, temperature=0.9, seed=n, logprobs=0) for n, prompt in enumerate(PROMPTS)
+        EngineRequest(prompt, 12, temperature=0.9, seed=n, logprobs=0) for n, prompt in enumerate(PROMPTS)
     ]
     return [
         [(o.token, o.score.logprob) for o in generate(parts.engine(), [request])[0]] for request in requests

@@ -20,6 +20,8 @@ from tests.support import models
 from tests.support.servers import Command, free_port
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 class Cluster:
     def __init__(self, stack, model):

@@ -9,6 +9,8 @@ import pytest
 from tests.support import models
 from tests.support.servers import Command, Server
 
+pytestmark = pytest.mark.slow
+
 GPU_CHECK = Path(__file__).parents[2] / "scripts/gpu_check.py"
 
 

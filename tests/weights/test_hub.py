@@ -15,6 +15,8 @@ import pytest
 from tests.support.servers import Command, Server, alive
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 COMMIT, TOKEN = "a" * 40, "hf_of_this_test"
 
 
@@ -117,10 +119,12 @@ def located(environment, *models):
     """The folder or the error for each (model, revision). The hub's client reads its settings on import."""
     script = f"""
 from expertd.runtime import errors
-from expertd.models import locate
+from expertd.config.groups import ModelConfig
+from expertd.models.locate import locate
 for model, revision, *options in {models}:
     try:
-        print(locate.locate(model, revision, *options))
+        more = dict(zip(["backend", "quantize"], options))
+        print(locate(ModelConfig(model=model, revision=revision, **more)))
     except errors.ExpertdError as error:
         print(error)
 """

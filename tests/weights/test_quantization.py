@@ -5,10 +5,9 @@ import pytest
 import transformers
 
 from expertd.planner.plan import WorkerLimits
-from expertd.planner.requirements import needs_of
 from expertd.weights.experts import slot_bytes
 from tests.support import models, quantised
-from tests.support.engines import Parts
+from tests.support.engines import Parts, implied_requirements
 
 TOKENS = models.random_tokens(0, 40)
 FP8_VALUES, FP8_SCALES = 3 * 60 * 29, 2 * 4 * 4 + 8 * 2  # in blocks of 8 by 16
@@ -32,7 +31,7 @@ def test_they_match_transformers_dequantisation_at_their_stored_size_and_offload
         logits, models.oracle_logits(oracle.requires_grad_(False), TOKENS), rtol=0, atol=1e-4
     )
     assert (stats.resident_experts, stats.resident_bytes) == (16, 16 * expert)
-    assert needs_of(parts.spec, parts.decoder.format, 1).expert == slot_bytes(parts.layers)
+    assert implied_requirements(packed).slot == slot_bytes(parts.layers)
 
     offloaded = Parts(packed, workers=2, limits=WorkerLimits(expert_memory=3 * expert))
     assert (offloaded.logits(TOKENS) == logits).all() and offloaded.workers[0].stats().misses

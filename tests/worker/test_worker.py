@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from expertd.planner.plan import WorkerLimits
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.sequence import EngineRequest
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import slot_bytes
 from expertd.worker.offload import cold, mover
@@ -20,7 +20,7 @@ from tests.support.engines import Parts, bits, generate
 from tests.support.kernels import floats
 
 REQUESTS = [
-    GenerationRequest(models.random_tokens(n, 5 + 20 * n), 30, temperature=1.0, seed=n, logprobs=1)
+    EngineRequest(models.random_tokens(n, 5 + 20 * n), 30, temperature=1.0, seed=n, logprobs=1)
     for n in range(4)
 ]
 EVERY_EXPERT = Share(floats(np.random.default_rng(0), 40, 60), np.int32([range(40), np.arange(40) % 9 - 1]))
@@ -60,7 +60,7 @@ def test_calls_that_skip_the_policy_are_counted_alike_and_end_at_a_miss(tiny, un
     monkeypatch.setattr(policy, "observe", lambda *call: (heard.append(call), observe(*call)))
     resident, missing = (Share(EVERY_EXPERT.x, np.int32([[0, 1, 2], [1, e, 1]])) for e in (2, 3))
     for share in [resident] * 50 + [missing] + [resident] * 50 + [missing]:
-        assert (worker.compute(0, share) == unlimited.workers[0].compute(0, share)).all()
+        assert (worker.executor.compute(0, share) == unlimited.workers[0].executor.compute(0, share)).all()
     stats, experts = worker.stats(), worker.experts()
     assert experts.rows[:4] == [0, 204, 100, 2] and stats.hits + stats.misses == 204
     assert experts.tiers[:4] == ["disk", "ram", "ram", "disk"] and len(heard) == 52
@@ -72,14 +72,14 @@ def test_eviction_during_compute_changes_no_bit(tiny, unlimited):
     def evict():
         while not over.wait(0.0005):
             worker.load([(1, 0), (0, 3)])
-            worker.tend(time.monotonic() + 10)
+            worker.housekeeping(time.monotonic() + 10)
 
-    thread, expected = threading.Thread(target=evict), unlimited.workers[0].compute(0, EVERY_EXPERT)
+    thread, expected = threading.Thread(target=evict), unlimited.workers[0].executor.compute(0, EVERY_EXPERT)
     thread.start()
     try:
         while worker.stats().evictions < 300:
             out = np.ones_like(expected)
-            worker.compute(0, EVERY_EXPERT, out)
+            worker.executor.compute(0, EVERY_EXPERT, out)
             assert (out == expected).all()
     finally:
         over.set()
@@ -88,20 +88,20 @@ def test_eviction_during_compute_changes_no_bit(tiny, unlimited):
 
 def test_only_idle_experts_leave_and_they_come_back(tiny, unlimited):
     (worker,), now = limited(tiny, unlimited, 16, idle_offload=10).workers, time.monotonic()
-    expected = worker.compute(1, EVERY_EXPERT)
+    expected = worker.executor.compute(1, EVERY_EXPERT)
     resident = []
     for later in (5, 11, 14, 16):
-        worker.tend(now + later)
+        worker.housekeeping(now + later)
         resident.append(worker.experts().tiers.count("ram"))
     assert resident == [16, 8, 8, 0]
     assert [load > 0 for load in worker.experts().loads] == [False] * 8 + [True] * 8
-    assert (worker.compute(1, EVERY_EXPERT) == expected).all()
+    assert (worker.executor.compute(1, EVERY_EXPERT) == expected).all()
     assert worker.experts().tiers == ["disk"] * 8 + ["ram"] * 8
 
 
 def test_zero_turns_idle_offload_off(unlimited):
     for later in (1e6, 2e6):
-        unlimited.workers[0].tend(time.monotonic() + later)
+        unlimited.workers[0].housekeeping(time.monotonic() + later)
     assert unlimited.workers[0].stats().resident_experts == 16
 
 
@@ -123,11 +123,11 @@ DAMAGE = {
 @pytest.mark.parametrize("slots", [1, 16], ids=["computed cold", "loaded"])
 def test_a_checkpoint_that_changes_gives_an_error(tiny, unlimited, tmp_path, damage, message, slots):
     (worker,) = limited(shutil.copytree(tiny, tmp_path / "model"), unlimited, slots).workers
-    worker.compute(0, EVERY_EXPERT)
+    worker.executor.compute(0, EVERY_EXPERT)
     worker.load([(1, 0)])
     damage(tmp_path / "model/model.safetensors")
     with pytest.raises(ExpertdError, match=f"model.safetensors {message} while it was being served"):
-        worker.compute(0, EVERY_EXPERT)
+        worker.executor.compute(0, EVERY_EXPERT)
 
 
 @pytest.mark.parametrize("damage", ["overwritten", "truncated"])
@@ -140,14 +140,14 @@ def test_a_change_just_before_a_kernel_reads_is_caught(tiny, unlimited, tmp_path
         lambda *a: (DAMAGE[damage][0](tmp_path / "model/model.safetensors"), run(*a))[1],
     )
     with pytest.raises(ExpertdError, match="changed"):
-        parts.workers[0].compute(1, EVERY_EXPERT)
+        parts.workers[0].executor.compute(1, EVERY_EXPERT)
 
 
 def test_what_a_late_call_loads_after_a_move_is_dropped_again(tiny):
     parts = Parts(tiny)
     (worker,) = parts.workers
     worker.load([(0, 1)])
-    worker.compute(0, Share(np.zeros((1, 60), np.float32), np.int32([[0], [2]])))
+    worker.executor.compute(0, Share(np.zeros((1, 60), np.float32), np.int32([[0], [2]])))
     assert worker.stats().resident_experts == 2
-    worker.tend(time.monotonic() + 2)
+    worker.housekeeping(time.monotonic() + 2)
     assert worker.stats().resident_experts == 1

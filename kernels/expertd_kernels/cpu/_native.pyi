@@ -64,7 +64,15 @@ class Processor:
     ) -> tuple[Host, Host, Host]: ...
     def experts(self, x: Array, pairs: Array, table: Table, out: Host, /) -> float: ...
     def attend(
-        self, qkv: Array, batch: Batch, cache: Host, head_dim: int, window: int, scale: float, sinks: Array, /
+        self,
+        qkv: Array,
+        batch: Batch,
+        cache: Host,
+        head_dim: int,
+        window: int,
+        scale: float,
+        sinks: Array | None,
+        /,
     ) -> Host: ...
     def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int, /) -> Host: ...
 

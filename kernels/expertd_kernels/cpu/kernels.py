@@ -9,6 +9,7 @@ from expertd_kernels.cpu import _native, packing, sampling
 from expertd_kernels.interface import (
     BLOCK_TOKENS,
     SOFTMAX,
+    AnyShare,
     Array,
     Batch,
     Expert,
@@ -97,7 +98,9 @@ class CpuKernels:
         return values
 
     def concatenate(self, parts: Sequence[Array]) -> Host:
-        return np.asarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
+        return (
+            np.asarray(parts[0]) if len(parts) == 1 else np.concatenate([np.asarray(part) for part in parts])
+        )
 
     def matrix(self, weight: Weight) -> _native.Matrix:
         return _bind(weight)
@@ -108,7 +111,7 @@ class CpuKernels:
     def linear(self, x: Array, weight: _native.Matrix, norm: Norm | None = None, scale: float = 1.0) -> Host:
         return self._cpu.linear(x, weight, norm, scale, None)
 
-    def linear_heads(self, x: Array, weight: _native.Matrix) -> Host:
+    def linear_heads(self, x: Host, weight: _native.Matrix) -> Host:
         tokens, heads, _ = x.shape
         out = np.empty((heads, tokens, weight.rows // heads), F32)
         self._cpu.linear_heads(x.swapaxes(0, 1), weight, out)
@@ -125,13 +128,13 @@ class CpuKernels:
     def add(self, hidden: Host, y: Array, scale: float) -> None:
         self._cpu.add(y, scale, hidden)
 
-    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
+    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[Host]:
         block, dtype = _kv_layout(shape, weights)
         memory = reserve(blocks * int(np.prod(block)) * dtype.itemsize, huge_pages=True)
         return KVCache(shape, memory.view(dtype).reshape(blocks, *block))
 
     def attend(
-        self, qkv: Array, cache: KVCache, batch: Batch, scale: float, sinks: Array | None = None
+        self, qkv: Array, cache: KVCache[Host], batch: Batch, scale: float, sinks: Array | None = None
     ) -> Host:
         shape, blocks = cache
         return self._cpu.attend(qkv, batch, blocks, shape.head_dim, shape.window or 0, scale, sinks)
@@ -143,7 +146,7 @@ class CpuKernels:
 
     def split(
         self, x: Array, ids: Array, owners: Owners, workers: int, on_host: Collection[int] = ()
-    ) -> tuple[list[Share], Host]:
+    ) -> tuple[list[Share[Host]], Host]:
         chosen = owners.choose(packing.ints(ids)) if owners.choose else None
         shares, slots = _native.split(x, ids, owners.table, chosen, workers)
         return list(starmap(Share, shares)), slots
@@ -151,7 +154,7 @@ class CpuKernels:
     def expert_table(self, shape: ExpertShape, format: Format) -> Table:
         return Table(shape, format)
 
-    def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Host:
+    def experts(self, share: AnyShare, table: ExpertTable, out: Host | None = None) -> Host:
         assert isinstance(table, Table)
         if out is None:
             out = np.empty((share.pairs.shape[1], table.shape.output_size), F32)

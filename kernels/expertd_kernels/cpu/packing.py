@@ -1,15 +1,19 @@
 """What the C++ extension calls on an input that is strided, of another type, or a torch tensor."""
 
+from typing import TYPE_CHECKING, cast
+
 import numpy as np
 
 from expertd_kernels.interface import Array
 from expertd_kernels.weights import Host
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 def floats(values: Array) -> Host:
-    if not isinstance(values, np.ndarray):
-        values = values.detach().float().numpy()
-    return np.require(values, np.float32, ["C", "A"])
+    host = values if isinstance(values, np.ndarray) else cast("Tensor", values).detach().float().numpy()
+    return np.require(host, np.float32, ["C", "A"])
 
 
 def ints(values: Array) -> Host:

@@ -178,7 +178,9 @@ def merge_splits(
     tl.store(out + row * DIM + dims, tl.sum(y * weights[:, None], 0) / tl.sum(weights), dims < DIM)
 
 
-def attend(qkv: Tensor, cache: KVCache, batch: Batch, scale: float, sinks: Tensor | None = None) -> Tensor:
+def attend(
+    qkv: Tensor, cache: KVCache[Tensor], batch: Batch[Tensor], scale: float, sinks: Tensor | None = None
+) -> Tensor:
     kv_heads, dim = cache.shape.kv_heads, cache.shape.head_dim
     tokens, (sequences, longest) = len(qkv), batch.blocks.shape
     group, rest = divmod(qkv.shape[1] - 2 * kv_heads * dim, kv_heads * dim)

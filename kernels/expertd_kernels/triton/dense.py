@@ -71,7 +71,7 @@ def normalize_rows(
     tl.store(out + at, values.to(out.dtype.element_ty), real)
 
 
-def normalize(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+def normalize(x: Tensor, norm: Norm[Tensor], dtype: torch.dtype) -> Tensor:
     tokens, width = x.shape
     if norm.weight.shape != (width,):
         raise ValueError("the norm's width differs from the rows'")

@@ -307,19 +307,24 @@ class Table:
         for tile in () if gpu.INTERPRETED else self._tiles:
             self._run(x, gpu.to_device(np.array([[0], [-1]], np.int32), self._device), tile, keep_tally=False)
 
-    def run(self, x: Tensor, pairs: Host | Tensor) -> Tensor:
-        """Pairs on the host are checked. Those on the device come from `split`, and need every expert."""
-        if x.shape[1:] != (self.shape.hidden_size,) or len(pairs.shape) != 2 or len(pairs) != 2:
-            raise ValueError(f"x {tuple(x.shape)} and pairs {tuple(pairs.shape)} do not fit {self.shape}")
-        tile = expert_tile(self._tiles, pairs.shape[1], max(len(self._held), 1))
-        if isinstance(pairs, Tensor):
-            self._require(set(range(self.shape.experts)) if len(self._held) < self.shape.experts else set())
-            return self._run(x, pairs, tile, keep_tally=True)
+    def run_unchecked(self, x: Tensor, pairs: Tensor) -> Tensor:
+        """Pairs on the device come from `split`. They need every expert, and the device counts them."""
+        tile = self._tile_for(x, pairs.shape)
+        self._require(set(range(self.shape.experts)) if len(self._held) < self.shape.experts else set())
+        return self._run(x, pairs, tile, keep_tally=True)
+
+    def run(self, x: Tensor, pairs: Host) -> Tensor:
+        tile = self._tile_for(x, pairs.shape)
         pairs = pairs.copy()  # it may lie in memory that another process can write
         if pairs.size and not 0 <= pairs[0].min() <= pairs[0].max() < len(x):
             raise ValueError(f"a row is outside [0, {len(x)})")
         self._require(set(pairs[1].tolist()) - {-1})
         return self._run(x, gpu.to_device(pairs.astype(np.int32), self._device), tile, keep_tally=False)
+
+    def _tile_for(self, x: Tensor, pairs: tuple[int, ...]) -> ExpertTile:
+        if x.shape[1:] != (self.shape.hidden_size,) or len(pairs) != 2 or pairs[0] != 2:
+            raise ValueError(f"x {tuple(x.shape)} and pairs {tuple(pairs)} do not fit {self.shape}")
+        return expert_tile(self._tiles, pairs[1], max(len(self._held), 1))
 
     def _require(self, experts: set[int]) -> None:
         if absent := experts - self._held.keys():

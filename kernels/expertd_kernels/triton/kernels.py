@@ -9,6 +9,7 @@ from torch import Tensor
 from expertd_kernels.interface import (
     BLOCK_TOKENS,
     SOFTMAX,
+    AnyShare,
     Batch,
     ExpertShape,
     ExpertTable,
@@ -19,7 +20,6 @@ from expertd_kernels.interface import (
     Sampling,
     Scores,
     Scoring,
-    Share,
 )
 from expertd_kernels.triton import attention, routing, sampling
 from expertd_kernels.triton import device as gpu
@@ -66,7 +66,9 @@ class TritonKernels:
     def embed(self, table: Dense, tokens: Tensor, scale: float) -> Tensor:
         return table.rows(tokens) * scale
 
-    def linear(self, x: Tensor, weight: Dense, norm: Norm | None = None, scale: float = 1.0) -> Tensor:
+    def linear(
+        self, x: Tensor, weight: Dense, norm: Norm[Tensor] | None = None, scale: float = 1.0
+    ) -> Tensor:
         y = weight(normalize(x, norm, weight.dtype) if norm else x)
         return y if scale == 1 else y.mul_(scale)
 
@@ -74,7 +76,7 @@ class TritonKernels:
         matrices = weight.values.unflatten(0, (x.shape[1], -1)).mT
         return torch.bmm(x.transpose(0, 1).to(matrices.dtype), matrices).transpose(0, 1).float()
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return normalize(x.reshape(-1, len(norm.weight)), norm, torch.float32).view(x.shape)
 
     def linear_add(self, hidden: Tensor, x: Tensor, weight: Dense, scale: float) -> None:
@@ -83,17 +85,27 @@ class TritonKernels:
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
         hidden.add_(y, alpha=scale)
 
-    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache:
+    def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[Tensor]:
         size = blocks, BLOCK_TOKENS, 2, shape.kv_heads, shape.head_dim
         return KVCache(shape, torch.empty(size, dtype=_kv_dtype(weights), device=self._device))
 
     def attend(
-        self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float, sinks: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: KVCache[Tensor],
+        batch: Batch[Tensor],
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         return attention.attend(qkv, cache, batch, scale, sinks)
 
     def gate(
-        self, hidden: Tensor, weight: Dense, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX
+        self,
+        hidden: Tensor,
+        weight: Dense,
+        norm: Norm[Tensor] | None,
+        top_k: int,
+        scoring: Scoring[Tensor] = SOFTMAX,
     ) -> tuple[Tensor, Tensor, Tensor]:
         x = normalize(hidden, norm, torch.float32) if norm else gpu.packed(hidden, torch.float32)
         return x, *routing.choose(
@@ -102,7 +114,7 @@ class TritonKernels:
 
     def split(
         self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()
-    ) -> tuple[list[Share], Tensor]:
+    ) -> tuple[Sequence[AnyShare[Tensor]], Tensor]:
         x, ids = gpu.packed(x, torch.float32), gpu.packed(ids, torch.int32)
         if workers == 1 and not on_host:
             return routing.keep_whole(x, ids, len(owners.table))
@@ -111,9 +123,12 @@ class TritonKernels:
     def expert_table(self, shape: ExpertShape, format: Format) -> Table:
         return Table(shape, format, self._device)
 
-    def experts(self, share: Share, table: ExpertTable, out: Host | None = None) -> Tensor:
+    def experts(self, share: AnyShare[Tensor], table: ExpertTable, out: Host | None = None) -> Tensor:
         assert isinstance(table, Table)
-        y = table.run(share.x, share.pairs)
+        if share.on_device:
+            y = table.run_unchecked(share.x, share.pairs)
+        else:
+            y = table.run(share.x, self.download(share.pairs))
         if out is not None:
             out[:] = self.download(y)
         return y

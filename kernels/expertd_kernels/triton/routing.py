@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import Owners, Scoring, Share
+from expertd_kernels.interface import DeviceShare, Owners, Scoring, Share
 from expertd_kernels.triton import device as gpu
 
 _BLOCK = 512
@@ -74,7 +74,7 @@ def choose_experts(
     tl.store(weights + token * TOP_K + rank, mass / total * scale, chosen)
 
 
-def choose(logits: Tensor, top_k: int, how: Scoring) -> tuple[Tensor, Tensor]:
+def choose(logits: Tensor, top_k: int, how: Scoring[Tensor]) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     if not 1 <= top_k <= experts:
         raise ValueError("top_k must be between 1 and the number of experts")
@@ -104,19 +104,19 @@ def list_pairs(
     tl.store(slots + pair, tl.where(kept, pair, -1), pair < count)
 
 
-def keep_whole(x: Tensor, ids: Tensor, experts: int) -> tuple[list[Share], Tensor]:
+def keep_whole(x: Tensor, ids: Tensor, experts: int) -> tuple[list[DeviceShare[Tensor]], Tensor]:
     """The one share of a single worker. Nothing leaves the device, so an id out of range is just dropped."""
     count = ids.numel()
     pairs, slots = ids.new_empty(2, count), torch.empty_like(ids)
     gpu.launch(
         list_pairs, (triton.cdiv(count, _BLOCK),), ids, pairs, slots, count, experts, ids.shape[1], _BLOCK
     )
-    return [Share(x, pairs)], slots
+    return [DeviceShare(x, pairs)], slots
 
 
 def deal(
     x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int]
-) -> tuple[list[Share], Tensor]:
+) -> tuple[list[Share[Tensor]], Tensor]:
     """The sizes of the shares must reach the host in any case, so the pairs are dealt out there."""
     experts, *host_x = gpu.to_host([ids, x] if on_host else [ids])
     experts = experts.ravel()

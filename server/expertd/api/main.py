@@ -5,30 +5,21 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
 from types import FrameType
 
 import uvicorn
 import uvloop
 
+from expertd.api.generation.chat_template import read_template
 from expertd.api.generation.tokenizer import import_transformers
-from expertd.api.http.app import HttpOptions, create_app
+from expertd.api.http.app import create_app
 from expertd.api.router_client import Overrides, RouterClient
+from expertd.config.commands import ApiConfig
 from expertd.rpc.auth import ClusterAuth
 from expertd.runtime.addresses import Address
 from expertd.runtime.process import DRAIN_SECONDS
 
 log = logging.getLogger("expertd.api")
-
-
-@dataclass(frozen=True)
-class ApiOptions:
-    routers: Sequence[Address]
-    auth: ClusterAuth
-    failover_wait: float
-    overrides: Overrides
-    http: HttpOptions
 
 
 class _Server(uvicorn.Server):
@@ -59,16 +50,18 @@ class _Server(uvicorn.Server):
         self._loop.call_later(1, setattr, self, "force_exit", True)  # for clients that do not read
 
 
-def main(listener: socket.socket, options: ApiOptions) -> None:
-    options.auth.channel_credentials()  # so that a bad file shows at once
+def main(listener: socket.socket, config: ApiConfig) -> None:
+    template = read_template(config.chat_template) if config.chat_template else None
+    overrides = Overrides(list(dict.fromkeys(config.served_model_name)), template)
+    ClusterAuth.of(config).channel_credentials()  # so that a bad file shows at once
     log.info("listening on http://%s", Address(*listener.getsockname()[:2]))
-    uvloop.run(_serve(listener, options))
+    uvloop.run(_serve(listener, config, overrides))
 
 
-async def _serve(listener: socket.socket, options: ApiOptions) -> None:
-    router = RouterClient(options.routers, options.auth, options.failover_wait, options.overrides)
-    config = uvicorn.Config(
-        create_app(router, options.http),
+async def _serve(listener: socket.socket, config: ApiConfig, overrides: Overrides) -> None:
+    router = RouterClient(config.router, ClusterAuth.of(config), config.failover_wait, overrides)
+    settings = uvicorn.Config(
+        create_app(router, config),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -81,7 +74,7 @@ async def _serve(listener: socket.socket, options: ApiOptions) -> None:
         await router.stay_connected()
 
     connection = asyncio.create_task(connect())
-    server = _Server(config, router)
+    server = _Server(settings, router)
     connection.add_done_callback(lambda _: server.stop())
     await server.serve([listener])
     if connection.done():

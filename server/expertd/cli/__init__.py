@@ -7,6 +7,7 @@ import sys
 import typer
 
 from expertd.cli import clients, processes
+from expertd.cli.binding import as_command
 from expertd.cli.convert import convert
 
 app = typer.Typer(
@@ -16,9 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (processes.serve, clients.chat, clients.status, clients.bench, convert):
-    app.command()(command)
+    app.command()(as_command(command))
 for part in (processes.router, processes.worker, processes.api, processes.probe):
-    app.command(rich_help_panel="One process at a time")(part)
+    app.command(rich_help_panel="One process at a time")(as_command(part))
 
 
 def main() -> None:

@@ -3,12 +3,18 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, cast
 
+from expertd.config.groups import NodeConfig
 from expertd.hardware import host
+from expertd.hardware.claims import claim_device
 from expertd.hardware.gpus import Gpu, free_gpu_memory, usable_gpus
 from expertd.hardware.topology import DeviceLayout, Location, arrange
 from expertd.runtime.errors import ExpertdError
-from expertd_kernels import Kernels
+from expertd_kernels import Host, Kernels
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _gpus_for(devices: Sequence[str]) -> list[Gpu]:
@@ -36,35 +42,47 @@ def free_memory(devices: Sequence[str]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Device:
-    device: str
+    name: str
     kernels: str  # auto, cpu or triton
     threads: int | None
-    # Numbers a host's workers, so that their main threads are pinned to different cores. The first shares
-    # the router's, and would delay its posts to the others; so the router posts to it last.
-    seat: int = 0
+    # Pins the main threads of a host's workers to different cores. The first worker shares the router's, and
+    # would delay its posts to the others; so the router posts to it last.
+    core_offset: int = 0
+
+    @classmethod
+    def select(cls, config: NodeConfig, core_offset: int = 0) -> Self:
+        if config.device and config.claim_gpu:
+            raise ExpertdError("give --device or --claim-gpu, not both")
+        asked = claim_device(config.claim_gpu, usable_gpus()) if config.claim_gpu else config.device
+        name = arrange_here([asked] if asked else [], None, config.kernels).router
+        return cls(name, config.kernels, config.threads, core_offset)
 
     def location(self) -> Location:
-        gpus = _gpus_for([self.device])
-        return Location(host.locality(), next((gpu.uuid for gpu in gpus if gpu.device == self.device), ""))
+        gpus = _gpus_for([self.name])
+        return Location(host.locality(), next((gpu.uuid for gpu in gpus if gpu.device == self.name), ""))
 
-    def load(self) -> Kernels:
-        return self._load_cpu() if self.device == "cpu" and self.kernels != "triton" else self._load_triton()
+    def load_kernels(self) -> Kernels:
+        """Callers see arrays and matrices as opaque, and give each implementation only its own."""
+        if self.name == "cpu" and self.kernels != "triton":
+            return cast(Kernels, self._load_cpu())
+        return cast(Kernels, self._load_triton())
 
-    def _load_cpu(self) -> Kernels:
+    def _load_cpu(self) -> Kernels[Host, Any]:
         """By default every process on a host has a thread for each core, since they mostly take turns."""
         from expertd_kernels.cpu import CpuKernels
 
         cores = sorted(os.sched_getaffinity(0))
-        threads, first = self.threads or host.usable_cores(), self.seat % len(cores)
+        threads = self.threads or host.usable_cores()
+        first = self.core_offset % len(cores)
         return CpuKernels(threads, cores[first:] + cores[:first] if threads == len(cores) else [])
 
-    def _load_triton(self) -> Kernels:
-        os.environ["TRITON_INTERPRET"] = str(int(self.device == "cpu"))
+    def _load_triton(self) -> "Kernels[Tensor, Any]":
+        os.environ["TRITON_INTERPRET"] = str(int(self.name == "cpu"))
         try:
             from expertd_kernels.triton import TritonKernels
         except ModuleNotFoundError as error:
             raise ExpertdError(f"the Triton kernels need the package {error.name}; install it") from error
         try:
-            return TritonKernels(self.device)
+            return TritonKernels(self.name)
         except RuntimeError as error:
-            raise ExpertdError(f"cannot use {self.device}: {error}") from error
+            raise ExpertdError(f"cannot use {self.name}: {error}") from error

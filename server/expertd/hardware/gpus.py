@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NamedTuple
 from uuid import UUID
@@ -42,12 +43,12 @@ def visible_gpus() -> list[Gpu]:
     return [_describe(driver, index) for index in range(count.value)]
 
 
-def imagined_gpus(memories: list[int]) -> list[Gpu]:
+def imagined_gpus(memories: Sequence[int]) -> list[Gpu]:
     return [Gpu(f"cuda:{n}", "imagined", str(n), (9, 0), memory, 0, 0) for n, memory in enumerate(memories)]
 
 
 def free_gpu_memory(gpu: Gpu) -> int:
-    """From NVML, which needs no context either. Where that cannot say, the card is taken to be empty."""
+    """Asks NVML, which needs no context either. Where that cannot say, the card is taken to be empty."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

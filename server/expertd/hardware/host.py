@@ -33,7 +33,7 @@ def free_memory(root: Path = ROOT) -> int:
 
 
 def locality() -> str:
-    """Equal for two processes that can reach each other's abstract sockets, and so share memory."""
+    """An id shared by processes that can reach each other's abstract sockets, and so share memory."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {Path('/proc/self/ns/net').readlink()}"
 
@@ -56,7 +56,7 @@ def _read(path: Path) -> str:
 
 
 def _numbers(*paths: Path) -> list[int]:
-    """Empty where there is no limit, which the kernel writes as `max` or -1."""
+    """Returns nothing where there is no limit, which the kernel writes as `max` or -1."""
     words = [word for path in paths for word in _read(path).split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 

@@ -1,7 +1,6 @@
 """Which process runs on which device, and which link joins two of them. Pure functions."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,7 +39,7 @@ class Location(NamedTuple):
 
     @property
     def processor(self) -> str:
-        """Equal for processes on one GPU, or on one host's cores, in whichever containers."""
+        """An id that is equal for processes on one GPU, or on one host's cores, in whichever containers."""
         return self.gpu or self.locality.partition(" ")[0]
 
 
@@ -49,22 +48,13 @@ def has_local_worker(router: str, workers: int) -> bool:
     return router != "cpu" or workers == 0
 
 
-def worker_name(seat: int) -> str:
-    """Of a worker that `expertd serve` starts, and of each that replaces it. The router's own comes first."""
-    return f"worker-{seat}"
-
-
-def parse_device(text: str) -> str:
-    name = text.strip().lower()
-    if name == "cpu":
-        return name
-    if match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name):
-        return f"cuda:{int(match[1] or 0)}"
-    raise ValueError(f"{text!r} is not a device such as cpu, cuda:1 or 1")
+def worker_name(index: int) -> str:
+    """Names a worker that `expertd serve` starts, and its replacements. The router's own comes first."""
+    return f"worker-{index}"
 
 
 def fastest_first(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """Of those that are new enough."""
+    """Leaves out those that are too old."""
     usable = [gpu for gpu in gpus if gpu.capability >= _OLDEST]
     return sorted(usable, key=lambda gpu: (gpu.bandwidth, gpu.processors, gpu.memory), reverse=True)
 

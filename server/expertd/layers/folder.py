@@ -111,7 +111,7 @@ def write_layers(folder: Path, layers: Iterable[tuple[str, Found]]) -> None:
 
 
 def _write_safetensors(path: Path, tensors: Mapping[str, Host], kept: set[str]) -> None:
-    """Those that are not `kept` in their format become float32. The library cannot write NumPy's bfloat16."""
+    """Tensors not `kept` in their format become float32. The library cannot write NumPy's bfloat16."""
     formats = {name: format_of(tensors[name]) if name in kept else Format.FLOAT32 for name in tensors}
     order, dtypes = sorted(tensors, key=lambda name: (name in kept, name)), {v: k for k, v in FORMATS.items()}
     header, end = {}, 0

@@ -1,11 +1,12 @@
-"""One request to a layer: its checked inputs, and the rows that it needs from experts. No torch."""
+"""One request to a layer: its checked inputs, and the rows that it needs from experts."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from expertd.layers import settings
 from expertd.layers.kinds import Kind
@@ -14,10 +15,11 @@ from expertd_kernels import Array, ExpertShape, Host
 
 # The most values in any array that one request makes the router hold.
 _MAX_VALUES = 1 << 27
+A = TypeVar("A", default=Array)  # a gate computes in torch
 
 
 class BadRequest(ValueError):
-    """Its message names the cause."""
+    """A request that the layer cannot take. The message names the cause."""
 
 
 class LayerRequest(NamedTuple):
@@ -28,13 +30,13 @@ class LayerRequest(NamedTuple):
     settings: Settings = {}  # noqa: RUF012 (never changed)
 
 
-class Routed(NamedTuple):
+class Routed(NamedTuple, Generic[A]):
     """What the seam takes, and what makes the layer's output of its result."""
 
-    x: Array
-    ids: Array
-    weights: Array
-    finish: Callable[[Array], Array]
+    x: A
+    ids: A
+    weights: A
+    finish: Callable[[A], A]
     kept: int = 0  # the values that `finish` holds on to
 
 
@@ -61,7 +63,7 @@ class MoeLayer:
     name: str
     kind: Kind
     settings: Settings
-    index: int  # in the pool
+    index: int  # among the layers that workers hold
     shape: ExpertShape
     gate: Gate
 
@@ -79,7 +81,7 @@ class MoeLayer:
         return x.shape if self.kind in _MASKED else (*x.shape[:-1], self.shape.output_size)
 
     def check(self, tensors: Mapping[str, Host], parameters: Mapping[str, Any]) -> LayerRequest:
-        """Raises BadRequest."""
+        """Validates a request's inputs. Raises BadRequest."""
         given = _by_port(self.inputs, tensors)
         x, ids, weights = given["input"], given.get("expert_idxs"), given.get("expert_p")
         allowed = _DIMENSIONS.get(self.kind, range(2, 9))

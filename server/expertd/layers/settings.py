@@ -1,4 +1,4 @@
-"""What a layer's weights cannot tell."""
+"""The settings of a single layer, which its weights cannot tell."""
 
 import difflib
 import fnmatch
@@ -87,7 +87,7 @@ _DEFAULTS: dict[Kind, Settings] = {
 
 
 def parse(name: str, value: object) -> Any:
-    """From text or from JSON. Raises ValueError."""
+    """Parses a setting from text or from JSON. Raises ValueError."""
     if not (kind := _TYPES.get(name)):
         raise ValueError(f"there is no setting {name}")
     try:
@@ -127,7 +127,7 @@ class Assignment(NamedTuple):
 
 
 class SettingOverrides(NamedTuple):
-    """The command line's. One for named layers beats one for all, which beats a preset."""
+    """Settings from the command line. One for named layers beats one for all, which beats a preset."""
 
     assignments: Sequence[Assignment] = ()
     preset: str | None = None

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
-from expertd_kernels import Array, ExpertShape, Host, Kernels, Share
+from expertd_kernels import AnyShare, Array, ExpertShape, Host, Kernels
 
 VERSION = 1
 _LAYOUT = struct.Struct("<IQQIII")
@@ -20,13 +20,13 @@ class LinkError(Exception):
 
 
 class Link(Protocol):
-    """The router's end. Each `post` is followed by one `collect`."""
+    """The router's end of a link. Each `post` is followed by one `collect`."""
 
     kind: str
     on_host: bool  # whether rows pass through the host's memory
     deferred: bool  # whether a reply may still be on its way to the device when `collect` returns
 
-    def post(self, layer: int, share: Share) -> None:
+    def post(self, layer: int, share: AnyShare) -> None:
         """Sends the share without waiting for the worker."""
 
     def collect(self) -> Array:
@@ -47,9 +47,9 @@ class Endpoint(Protocol):
 
 
 class Executor(Endpoint, Protocol):
-    """What a worker's end hands each share to."""
+    """Computes each share that a worker's end receives."""
 
-    def compute(self, layer: int, share: Share, out: Host | None = None) -> Array: ...
+    def compute(self, layer: int, share: AnyShare, out: Host | None = None) -> Array: ...
 
 
 class Header(NamedTuple):
@@ -66,7 +66,7 @@ class Header(NamedTuple):
     def before_first(cls, epoch: int) -> Self:
         return cls(VERSION, epoch, 0, 0, 0, 0)
 
-    def next(self, layer: int, share: Share) -> "Header":
+    def next(self, layer: int, share: AnyShare) -> "Header":
         return Header(VERSION, self.epoch, self.call + 1, layer, len(share.x), share.pairs.shape[1])
 
     def pack(self) -> bytes:

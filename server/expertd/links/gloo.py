@@ -1,12 +1,12 @@
-"""The gloo link: a share is one message with its header, a frame, and so is its reply.
+"""The gloo link. A share and its header travel as one message, a frame, and so does the reply.
 
 When a pair fails, gloo wakes those who wait for a message that has not begun, and never those whose message
-is under way. So a frame goes in one of two ways:
+is under way. So a frame is sent by one of two protocols:
 
-- Sealed: its head goes first, and an empty message follows it, which is what the other end awaits.
-- Express, if it is small and the link's calls have been quick: alone, since each message wakes two threads.
+- Two-phase: its head goes first, and an empty trailer follows the frame. The other end waits for the trailer.
+- Eager, if it is small and the link's calls have been quick: alone, since each message wakes two threads.
   Receives are posted many at a time, all into one buffer, which is safe because the ends take turns. The
-  router's wait has a deadline, which ends the link as any failure does. A worker's has none, so at worst
+  router's wait has a timeout, which ends the link as any failure does. A worker's has none, so at worst
   the thread of a lost link is stranded.
 
 Nobody waits for a send: the other end's next message shows that it is over. Its handle is kept until then.
@@ -22,14 +22,14 @@ import numpy as np
 import torch
 
 from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Endpoint, Executor, Header, LinkError
-from expertd.links.groups import ROUTER, TWO_PHASE_TAG, WORKER, GlooPair
+from expertd.links.process_groups import ROUTER, TWO_PHASE_TAG, WORKER, GlooPair
 from expertd.links.store import RendezvousStore
 from expertd.weights.experts import aligned
-from expertd_kernels import Array, ExpertShape, Host, Share
+from expertd_kernels import AnyShare, Array, ExpertShape, Host, Share
 
 EAGER_BYTES = 1 << 20  # each way
 EAGER_TIMEOUT = timedelta(seconds=10)
-# A new link starts sealed, so a call that is merely slow costs one resend.
+# A new link starts two-phase, so a call that is merely slow costs one resend.
 QUICK_CALLS, _QUICK_SECONDS = 256, 1.0
 _HEAD_BYTES = aligned(HEADER_BYTES + 1)  # the header, a byte that is 1 for eager, and padding
 _POSTED_AHEAD = 32
@@ -53,7 +53,7 @@ def _sizes(rows: int, pairs: int, hidden_size: int, output_size: int) -> tuple[i
 def _lay_out(
     request: Host, reply: Host, rows: int, pairs: int, hidden_size: int, output_size: int
 ) -> _Frame | None:
-    """None if it does not fit."""
+    """Returns None if the frame does not fit."""
     request_bytes, reply_bytes = _sizes(rows, pairs, hidden_size, output_size)
     if request_bytes > len(request) or reply_bytes > len(reply):
         return None
@@ -77,7 +77,7 @@ def _two_phase_frame(header: Header, shape: ExpertShape) -> _Frame:
     return frame
 
 
-class _End:
+class _GlooEnd:
     def __init__(self, store: RendezvousStore, rank: int, host: str) -> None:
         self.pair = GlooPair(store, rank, host)
         store.on_close(self.pair.abort)
@@ -92,7 +92,7 @@ class _End:
         return self._eager(header.rows, header.pairs, shape.hidden_size, shape.output_size)
 
     def expect(self) -> Any:
-        """The receive for the next eager frame, or the head of a sealed one."""
+        """The receive for the next eager frame, or the head of a two-phase one."""
         if not self._posted:
             self._posted.extend(self.pair.receive(self._inbox) for _ in range(_POSTED_AHEAD))
         return self._posted.popleft()
@@ -104,7 +104,7 @@ class _End:
         return [self.pair.send(message, TWO_PHASE_TAG) for message in (frame, _TRAILER)]
 
 
-class _Call(NamedTuple):
+class _PostedFrame(NamedTuple):
     frame: _Frame
     transfers: list[Any]  # the last is awaited
     eager: bool
@@ -117,19 +117,20 @@ class GlooLink:
     def __init__(self, store: RendezvousStore, epoch: int, endpoint: Endpoint, host: str) -> None:
         self._kernels, self._shapes = endpoint.kernels, endpoint.shapes
         self._header = Header.before_first(epoch)
-        self._call: _Call | None = None
+        self._call: _PostedFrame | None = None
         self._quick_calls = 0  # in a row
         try:
-            self._end = _End(store, ROUTER, host)
+            self._end = _GlooEnd(store, ROUTER, host)
         except RuntimeError as error:
             raise LinkError(str(error)) from error
 
-    def post(self, layer: int, share: Share) -> None:
+    def post(self, layer: int, share: AnyShare) -> None:
         end, shape, download = self._end, self._shapes[layer], self._kernels.download
         header = self._header = self._header.next(layer, share)
         small = end.eager_frame(header, shape)
         frame = small if small and self._quick_calls >= QUICK_CALLS else _two_phase_frame(header, shape)
-        frame.request_header[:], frame.x[:], frame.pairs[:] = header.pack(), *map(download, share)
+        frame.request_header[:] = header.pack()
+        frame.x[:], frame.pairs[:] = download(share.x), download(share.pairs)
         try:
             if frame is small:
                 transfers = [end.pair.send(frame.request), end.expect()]
@@ -139,7 +140,7 @@ class GlooLink:
         except RuntimeError as error:
             raise LinkError(str(error)) from error
         counts = small and frame.pairs[1, 0] >= 0  # a probe needs no expert, and proves nothing
-        self._call = _Call(frame, transfers, frame is small, time.monotonic() if counts else None)
+        self._call = _PostedFrame(frame, transfers, frame is small, time.monotonic() if counts else None)
 
     def collect(self) -> Array:
         call, self._call = self._call, None
@@ -162,8 +163,8 @@ class GlooLink:
 
 
 def serve(store: RendezvousStore, epoch: int, executor: Executor, host: str) -> None:
-    """The worker's end. It ends by raising."""
-    end, header = _End(store, WORKER, host), Header.before_first(epoch)
+    """Runs the worker's end. It ends by raising."""
+    end, header = _GlooEnd(store, WORKER, host), Header.before_first(epoch)
     sends: list[Any] = []
     while True:
         end.pair.finish([end.expect()])
@@ -172,7 +173,7 @@ def serve(store: RendezvousStore, epoch: int, executor: Executor, host: str) -> 
         header = header.read_next(data, executor.shapes)
         shape = executor.shapes[header.layer]
         if not (frame := end.eager_frame(header, shape) if eager else _two_phase_frame(header, shape)):
-            raise LinkError(f"{header} is too large to go eager")
+            raise LinkError(f"{header} is too large for the eager protocol")
         if not eager:
             receives = end.expect_two_phase(frame.request)
             end.pair.finish(receives[-1:])

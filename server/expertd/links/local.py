@@ -1,7 +1,7 @@
 """The link to a worker inside the router's process."""
 
 from expertd.links.base import Executor
-from expertd_kernels import Array, Share
+from expertd_kernels import AnyShare, Array
 
 
 class LocalLink:
@@ -11,9 +11,9 @@ class LocalLink:
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._posted: list[tuple[int, Share]] = []
+        self._posted: list[tuple[int, AnyShare]] = []
 
-    def post(self, layer: int, share: Share) -> None:
+    def post(self, layer: int, share: AnyShare) -> None:
         self._posted = [(layer, share)]
 
     def collect(self) -> Array:

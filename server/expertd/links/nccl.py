@@ -1,34 +1,26 @@
-"""The nccl link, and the gloo link to a worker that takes no parcels.
+"""The link between two GPUs.
 
-Headers and pairs travel between the hosts over gloo, since both ends need them there. Rows follow over the
-same group, or from GPU to GPU over NCCL. So a peer's death is seen on the host, in the wait for a header.
+Headers and pairs travel between the hosts over gloo, since both ends need them there. Rows follow from GPU to
+GPU over NCCL. So a peer's death is seen on the host, in the wait for a header.
 """
 
-from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from expertd.links.base import HEADER_BYTES, Endpoint, Executor, Header, LinkError
-from expertd.links.groups import ROUTER, WORKER, GlooPair, NcclPair, Pair
+from expertd.links.process_groups import ROUTER, WORKER, GlooPair, NcclPair
 from expertd.links.store import RendezvousStore
-from expertd_kernels import Array, Kernels, Share
-
-# gloo never wakes one who waits for a message that is under way. A reply's rows follow its header at once, so
-# they can have a deadline: this long, and their time on a very slow network.
-ROWS_SECONDS, SLOWEST_BYTES_A_SECOND = 10.0, 1e6
+from expertd_kernels import AnyShare, Array, Share
 
 
-class _End:
-    def __init__(self, store: RendezvousStore, rank: int, kind: str, host: str, kernels: Kernels) -> None:
-        self._kernels, self._rank = kernels, rank
+class _NcclEnd:
+    def __init__(self, store: RendezvousStore, rank: int, host: str, device: str) -> None:
         self.control = GlooPair(store, rank, host)
-        self.rows: Pair = self.control
         store.on_close(self.control.abort)
-        if kind == "nccl":
-            self.rows = NcclPair(store, rank, host, kernels.device)
-            store.on_close(self.rows.abort)
-            self.rows.connect(rank)
+        self.rows = NcclPair(store, rank, host, device)
+        store.on_close(self.rows.abort)
+        self.rows.connect(rank)
 
     def send_header(self, header: Header) -> Any:
         return self.control.send(torch.frombuffer(bytearray(header.pack()), dtype=torch.uint8))
@@ -39,48 +31,33 @@ class _End:
         return data.numpy().tobytes()
 
     def send_rows(self, rows: Array) -> Any:
-        if self.rows is self.control:
-            rows = torch.from_numpy(self._kernels.download(rows))
-        return self.rows.send(rows.contiguous())
+        return self.rows.send(cast(torch.Tensor, rows).contiguous())
 
-    def receive_rows(self, count: int, hidden_size: int) -> Array:
-        rows = torch.empty(count, hidden_size, dtype=torch.float32, device=self.rows.device)
-        transfer = self.rows.receive(rows)
-        if self.rows is not self.control:
-            self.rows.finish([transfer])
-            return rows
-        if self._rank == ROUTER:
-            transfer.wait(timedelta(seconds=ROWS_SECONDS + rows.nbytes / SLOWEST_BYTES_A_SECOND))
-        else:
-            self.control.finish([transfer])
-        return self._kernels.upload(rows.numpy())
-
-    def abort(self) -> None:
-        self.control.abort()
-        if self.rows is not self.control:
-            self.rows.abort()
+    def receive_rows(self, count: int, width: int) -> torch.Tensor:
+        rows = torch.empty(count, width, dtype=torch.float32, device=self.rows.device)
+        self.rows.finish([self.rows.receive(rows)])
+        return rows
 
 
 class NcclLink:
-    def __init__(self, store: RendezvousStore, epoch: int, endpoint: Endpoint, kind: str, host: str) -> None:
-        self.kind, self.on_host, self.deferred = kind, kind == "gloo", kind == "nccl"
+    kind, on_host, deferred = "nccl", False, True
+
+    def __init__(self, store: RendezvousStore, epoch: int, endpoint: Endpoint, host: str) -> None:
         self._kernels, self._shapes = endpoint.kernels, endpoint.shapes
         self._header = Header.before_first(epoch)
         self._control_sends: list[Any] = []
         self._row_sends: list[Any] = []
         try:
-            self._end = _End(store, ROUTER, kind, host, endpoint.kernels)
+            self._end = _NcclEnd(store, ROUTER, host, endpoint.kernels.device)
         except RuntimeError as error:
             raise LinkError(str(error)) from error
 
-    def post(self, layer: int, share: Share) -> None:
-        end, self._header = self._end, self._header.next(layer, share)
+    def post(self, layer: int, share: AnyShare) -> None:
+        end = self._end
+        self._header = self._header.next(layer, share)
         pairs = torch.from_numpy(self._kernels.download(share.pairs))
         try:
-            self._control_sends = [
-                end.send_header(self._header),
-                end.control.send(pairs),
-            ]
+            self._control_sends = [end.send_header(self._header), end.control.send(pairs)]
             self._row_sends = [end.send_rows(share.x)]
         except RuntimeError as error:
             raise LinkError(str(error)) from error
@@ -96,12 +73,13 @@ class NcclLink:
             raise LinkError(str(error)) from error
 
     def abort(self) -> None:
-        self._end.abort()
+        self._end.control.abort()
+        self._end.rows.abort()
 
 
-def serve(store: RendezvousStore, epoch: int, executor: Executor, kind: str, host: str) -> None:
-    """The worker's end. It ends by raising."""
-    end = _End(store, WORKER, kind, host, executor.kernels)
+def serve(store: RendezvousStore, epoch: int, executor: Executor, host: str) -> None:
+    """Runs the worker's end. It ends by raising."""
+    end = _NcclEnd(store, WORKER, host, executor.kernels.device)
     header = Header.before_first(epoch)
     while True:
         header = header.read_next(end.receive_header(), executor.shapes)

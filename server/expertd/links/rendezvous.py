@@ -6,31 +6,19 @@ from expertd.links import shm
 from expertd.links.base import Endpoint, Executor, Link, LinkError
 from expertd.links.store import RendezvousStore
 
+_GLOO_PROTOCOL = "parcels"  # what released versions call a gloo link in the store
 
-def connect(
-    kind: str, store: RendezvousStore, endpoint: Endpoint, host: str, *, parcels: bool = True
-) -> Link:
-    """The router's end, which closing the store aborts. `host` is where the worker can reach it.
 
-    `parcels` is whether the worker takes them.
-    """
+def connect(kind: str, store: RendezvousStore, endpoint: Endpoint, host: str) -> Link:
+    """Makes the router's end, which closing the store aborts. `host` is where the worker can reach it."""
     epoch = secrets.randbits(64)
-    kind = "parcels" if kind == "gloo" and parcels else kind
-    store.put("kind", kind.encode())
+    store.put("kind", (_GLOO_PROTOCOL if kind == "gloo" else kind).encode())
     store.put("epoch", str(epoch).encode())
-    link: Link
     if kind == "shm":
-        link = shm.ShmLink(store, epoch, endpoint)
-        store.on_close(link.abort)
-    elif kind == "parcels":
-        from expertd.links.gloo import GlooLink
+        return shm.ShmLink(store, epoch, endpoint)
+    from expertd.links import gloo, nccl
 
-        link = GlooLink(store, epoch, endpoint, host)
-    else:
-        from expertd.links.nccl import NcclLink
-
-        link = NcclLink(store, epoch, endpoint, kind, host)
-    return link
+    return (gloo.GlooLink if kind == "gloo" else nccl.NcclLink)(store, epoch, endpoint, host)
 
 
 def serve(store: RendezvousStore, executor: Executor, host: str) -> None:
@@ -38,13 +26,9 @@ def serve(store: RendezvousStore, executor: Executor, host: str) -> None:
     kind, epoch = store.get("kind").decode(), int(store.get("epoch"))
     if kind == "shm":
         shm.serve(store, epoch, executor)
-    elif kind == "parcels":
-        from expertd.links import gloo
+    elif kind in (_GLOO_PROTOCOL, "nccl"):
+        from expertd.links import gloo, nccl
 
-        gloo.serve(store, epoch, executor, host)
-    elif kind in ("gloo", "nccl"):
-        from expertd.links import nccl
-
-        nccl.serve(store, epoch, executor, kind, host)
+        (nccl.serve if kind == "nccl" else gloo.serve)(store, epoch, executor, host)
     else:
-        raise LinkError(f"there is no link of kind {kind}")
+        raise LinkError(f"this worker has no link protocol named {kind}; upgrade the older of the two")

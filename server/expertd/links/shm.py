@@ -19,7 +19,7 @@ import numpy as np
 from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Endpoint, Executor, Header, LinkError
 from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
 from expertd.weights.experts import aligned
-from expertd_kernels import Array, ExpertShape, Host, Share
+from expertd_kernels import AnyShare, Array, ExpertShape, Host, Share
 
 _FIRST_BYTES = 1 << 20
 _FD = struct.Struct("i")
@@ -33,12 +33,12 @@ class _Memory:
         self._views = lru_cache(KEPT_VIEWS)(partial(_views, b"" if fd is None else mmap.mmap(fd, 0)))
 
     def views(self, header: Header, shape: ExpertShape) -> tuple[Host, Host, Host] | None:
-        """None for a call that does not fit."""
+        """Returns None for a call that does not fit."""
         return self._views(header.rows, header.pairs, shape.hidden_size, shape.output_size)
 
 
 def _offsets(rows: int, pairs: int, hidden_size: int, output_size: int) -> tuple[int, int, int]:
-    """Of `pairs`, of `out`, and of the end."""
+    """The byte offsets of `pairs`, of `out`, and of the end."""
     out = aligned(4 * rows * hidden_size + 8 * pairs)
     return 4 * rows * hidden_size, out, out + 4 * pairs * output_size
 
@@ -76,8 +76,9 @@ class ShmLink:
             self._socket.send(store.get("secret"))
         except OSError as error:
             raise LinkError(f"cannot reach the worker's socket: {error.strerror}") from error
+        store.on_close(self.abort)
 
-    def post(self, layer: int, share: Share) -> None:
+    def post(self, layer: int, share: AnyShare) -> None:
         header = self._header = self._header.next(layer, share)
         shape, fresh = self._shapes[layer], None
         try:
@@ -111,7 +112,7 @@ class ShmLink:
 
 
 def serve(store: RendezvousStore, epoch: int, executor: Executor) -> None:
-    """The worker's end. It ends by raising."""
+    """Runs the worker's end. It ends by raising."""
     with _accept(store) as connection:
         header, memory = Header.before_first(epoch), _Memory()
         while True:

@@ -1,4 +1,4 @@
-"""Named values passed both ways while the two ends make a link."""
+"""The key-value store through which the two ends of a link find each other."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ class RendezvousStore:
             return self._received[key]
 
     def take(self, key: str) -> bool:
-        """Whether that letter has come since this was last asked."""
+        """Whether that key has been set since this was last asked."""
         return self._received.pop(key, None) is not None
 
     def outgoing(self) -> Iterator[tuple[str, bytes]]:

@@ -14,13 +14,13 @@ def outgoing(store: RendezvousStore) -> Iterator[Letter]:
     return (Letter(key=key, value=value) for key, value in store.outgoing())
 
 
-def receive(store: RendezvousStore, letters: Iterator[Letter]) -> None:
-    """Delivers the other end's letters on a new thread, and closes the store when they end."""
+def receive(store: RendezvousStore, entries: Iterator[Letter]) -> None:
+    """Delivers the other end's entries on a new thread, and closes the store when they end."""
 
     def run() -> None:
         try:
-            for letter in letters:
-                store.deliver(letter.key, letter.value)
+            for entry in entries:
+                store.deliver(entry.key, entry.value)
         except grpc.RpcError as error:
             store.close(describe_error(error))
         store.close("the other end closed the link")

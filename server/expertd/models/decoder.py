@@ -8,18 +8,17 @@ import numpy as np
 
 from expertd.models.dense import DenseLoader
 from expertd.models.mixers.attention import GroupedAttention, LatentAttention
+from expertd.models.moe import Experts
 from expertd.models.spec import LayerSpec, ModelSpec
 from expertd.models.tensor_map import LayerTensors, ModelTensors
-from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.experts import Experts
-from expertd_kernels import Array, Batch, Expert, ExpertShape, Kernels, KVCache, Matrix, Norm, Scoring, Share
+from expertd_kernels import Array, Batch, Expert, ExpertShape, KVCache, Matrix, Norm, Scoring, Share
 
-_SIGMOID = Scoring(sigmoid=True, normalize=False)
+_SIGMOID: Scoring = Scoring(sigmoid=True, normalize=False)
 
 
 @dataclass(frozen=True, slots=True)
 class TopKGate:
-    index: int  # of its layer in the pool, which counts only those with experts
+    index: int  # among the layers that have experts, as workers count them
     matrix: Matrix
     top_k: int
     scoring: Scoring
@@ -29,13 +28,13 @@ class DenseExpert:
     """A shared expert, or a dense layer's feed-forward. It runs in the router, on the experts' kernels."""
 
     def __init__(self, spec: ModelSpec, found: LayerTensors, load: DenseLoader) -> None:
-        assert found.dense
-        self._kernels, expert = load.kernels, Expert(*(load.large((part,)) for part in found.dense))
+        self._kernels = load.kernels
+        expert = Expert(*(load.weight(found.matrices[f"{name}_proj"]) for name in Expert._fields))
         shape = ExpertShape(1, spec.hidden_size, expert.up.shape[0], spec.hidden_size, True, spec.activation)
         self._table = load.kernels.expert_table(shape, expert.up.format)
         self._table.put(0, expert)
         self._table.warm_up()
-        self._gate = load.gate(found.matrices["dense_gate"]) if "dense_gate" in found.matrices else None
+        self._gate = load.matrix(found.matrices["dense_gate"]) if "dense_gate" in found.matrices else None
 
     def __call__(self, x: Array) -> Array:
         pairs = np.zeros((2, len(x)), np.int32)
@@ -54,40 +53,35 @@ class DecoderLayer:
 
 
 class Decoder:
-    def __init__(
-        self, spec: ModelSpec, tensors: ModelTensors, checkpoint: Checkpoint, kernels: Kernels
-    ) -> None:
-        self.spec, self.kernels, self.format = spec, kernels, tensors.format
-        load, indices = (
-            DenseLoader(checkpoint, kernels, spec.norm_eps, self.format, bool(spec.quantize)),
-            itertools.count(),
-        )
+    def __init__(self, spec: ModelSpec, tensors: ModelTensors, load: DenseLoader) -> None:
+        self.spec, self.kernels, self.format = spec, load.kernels, tensors.format
+        indices = itertools.count()
         attention = LatentAttention if spec.attention.latent else GroupedAttention
 
         def gate(layer: LayerSpec, found: LayerTensors) -> TopKGate:
             bias = found.vectors.get("choice_bias")
             scoring = spec.scoring._replace(bias=load.vector(bias) if bias else None)
-            return TopKGate(next(indices), load.gate(found.matrices["gate"]), layer.top_k, scoring)
+            return TopKGate(next(indices), load.matrix(found.matrices["gate"]), layer.top_k, scoring)
 
-        self._embedding = load.matrix(tensors.embedding)
+        self._embedding = load.matrix(tensors.matrices["embedding"])
         self._layers = [
             DecoderLayer(
                 attend=attention(spec, layer, found, load),
                 out=load.matrix(found.matrices["out"]),
                 experts_norm=load.norm(found.vectors["experts_norm"]),
                 gate=gate(layer, found) if layer.experts else None,
-                dense=DenseExpert(spec, found, load) if found.dense else None,
+                dense=DenseExpert(spec, found, load) if layer.dense else None,
             )
             for layer, found in zip(spec.layers, tensors.layers, strict=True)
         ]
-        self._norm = load.norm(tensors.norm)
-        self._head = load.matrix(tensors.head) if tensors.head else self._embedding
+        self._norm = load.norm(tensors.vectors["norm"])
+        self._head = load.matrix(tensors.matrices["head"]) if "head" in tensors.matrices else self._embedding
 
     def new_caches(self, blocks: int) -> list[KVCache]:
         return [self.kernels.kv_cache(layer.kv, self.format, blocks) for layer in self.spec.layers]
 
     def forward(self, tokens: Array, batch: Batch, caches: Sequence[KVCache], experts: Experts) -> Array:
-        """The hidden states `[T, D]` of `tokens[T]`, whose keys and values it adds to the caches."""
+        """Computes the hidden states `[T, D]` of `tokens[T]`, whose keys and values it adds to the caches."""
         kernels, scales = self.kernels, self.spec.scales
         hidden = kernels.embed(self._embedding, tokens, scales.embedding)
         for layer, cache in zip(self._layers, caches, strict=True):

@@ -1,4 +1,7 @@
-"""Loads the weights that the router holds: everything but the routed experts."""
+"""Loads the weights that the router holds, which is all but the routed experts, and says what they take."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +13,37 @@ from expertd_kernels.memory import reserve
 _WIDENED_ROWS = 512
 
 
+class DenseFormats(NamedTuple):
+    """Decides each dense matrix's format in memory. The memory plan and the loader both ask it."""
+
+    decoded: Format  # for matrices that the checkpoint has quantised
+    int8: bool = False  # whether large matrices are quantised as they load
+
+    def plain(self, projection: Projection) -> Format:
+        formats = {self.decoded if part.scales else part.values.format for part in projection.parts}
+        return formats.pop() if len(formats) == 1 else Format.FLOAT32
+
+    def is_int8(self, projection: Projection) -> bool:
+        return self.int8 and projection.quantizable
+
+    def nbytes(self, tensor: Region | Projection) -> int:
+        """Vectors and biases are held in float32."""
+        if isinstance(tensor, Region):
+            return 4 * math.prod(tensor.shape)
+        rows, columns = tensor.shape
+        row = (
+            integers.row_bytes(8, columns)
+            if self.is_int8(tensor)
+            else columns * self.plain(tensor).storage.itemsize
+        )
+        return rows * (row + 4 if any(part.bias for part in tensor.parts) else row)
+
+
 class DenseLoader:
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels, norm_eps: float, format: Format, int8: bool
+        self, checkpoint: Checkpoint, kernels: Kernels, formats: DenseFormats, norm_eps: float
     ) -> None:
-        """Matrices that the checkpoint has quantised are decoded to `format`."""
-        self._int8 = int8
-        self._checkpoint, self.kernels, self._eps, self._format = checkpoint, kernels, norm_eps, format
+        self._checkpoint, self.kernels, self._formats, self._eps = checkpoint, kernels, formats, norm_eps
 
     def vector(self, region: Region) -> Array:
         return self.kernels.upload(self._checkpoint.read_floats(region))
@@ -25,15 +52,12 @@ class DenseLoader:
         return Norm(self.vector(region), eps or self._eps)
 
     def matrix(self, projection: Projection) -> Matrix:
-        return self.kernels.matrix(self.large(projection))
-
-    def gate(self, projection: Projection) -> Matrix:
-        """Never quantised: it is small, and rounding would change which experts win."""
         return self.kernels.matrix(self.weight(projection))
 
-    def large(self, projection: Projection) -> Weight:
-        weight = self.weight(projection)
-        if not self._int8:
+    def weight(self, projection: Projection) -> Weight:
+        """Loads it on the host."""
+        weight = self._plain(projection)
+        if not self._formats.is_int8(projection):
             return weight
         rows, columns = weight.shape
         stored = reserve(rows * integers.row_bytes(8, columns), huge_pages=True).reshape(rows, -1)
@@ -42,24 +66,21 @@ class DenseLoader:
             stored[some] = integers.quantise(weight.format.widen(weight.values[some]), 8)
         return Weight(stored, Format.INT8, weight.bias, columns=columns)
 
-    def weight(self, projection: Projection) -> Weight:
-        """On the host."""
-        formats = {self._format if part.scales else part.values.format for part in projection}
-        format = formats.pop() if len(formats) == 1 else Format.FLOAT32
-        rows, columns = [part.values.shape[0] for part in projection], projection[0].values.shape[1]
-        memory = reserve(sum(rows) * columns * format.storage.itemsize, huge_pages=True)
-        values = memory.view(format.storage).reshape(-1, columns)
-        for part, target in zip(projection, np.split(values, np.cumsum(rows)[:-1]), strict=True):
+    def _plain(self, projection: Projection) -> Weight:
+        parts, format = projection.parts, self._formats.plain(projection)
+        memory = reserve(math.prod(projection.shape) * format.storage.itemsize, huge_pages=True)
+        values = memory.view(format.storage).reshape(projection.shape)
+        rows = [part.values.shape[0] for part in parts]
+        for part, target in zip(parts, np.split(values, np.cumsum(rows)[:-1]), strict=True):
             if part.values.format is format:
                 self._checkpoint.read(part.values, target.reshape(-1).view(np.uint8))
             else:
                 target[:] = format.narrow(self._widened(part))
-        if not any(part.bias for part in projection):
+        if not any(part.bias for part in parts):
             return Weight(values, format)
-        floats = self._checkpoint.read_floats
         biases = [
-            floats(part.bias) if part.bias else np.zeros(part.values.shape[0], np.float32)
-            for part in projection
+            self._checkpoint.read_floats(part.bias) if part.bias else np.zeros(count, np.float32)
+            for part, count in zip(parts, rows, strict=True)
         ]
         return Weight(values, format, np.concatenate(biases))
 

@@ -24,7 +24,7 @@ class Rope(NamedTuple):
 
 
 def may_be_scaled(content: dict[str, Any]) -> bool:
-    """From a raw config.json; gpt-oss has YaRN by default. transformers scales with torch."""
+    """Reads a raw config.json; gpt-oss has YaRN by default. transformers scales with torch."""
     return content.get("model_type") == "gpt_oss" or any(
         repr(kind) in repr(content) for kind in _SCALED_TYPES
     )

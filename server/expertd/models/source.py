@@ -1,32 +1,74 @@
-"""Chooses what runs a language model: our decoder, or transformers' code."""
+"""What every kind of MODEL answers. `serve`, `--dry-run` and the router all ask one of these."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from expertd.models.families import FAMILIES
-from expertd.models.spec import read_spec
-from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import read_json
-from expertd_kernels import Format
+from expertd.layers.layer import MoeLayer
+from expertd.models.decoder import Decoder
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import WAVE_BYTES, ExpertLayer
+from expertd_kernels import ExpertShape, Format, Kernels
 
-
-def is_native(folder: Path, backend: str) -> bool:
-    """`backend` is auto, native or transformers."""
-    if backend == "auto":
-        return str(read_json(folder / "config.json").get("model_type")) in FAMILIES
-    return backend == "native"
+if TYPE_CHECKING:
+    from expertd.models.hf.model import TransformersModel
 
 
-def require_servable(folder: Path, backend: str, quantize: Format | None = None) -> None:
-    """Needs no weights."""
-    if is_native(folder, backend):
-        read_spec(folder, quantize)
-    else:
-        from expertd.models.hf.meta_model import MetaModel
+class Scratch(NamedTuple):
+    """Bounds, in bytes, on the float32 arrays of the largest step and on the copies made of them."""
 
-        refuse_to_quantize(quantize, "one that runs through transformers")
-        MetaModel(folder)
+    router: int
+    worker: int
 
 
-def refuse_to_quantize(quantize: Format | None, what: str) -> None:
-    if quantize:
-        raise ExpertdError(f"--quantize is for language models of a native family, and not for {what}")
+class LoadedModel(NamedTuple):
+    layers: list[MoeLayer]  # that are served one at a time
+    language: "Decoder | TransformersModel | None" = None
+
+
+class ModelSource(ABC):
+    """Making one refuses a model that cannot be served. Only `load` reads any weights.
+
+    It lists its tensors from the checkpoint's headers, or without a checkpoint from the config alone.
+    """
+
+    precision: str  # for people
+    settings_digest = ""  # of single layers' settings
+    expert_format: Format | None = None  # what workers quantise the experts to
+
+    # A language model has these too.
+    vocab_size = 0
+    end_tokens: frozenset[int] = frozenset()
+    context = 0
+
+    def __init__(self, folder: Path, *, has_weights: bool) -> None:
+        self.folder, self.has_weights = folder, has_weights
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.folder)
+
+    @abstractmethod
+    def experts(self) -> list[ExpertLayer]:
+        """The tensors that workers load, as they are stored."""
+
+    @abstractmethod
+    def dense_bytes(self) -> dict[str, int]:
+        """The tensors that the router loads, each with the bytes that it then takes."""
+
+    @abstractmethod
+    def kv_bytes(self) -> int:
+        """What one token takes in the KV cache, over all layers."""
+
+    @abstractmethod
+    def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch: ...
+
+    @abstractmethod
+    def load(self, kernels: Kernels) -> LoadedModel: ...
+
+
+def worker_scratch(shapes: Sequence[ExpertShape], pairs: int, hidden_size: int) -> int:
+    """The bytes that a language model's largest call takes, on either backend."""
+    return 4 * pairs * (max(shape.intermediate_size for shape in shapes) + 3 * hidden_size) + WAVE_BYTES

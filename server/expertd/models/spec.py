@@ -52,14 +52,13 @@ class ModelSpec:
     activation: Activation
     quantization: Quantization | None
     end_tokens: frozenset[int]
-    quantize: Format | None = None  # what the experts become as they load; other large weights become int8
 
     @property
     def experts(self) -> list[ExpertShape]:
         return [layer.experts for layer in self.layers if layer.experts]
 
 
-def read_spec(folder: Path, quantize: Format | None = None) -> ModelSpec:
+def read_spec(folder: Path) -> ModelSpec:
     family, config = family_of(folder), _read_config(folder)
     for name in _POSITIVE:
         value = config.rope_parameters.get(name, getattr(config, name, None))
@@ -99,8 +98,6 @@ def read_spec(folder: Path, quantize: Format | None = None) -> ModelSpec:
         )
 
     quantization = quantization_of(read_json(folder / "config.json"))
-    if quantization and quantize:
-        raise ExpertdError(f"this checkpoint is already in {quantization.format}; leave out --quantize")
     layers = tuple(map(layer, range(config.num_hidden_layers)))
     if not any(one.experts for one in layers):
         raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")
@@ -120,15 +117,12 @@ def read_spec(folder: Path, quantize: Format | None = None) -> ModelSpec:
         activation=activation,
         quantization=quantization,
         end_tokens=end_tokens(folder, config.eos_token_id),
-        quantize=quantize,
     )
 
 
 def _format(config: Any, *, quantised: bool) -> Format:
-    declared, usual = (
-        str(config.dtype).removeprefix("torch."),
-        Format.BFLOAT16 if quantised else Format.FLOAT32,
-    )
+    declared = str(config.dtype).removeprefix("torch.")
+    usual = Format.BFLOAT16 if quantised else Format.FLOAT32
     return next((format for format in PLAIN if format == declared), usual)
 
 
@@ -156,7 +150,7 @@ def _read_config(folder: Path) -> Any:
 
 
 def end_tokens(folder: Path, *configured: Any) -> frozenset[int]:
-    """Those of generation_config.json, and the config's own: each an id, a list of ids, or None."""
+    """Joins those of generation_config.json to the config's own, each an id, a list of ids, or None."""
     path = folder / "generation_config.json"
     declared = [*configured, read_json(path).get("eos_token_id") if path.exists() else None]
     lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]

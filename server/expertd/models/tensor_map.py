@@ -1,12 +1,12 @@
 """Finds every tensor that a model needs in its checkpoint, and reads none of them."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 from expertd.models.families import Interleaved, PerExpert
 from expertd.models.spec import LayerSpec, ModelSpec
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.checkpoint import Region
 from expertd.weights.experts import ExpertLayer, ExpertRegions
 from expertd_kernels import ExpertShape, Format
 
@@ -32,8 +32,19 @@ class StoredMatrix(NamedTuple):
         return StoredMatrix(values, bias, self.scales.rows(start // height, -(-count // height), every))
 
 
-# Matrices that read the same input, to be stacked into one.
-Projection = tuple[StoredMatrix, ...]
+class Projection(NamedTuple):
+    """Matrices that read the same input, to be stacked into one."""
+
+    parts: tuple[StoredMatrix, ...]
+    quantizable: bool = True  # a gate is not: it is small, and rounding would change which experts win
+
+    @classmethod
+    def of(cls, *parts: StoredMatrix, quantizable: bool = True) -> Self:
+        return cls(parts, quantizable)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(part.values.shape[0] for part in self.parts), self.parts[0].values.shape[1]
 
 
 @dataclass(frozen=True)
@@ -43,46 +54,76 @@ class LayerTensors:
     vectors: dict[str, Region]
     matrices: dict[str, Projection]
     experts: ExpertLayer | None
-    dense: (
-        tuple[StoredMatrix, StoredMatrix, StoredMatrix] | None
-    )  # gate, up and down of a shared expert, or of a dense layer
 
 
 @dataclass(frozen=True)
 class ModelTensors:
-    embedding: Projection
+    vectors: dict[str, Region]
+    matrices: dict[str, Projection]  # without a "head", the embedding serves as one
     layers: tuple[LayerTensors, ...]
-    norm: Region
-    head: Projection | None  # None: the embedding
 
     @property
     def experts(self) -> list[ExpertLayer]:
-        """Those of the layers that have any."""
+        """The experts of each layer that has any."""
         return [layer.experts for layer in self.layers if layer.experts]
 
     @property
     def format(self) -> Format:
-        """That of the dense weights, and the one that quantised ones among them are decoded to."""
-        first = self.layers[0].matrices["qkv"][0]
-        return self.embedding[0].values.format if first.scales else first.values.format
+        """The format of the dense weights, and the one that quantised ones among them are decoded to."""
+        first = self.layers[0].matrices["qkv"].parts[0]
+        return (self.matrices["embedding"].parts[0] if first.scales else first).values.format
+
+    def dense(self) -> dict[str, Region | Projection]:
+        """Every tensor that the router loads."""
+        named: dict[str, Region | Projection] = {**self.vectors, **self.matrices}
+        for number, layer in enumerate(self.layers):
+            named |= {f"{number}.{name}": one for name, one in (layer.vectors | layer.matrices).items()}
+        return named
 
 
-def find_tensors(spec: ModelSpec, checkpoint: Checkpoint) -> ModelTensors:
-    finder = _Finder(spec, checkpoint, "")
-    tied = spec.tied_head and "lm_head.weight" not in checkpoint
-    return ModelTensors(
-        embedding=(finder.linear("model.embed_tokens", spec.vocab_size, spec.hidden_size),),
-        layers=tuple(
-            _Finder(spec, checkpoint, f"model.layers.{n}.").layer(one) for n, one in enumerate(spec.layers)
-        ),
-        norm=checkpoint.region("model.norm.weight", spec.hidden_size),
-        head=None if tied else (finder.linear("lm_head", spec.vocab_size, spec.hidden_size),),
-    )
+class TensorIndex(Protocol):
+    """A checkpoint's headers, or what a config implies of them."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def is_float8(self, name: str) -> bool: ...
+
+    def region(self, name: str, *shape: int, format: Format | None = None) -> Region: ...
+
+
+class ImpliedTensors:
+    """Stands in for the headers of a checkpoint that is not here. Its regions have sizes, and no place."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._format = spec.format
+        self._quantized = spec.quantization.format if spec.quantization else None
+
+    def __contains__(self, name: str) -> bool:
+        """Only optional tensors are asked for."""
+        return name.endswith("_blocks") and self._quantized is Format.MXFP4
+
+    def is_float8(self, name: str) -> bool:
+        return ".experts." in name  # the others are decoded as they load, so their size is the same
+
+    def region(self, name: str, *shape: int, format: Format | None = None) -> Region:
+        return Region(
+            0, 0, shape, format or (Format.FLOAT32 if name.endswith("_scale_inv") else self._format)
+        )
+
+
+def find_tensors(spec: ModelSpec, index: TensorIndex) -> ModelTensors:
+    finder, shape = _Finder(spec, index, ""), (spec.vocab_size, spec.hidden_size)
+    matrices = {"embedding": Projection.of(finder.linear("model.embed_tokens", *shape))}
+    layers = tuple(_Finder(spec, index, f"model.layers.{n}.").layer(one) for n, one in enumerate(spec.layers))
+    vectors = {"norm": index.region("model.norm.weight", spec.hidden_size)}
+    if not spec.tied_head or "lm_head.weight" in index:
+        matrices["head"] = Projection.of(finder.linear("lm_head", *shape))
+    return ModelTensors(vectors, matrices, layers)
 
 
 class _Finder:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, prefix: str) -> None:
-        self._spec, self._checkpoint, self._prefix = spec, checkpoint, prefix
+    def __init__(self, spec: ModelSpec, index: TensorIndex, prefix: str) -> None:
+        self._spec, self._index, self._prefix = spec, index, prefix
 
     def layer(self, layer: LayerSpec) -> LayerTensors:
         spec, hidden_size = self._spec, self._spec.hidden_size
@@ -92,22 +133,19 @@ class _Finder:
         if shape := layer.experts:
             gates = spec.family.gates
             gate = next((name for name in gates if self._has(f"{name}.weight")), gates[0])
-            matrices["gate"] = (self.linear(gate, shape.experts, hidden_size, bias=spec.family.gate_bias),)
+            stored = self.linear(gate, shape.experts, hidden_size, bias=spec.family.gate_bias)
+            matrices["gate"] = Projection.of(stored, quantizable=False)
             if spec.scoring.sigmoid:
                 vectors["choice_bias"] = self._region(f"{gate}.e_score_correction_bias", shape.experts)
-        dense = None
-        if shared := layer.dense:
-            gate_matrix, up = (
-                self.linear(f"{shared.name}.{name}_proj", shared.intermediate_size, hidden_size)
-                for name in ("gate", "up")
-            )
-            dense = (
-                gate_matrix,
-                up,
-                self.linear(f"{shared.name}.down_proj", hidden_size, shared.intermediate_size),
-            )
-            matrices |= {"dense_gate": (self.linear(shared.gate, 1, hidden_size),)} if shared.gate else {}
-        return LayerTensors(vectors, matrices, self._experts(shape) if shape else None, dense)
+        if mlp := layer.dense:
+            up = mlp.intermediate_size, hidden_size
+            for name, size in {"gate_proj": up, "up_proj": up, "down_proj": up[::-1]}.items():
+                matrices[name] = Projection.of(self.linear(f"{mlp.name}.{name}", *size))
+            if mlp.gate:
+                matrices["dense_gate"] = Projection.of(
+                    self.linear(mlp.gate, 1, hidden_size), quantizable=False
+                )
+        return LayerTensors(vectors, matrices, self._experts(shape) if shape else None)
 
     def linear(self, module: str, outputs: int, inputs: int, *, bias: bool = False) -> StoredMatrix:
         stored = self._matrix(f"{module}.weight", outputs, inputs)
@@ -120,59 +158,41 @@ class _Finder:
         for name in "qk" if how.norms else "":
             size = dim if how.norms == "head" else sizes[name]
             vectors[f"{name}_norm"] = self._region(f"self_attn.{name}_norm.weight", size)
-        qkv = tuple(
+        qkv = [
             self.linear(f"self_attn.{name}_proj", size, hidden_size, bias=how.qkv_bias)
             for name, size in sizes.items()
-        )
-        return vectors, {
-            "qkv": qkv,
-            "out": (self.linear("self_attn.o_proj", hidden_size, sizes["q"], bias=how.out_bias),),
-        }
+        ]
+        out = self.linear("self_attn.o_proj", hidden_size, sizes["q"], bias=how.out_bias)
+        return vectors, {"qkv": Projection.of(*qkv), "out": Projection.of(out)}
 
     def _latent_attention(self, layer: LayerSpec) -> tuple[dict[str, Region], dict[str, Projection]]:
         how, hidden_size, heads = self._spec.attention, self._spec.hidden_size, layer.heads
         assert how.latent
-        q_lora_rank, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, _ = how.latent
+        q_lora_rank, kv_lora_rank, nope_dim, rope_dim, v_head_dim, _ = how.latent
         vectors = {"kv_norm": self._region("self_attn.kv_a_layernorm.weight", kv_lora_rank)}
-        matrices: dict[str, Projection] = {
-            "kv_up": (
-                self.linear("self_attn.kv_b_proj", heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank),
-            ),
-            "out": (self.linear("self_attn.o_proj", hidden_size, heads * v_head_dim, bias=how.out_bias),),
-        }
+        kv_up = self.linear("self_attn.kv_b_proj", heads * (nope_dim + v_head_dim), kv_lora_rank)
+        out = self.linear("self_attn.o_proj", hidden_size, heads * v_head_dim, bias=how.out_bias)
+        matrices = {"kv_up": Projection.of(kv_up, quantizable=False), "out": Projection.of(out)}
+        query_size = heads * (nope_dim + rope_dim)
         if q_lora_rank:
             queries = self.linear("self_attn.q_a_proj", q_lora_rank, hidden_size, bias=how.qkv_bias)
             vectors["q_norm"] = self._region("self_attn.q_a_layernorm.weight", q_lora_rank)
-            matrices["q_up"] = (
-                self.linear("self_attn.q_b_proj", heads * (qk_nope_head_dim + qk_rope_head_dim), q_lora_rank),
-            )
+            matrices["q_up"] = Projection.of(self.linear("self_attn.q_b_proj", query_size, q_lora_rank))
         else:
-            queries = self.linear(
-                "self_attn.q_proj", heads * (qk_nope_head_dim + qk_rope_head_dim), hidden_size
-            )
-        matrices["qkv"] = (
-            queries,
-            self.linear(
-                "self_attn.kv_a_proj_with_mqa",
-                kv_lora_rank + qk_rope_head_dim,
-                hidden_size,
-                bias=how.qkv_bias,
-            ),
+            queries = self.linear("self_attn.q_proj", query_size, hidden_size)
+        kv = self.linear(
+            "self_attn.kv_a_proj_with_mqa", kv_lora_rank + rope_dim, hidden_size, bias=how.qkv_bias
         )
+        matrices["qkv"] = Projection.of(queries, kv)
         return vectors, matrices
 
     def _experts(self, shape: ExpertShape) -> ExpertLayer:
-        forms, (count, hidden_size, intermediate_size) = (
-            self._spec.family.experts,
-            (shape.experts, shape.hidden_size, shape.intermediate_size),
-        )
+        forms = self._spec.family.experts
+        count, hidden_size, intermediate_size = shape.experts, shape.hidden_size, shape.intermediate_size
         names = next((form for form in forms if any(self._has(name.format(0)) for name in form)), forms[0])
         if isinstance(names, PerExpert):
-            sizes = (
-                (intermediate_size, hidden_size),
-                (intermediate_size, hidden_size),
-                (hidden_size, intermediate_size),
-            )
+            up = intermediate_size, hidden_size
+            sizes = up, up, up[::-1]
             each = [
                 [self._matrix(name.format(n), *size) for name, size in zip(names, sizes, strict=True)]
                 for n in range(count)
@@ -214,7 +234,7 @@ class _Finder:
     def _matrix(self, name: str, *shape: int) -> StoredMatrix:
         """A quantised checkpoint leaves some as they were."""
         how = self._spec.quantization
-        if not (how and how.format is Format.FLOAT8 and self._checkpoint.is_float8(self._prefix + name)):
+        if not (how and how.format is Format.FLOAT8 and self._index.is_float8(self._prefix + name)):
             return StoredMatrix(self._region(name, *shape))
         scales = self._region(f"{name}_scale_inv", *shape[:-2], *how.grid(*shape[-2:]))
         return StoredMatrix(
@@ -222,7 +242,7 @@ class _Finder:
         )
 
     def _has(self, name: str) -> bool:
-        return self._prefix + name in self._checkpoint
+        return self._prefix + name in self._index
 
     def _region(self, name: str, *shape: int, format: Format | None = None) -> Region:
-        return self._checkpoint.region(self._prefix + name, *shape, format=format)
+        return self._index.region(self._prefix + name, *shape, format=format)

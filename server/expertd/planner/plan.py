@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from expertd.config.groups import MemoryConfig
 from expertd.hardware.topology import DeviceLayout, has_local_worker
 from expertd.planner.requirements import MAX_RUNNING, Requirements
 from expertd.runtime.errors import ExpertdError
@@ -21,18 +22,8 @@ _STAGING_SLOTS = 2
 
 
 @dataclass(frozen=True)
-class MemoryConfig:
-    """The options. None leaves one to the planner."""
-
-    kv_memory: int | None = None
-    max_model_len: int | None = None
-    expert_memory: int | None = None  # for each worker
-    host_memory: int | None = None  # pinned, for all the host's GPU workers
-
-
-@dataclass(frozen=True)
 class WorkerLimits:
-    """One worker's."""
+    """Memory limits of one worker."""
 
     expert_memory: int | None = None
     host_memory: int = 0
@@ -49,7 +40,7 @@ class Role(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """Bytes on the role's device, but for `pinned`."""
+    """One process's memory, in bytes on its device. `pinned` is on the host."""
 
     role: Role
     overhead: int
@@ -61,7 +52,7 @@ class Budget:
 
 class KVBudget(NamedTuple):
     blocks: int
-    idle_limit: int  # see `Blocks`
+    idle_limit: int  # see `BlockPool`
     max_model_len: int
 
 
@@ -79,77 +70,81 @@ def slots_for(budget: int | None, expert: int, experts: int) -> int:
 
 
 def roles_of(layout: DeviceLayout, experts: int, link: str) -> list[Role]:
-    """All that `expertd serve` starts: the router, each worker, and the front end."""
-    local = has_local_worker(layout.router, len(layout.workers))
+    """Lists all that `expertd serve` starts: the router, each worker, and the front end."""
+    local = int(has_local_worker(layout.router, len(layout.workers)))
     count = local + len(layout.workers)
-    shares = [len(range(seat, experts, count)) for seat in range(count)]
+    counts = [len(range(index, experts, count)) for index in range(count)]
     light = layout.router == "cpu" and link in ("auto", "shm")
     workers = [
-        Role(f"worker {seat}", device, experts=share, light=light and device == "cpu")
-        for seat, (device, share) in enumerate(zip(layout.workers, shares[local:], strict=True))
+        Role(f"worker {index}", device, experts=placed, light=light and device == "cpu")
+        for index, (device, placed) in enumerate(zip(layout.workers, counts[local:], strict=True))
     ]
-    return [Role("router", layout.router, True, shares[0] * local), *workers, Role("front end", "cpu")]
+    return [
+        Role("router", layout.router, True, counts[0] if local else 0),
+        *workers,
+        Role("front end", "cpu"),
+    ]
 
 
 def plan(
-    requirements: Requirements, roles: Sequence[Role], free: Mapping[str, int], memory: MemoryConfig
+    model: Requirements, roles: Sequence[Role], free: Mapping[str, int], config: MemoryConfig
 ) -> MemoryPlan:
     """`free` has the bytes of each device, and of the host as `cpu`. Raises if the roles cannot fit."""
-    slots_for(memory.expert_memory, requirements.expert, requirements.experts)
-    if not requirements.kv_block and (memory.kv_memory or memory.max_model_len):
+    slots_for(config.expert_memory, model.slot, model.experts)
+    if not model.kv_block and (config.kv_memory or config.max_model_len):
         raise ExpertdError("--kv-memory and --max-model-len are for language models, not for single layers")
-    if memory.max_model_len and memory.max_model_len > requirements.context:
+    if config.max_model_len and config.max_model_len > model.context:
         raise ExpertdError(
-            f"--max-model-len is {memory.max_model_len}, but the model's context is {requirements.context}"
+            f"--max-model-len is {config.max_model_len}, but the model's context is {model.context}"
         )
 
     def on(device: str) -> list[Budget]:
-        return [_fixed(requirements, role) for role in roles if role.device == device]
+        return [_fixed(model, role) for role in roles if role.device == device]
 
     gpus = {role.device for role in roles} - {"cpu"}
-    on_gpus = [one for gpu in gpus for one in _share_device(requirements, on(gpu), gpu, free[gpu], memory)]
+    on_gpus = [one for gpu in gpus for one in _share_device(model, on(gpu), gpu, free[gpu], config)]
     cuda = _CUDA_HOST * len(on_gpus)
     unclaimed = max(free["cpu"] - cuda - sum(one.overhead + one.dense for one in on("cpu")), 0)
-    on_gpus = _pin(
-        requirements, on_gpus, unclaimed // 2 if memory.host_memory is None else memory.host_memory
-    )
+    on_gpus = _pin(model, on_gpus, unclaimed // 2 if config.host_memory is None else config.host_memory)
     on_host = _share_device(
-        requirements, on("cpu"), "cpu", free["cpu"], memory, cuda, sum(one.pinned for one in on_gpus)
+        model, on("cpu"), "cpu", free["cpu"], config, cuda, sum(one.pinned for one in on_gpus)
     )
     by_role = {one.role: one for one in on_gpus + on_host}
     router = next((one for one in by_role.values() if one.role.router), None)
     return MemoryPlan(
         [by_role[role] for role in roles],
-        _kv_budget(requirements, router, memory) if router and requirements.kv_block else None,
+        _kv_budget(model, router, config) if router and model.kv_block else None,
     )
 
 
-def _fixed(requirements: Requirements, role: Role) -> Budget:
+def _fixed(model: Requirements, role: Role) -> Budget:
     runtime = _CUDA if role.device != "cpu" else _LIGHT if role.light else _TORCH
-    scratch = requirements.router_scratch * role.router + requirements.worker_scratch * bool(role.experts)
-    return Budget(role, runtime + scratch, requirements.dense * role.router)
+    overhead = runtime + model.worker_scratch if role.experts else runtime
+    return (
+        Budget(role, overhead + model.router_scratch, model.dense) if role.router else Budget(role, overhead)
+    )
 
 
 def _share_device(
-    requirements: Requirements,
+    model: Requirements,
     here: list[Budget],
     device: str,
     free: int,
-    memory: MemoryConfig,
+    config: MemoryConfig,
     cuda: int = 0,
     pinned: int = 0,
 ) -> list[Budget]:
-    """Fixed needs and options come first, then a modest KV cache, then experts, then more KV cache."""
+    """Fixed requirements and options come first, then a modest KV cache, then experts, then more KV cache."""
     fixed = cuda + pinned + sum(one.overhead + one.dense for one in here)
     placed = [one.role.experts for one in here if one.role.experts]
-    slots = slots_for(memory.expert_memory, requirements.expert, max(placed, default=0))
-    least_experts = len(placed) * requirements.expert * (1 if memory.expert_memory is None else slots)
-    least_kv = _least_kv(requirements, memory) if any(one.role.router for one in here) else 0
-    if fixed + least_kv + least_experts > free:
+    slots = slots_for(config.expert_memory, model.slot, max(placed, default=0))
+    min_experts = len(placed) * model.slot * (1 if config.expert_memory is None else slots)
+    min_kv = _min_kv(model, config) if any(one.role.router for one in here) else 0
+    if fixed + min_kv + min_experts > free:
         parts = {
             "dense weights and the processes": fixed - pinned,
-            "the KV cache" if memory.kv_memory is None else "--kv-memory": least_kv,
-            "experts" if memory.expert_memory is None else "--expert-memory": least_experts,
+            "the KV cache" if config.kv_memory is None else "--kv-memory": min_kv,
+            "experts" if config.expert_memory is None else "--expert-memory": min_experts,
             "--host-memory": pinned,
         }
         listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items() if size)
@@ -157,58 +152,56 @@ def _share_device(
             f"it does not fit: {device} has {format_size(free)} free, but needs at least {listed}"
         )
 
-    spare, kv = max(int(free * (1 - _HEADROOM)) - fixed, 0), least_kv
-    if least_kv and memory.kv_memory is None:
+    spare = max(int(free * (1 - _HEADROOM)) - fixed, 0)
+    kv = min_kv
+    if min_kv and config.kv_memory is None:
         modest = min(
             spare // 4,
-            _kv_bytes(requirements, min(requirements.context, _MODEST_CONTEXT)),
-            spare - least_experts,
+            model.kv_bytes(min(model.context, _MODEST_CONTEXT)),
+            spare - min_experts,
         )
-        most = (
+        max_kv = (
             _CPU_KV
             if device == "cpu"
-            else MAX_RUNNING * _kv_bytes(requirements, memory.max_model_len or requirements.context)
+            else MAX_RUNNING * model.kv_bytes(config.max_model_len or model.context)
         )
-        usable = min(
-            _kv_bytes(requirements, min(requirements.context, _MIN_CONTEXT)), free - fixed - least_experts
-        )
-        kv = max(least_kv, usable, min(most, max(modest, spare - len(placed) * slots * requirements.expert)))
-    budget = memory.expert_memory or max((spare - kv) // max(len(placed), 1), requirements.expert)
-    budget = slots_for(budget, requirements.expert, requirements.experts) * requirements.expert
-    return [replace(one, kv=kv * one.role.router, experts=budget * bool(one.role.experts)) for one in here]
-
-
-def _pin(requirements: Requirements, workers: list[Budget], cap: int) -> list[Budget]:
-    """Each gets staging slots. Those that must offload share the rest, up to a copy of all their experts."""
-    short = [one for one in workers if one.experts < one.role.experts * requirements.expert]
-    staging = min(_STAGING_SLOTS, cap // requirements.expert // max(len(workers), 1))
-    each = (cap // requirements.expert - staging * len(workers)) // max(len(short), 1)
+        usable = min(model.kv_bytes(min(model.context, _MIN_CONTEXT)), free - fixed - min_experts)
+        kv = max(min_kv, usable, min(max_kv, max(modest, spare - len(placed) * slots * model.slot)))
+    budget = config.expert_memory or max((spare - kv) // max(len(placed), 1), model.slot)
+    budget = slots_for(budget, model.slot, model.experts) * model.slot
     return [
-        replace(one, pinned=(staging + min(each, one.role.experts) * (one in short)) * requirements.expert)
+        replace(one, kv=kv if one.role.router else 0, experts=budget if one.role.experts else 0)
+        for one in here
+    ]
+
+
+def _pin(model: Requirements, workers: list[Budget], cap: int) -> list[Budget]:
+    """Each gets staging slots. Those that must offload share the rest, up to a copy of all their experts."""
+    short = [one for one in workers if one.experts < one.role.experts * model.slot]
+    staging = min(_STAGING_SLOTS, cap // model.slot // max(len(workers), 1))
+    each = (cap // model.slot - staging * len(workers)) // max(len(short), 1)
+    return [
+        replace(one, pinned=(staging + (min(each, one.role.experts) if one in short else 0)) * model.slot)
         for one in workers
     ]
 
 
-def _kv_bytes(requirements: Requirements, tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS) * requirements.kv_block
-
-
-def _least_kv(requirements: Requirements, memory: MemoryConfig) -> int:
-    needed = _kv_bytes(requirements, memory.max_model_len or 1)
-    if memory.kv_memory is not None and memory.kv_memory < needed:
-        what = f"--max-model-len {memory.max_model_len}" if memory.max_model_len else "one block"
+def _min_kv(model: Requirements, config: MemoryConfig) -> int:
+    needed = model.kv_bytes(config.max_model_len or 1)
+    if config.kv_memory is not None and config.kv_memory < needed:
+        what = f"--max-model-len {config.max_model_len}" if config.max_model_len else "one block"
         raise ExpertdError(
-            f"--kv-memory is {format_size(memory.kv_memory)}, but {what} takes {format_size(needed)}"
+            f"--kv-memory is {format_size(config.kv_memory)}, but {what} takes {format_size(needed)}"
         )
-    return memory.kv_memory or needed
+    return config.kv_memory or needed
 
 
-def _kv_budget(requirements: Requirements, router: Budget, memory: MemoryConfig) -> KVBudget:
-    blocks = router.kv // requirements.kv_block
+def _kv_budget(model: Requirements, router: Budget, config: MemoryConfig) -> KVBudget:
+    blocks = router.kv // model.kv_block
     # Memory that is set aside in any case may all be filled with idle prefixes.
-    lazy = router.role.device == "cpu" and memory.kv_memory is None
+    lazy = router.role.device == "cpu" and config.kv_memory is None
     return KVBudget(
         blocks,
         blocks // 8 if lazy else blocks,
-        memory.max_model_len or min(requirements.context, blocks * BLOCK_TOKENS),
+        config.max_model_len or min(model.context, blocks * BLOCK_TOKENS),
     )

@@ -6,22 +6,23 @@ import math
 from expertd.layers.layer import LayerRequest, MoeLayer
 from expertd.router.cluster.member import Member
 from expertd.router.engine.core import EngineOutput
-from expertd.router.engine.sequence import GenerationRequest, Route, Score
+from expertd.router.engine.routed_experts import Route
+from expertd.router.engine.sequence import EngineRequest
 from expertd.router.sampling.grammars import MAX_GRAMMAR_BYTES
 from expertd.router.sampling.penalties import Penalties
+from expertd.router.sampling.sampler import Score
 from expertd.router.served import ServedLanguageModel
 from expertd.rpc import tensors, wire
 from expertd_protos import layers_pb2, router_pb2
 
-GENERATION_VERSION = 1
 _MAX_LOGPROBS = 256
 _MAX_PENALTY = 2
 _MAX_BIAS = 100
 
 
-def decode_generation(generation: router_pb2.Generation, language: ServedLanguageModel) -> GenerationRequest:
+def decode_generation(generation: router_pb2.Generation, language: ServedLanguageModel) -> EngineRequest:
     """Raises ValueError for one that cannot be run. Its grammar is compiled in the background."""
-    spec, max_model_len = language.spec, language.max_model_len
+    vocab_size, max_model_len = language.vocab_size, language.max_model_len
     prompt, generated = list(generation.prompt), tuple(generation.generated)
     room = max_model_len - len(prompt)
     top_p = generation.top_p if generation.HasField("top_p") else 1.0
@@ -29,8 +30,8 @@ def decode_generation(generation: router_pb2.Generation, language: ServedLanguag
         raise ValueError("the prompt is empty")
     if len(generated) > room:
         raise ValueError(f"{len(prompt) + len(generated)} tokens exceed the context of {max_model_len}")
-    if max(*prompt, *generated, 0) >= spec.vocab_size:
-        raise ValueError(f"token ids must be below {spec.vocab_size}")
+    if max(*prompt, *generated, 0) >= vocab_size:
+        raise ValueError(f"token ids must be below {vocab_size}")
     if not (0 <= generation.temperature < math.inf and 0 <= top_p <= 1):
         raise ValueError("temperature must be at least 0, and top_p from 0 to 1")
     if generation.logprobs > _MAX_LOGPROBS:
@@ -40,11 +41,11 @@ def decode_generation(generation: router_pb2.Generation, language: ServedLanguag
     if len(generation.grammar.encode()) > MAX_GRAMMAR_BYTES:
         raise ValueError(f"the grammar must be at most {MAX_GRAMMAR_BYTES} bytes")
     endless = generation.ignore_eos and not generation.grammar  # nothing can follow a grammar's end
-    return GenerationRequest(
+    return EngineRequest(
         prompt=prompt,
         max_tokens=min(generation.max_tokens, room) if generation.HasField("max_tokens") else room,
         generated=generated,
-        end_tokens=frozenset() if endless else spec.end_tokens,
+        end_tokens=frozenset() if endless else language.end_tokens,
         temperature=generation.temperature,
         top_k=generation.top_k,
         top_p=top_p,
@@ -53,7 +54,7 @@ def decode_generation(generation: router_pb2.Generation, language: ServedLanguag
         score_prompt=generation.score_prompt,
         request_id=generation.request_id,
         min_p=generation.min_p,
-        penalties=_decode_penalties(generation, spec.vocab_size),
+        penalties=_decode_penalties(generation, vocab_size),
         grammar=language.grammars.compile(generation.grammar) if generation.grammar else None,
         return_experts=generation.return_experts,
         return_prompt_experts=generation.return_prompt_experts,
@@ -104,7 +105,7 @@ def _encode_score(score: Score) -> router_pb2.Score:
     )
 
 
-def encode_member(member: Member) -> router_pb2.WorkerState:
+def encode_member(member: Member, experts: int) -> router_pb2.WorkerState:
     return router_pb2.WorkerState(
         id=member.id,
         pid=member.pid,
@@ -112,7 +113,7 @@ def encode_member(member: Member) -> router_pb2.WorkerState:
         device=member.device,
         link=member.link.kind,
         state=member.state,
-        experts=member.experts,
+        experts=experts,
         stats=wire.encode_stats(member.stats),
         round_trips=member.round_trips,
         round_trip_seconds=member.round_trip_seconds,
@@ -131,7 +132,7 @@ def encode_layer(layer: MoeLayer) -> layers_pb2.Layer:
 
 
 def decode_inference(asked: layers_pb2.InferRequest, layer: MoeLayer) -> LayerRequest:
-    """Raises ValueError."""
+    """Raises ValueError for a request that the layer cannot take."""
     inputs = {tensor.name: tensors.decode(tensor) for tensor in asked.inputs}
     if len(inputs) < len(asked.inputs):
         raise ValueError("two inputs have the same name")

@@ -1,4 +1,4 @@
-"""The router's main thread, which alone uses the pool: it gives each kind of work a turn."""
+"""The router's main thread, which alone dispatches to the workers: it gives each kind of work a turn."""
 
 import contextlib
 import math
@@ -32,10 +32,12 @@ class EngineLoop:
 
     def __init__(self, unready_reason: Callable[[], str], timeout: float) -> None:
         """While `unready_reason` says why no worker can serve, a request waits for `timeout` seconds."""
-        self._unready_reason, self._timeout, self._outage = unready_reason, timeout, math.inf
+        self._unready_reason, self._timeout = unready_reason, timeout
+        self._outage = math.inf  # when the last worker went
         self.workloads: Sequence[Workload] = ()
         self._wakes: SimpleQueue[None] = SimpleQueue()
-        self._deadline, self._failure = math.inf, ""
+        self._deadline = math.inf
+        self._failure = ""
 
     @property
     def idle(self) -> bool:

@@ -41,7 +41,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
     device: str
     loop: EngineLoop
     batcher: LayerBatcher
-    members: Membership
+    membership: Membership
     placer: Placer
     admission: Admission
     _clients: set[RequestStream] = field(default_factory=set)
@@ -58,22 +58,23 @@ class RouterService(router_pb2_grpc.RouterServicer):
         return self.experts
 
     def GetCluster(self, request: router_pb2.GetClusterRequest, context: Context) -> router_pb2.Cluster:
-        unready_reason = self.members.unready_reason()
+        unready_reason = self.membership.unready_reason()
         cluster = router_pb2.Cluster(ready=not unready_reason, detail=unready_reason, router=self._state())
-        if request.refresh and (members := self.members.present()):
+        if request.refresh and (members := self.membership.present()):
             threads = concurrent.futures.ThreadPoolExecutor(len(members))
             concurrent.futures.wait(
-                [threads.submit(self.members.refresh, member) for member in members], _REFRESH_SECONDS
+                [threads.submit(self.membership.refresh, member) for member in members], _REFRESH_SECONDS
             )
             threads.shutdown(wait=False)
-        cluster.workers.extend(map(encode_member, self.members.present()))
+        for member in self.membership.present():
+            cluster.workers.append(encode_member(member, self.membership.experts_on(member)))
         return cluster
 
     def GetCensus(self, request: router_pb2.GetCensusRequest, context: Context) -> router_pb2.Census:
-        if unready_reason := self.members.unready_reason():
+        if unready_reason := self.membership.unready_reason():
             context.abort(grpc.StatusCode.UNAVAILABLE, unready_reason)
         try:
-            experts = list(census(self.members.layers, self.members.plan()))
+            experts = list(census(self.membership.layers, self.membership.table()))
         except Unavailable as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         return router_pb2.Census(experts=experts)
@@ -150,7 +151,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
             running=self.batcher.open,
             id=self.admission.router,
             draining=self.loop.draining,
-            worker_failovers=self.members.failovers,
+            worker_failovers=self.membership.failovers,
             placements=self.placer.placements,
             layer_calls=self.batcher.calls,
         )

@@ -1,4 +1,4 @@
-"""How a cluster's processes know each other: a shared token, and optionally TLS."""
+"""How a cluster's processes authenticate each other: a shared token, and optionally TLS."""
 
 import secrets
 import ssl
@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import grpc
 
+from expertd.config.groups import AuthConfig
 from expertd.runtime.addresses import Address
 from expertd.runtime.errors import ExpertdError
 
@@ -25,6 +26,10 @@ class ClusterAuth:
     cert: Path | None = None
     key: Path | None = None
     ca: Path | None = None  # by default, `cert` vouches for itself
+
+    @classmethod
+    def of(cls, config: AuthConfig) -> Self:
+        return cls(config.cluster_token, config.cluster_cert, config.cluster_key, config.cluster_ca)
 
     def check_server(self, address: Address) -> None:
         """Raises unless a server may listen there."""
@@ -57,8 +62,8 @@ class ClusterAuth:
             raise ExpertdError(f"{authority} is not a PEM certificate") from error
         return grpc.ssl_channel_credentials(authority.read_bytes())
 
-    def guards(self) -> list["grpc.ServerInterceptor"]:
-        return [_Guard(self.token)] if self.token else []
+    def interceptors(self) -> list["grpc.ServerInterceptor"]:
+        return [_TokenCheck(self.token)] if self.token else []
 
     def sign(self, stub: Stub) -> Stub:
         """Makes each of its calls carry the token."""
@@ -68,7 +73,7 @@ class ClusterAuth:
         return stub
 
 
-class _Guard(grpc.ServerInterceptor):
+class _TokenCheck(grpc.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._expected = f"Bearer {token}".encode()
 

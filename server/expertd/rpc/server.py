@@ -24,7 +24,7 @@ class RpcServer:
         auth.check_server(address)
         # An open stream holds a thread. Threads are made only as they are needed.
         self.grpc = grpc.server(
-            ThreadPoolExecutor(1024, "grpc"), interceptors=auth.guards(), options=_OPTIONS
+            ThreadPoolExecutor(1024, "grpc"), interceptors=auth.interceptors(), options=_OPTIONS
         )
         self._service = service
         self._health = health.HealthServicer()

@@ -16,7 +16,7 @@ _MAX_DIMENSIONS, _LONGEST = 8, 1 << 28
 
 
 def dtype_of(name: str, datatype: str) -> np.dtype[np.generic]:
-    """In which its values are given. Raises ValueError, as do the others."""
+    """The type in which a tensor's values are given. Raises ValueError, as do the others."""
     if datatype not in _DTYPES:
         raise ValueError(f"{name} has datatype {datatype!r}; the datatypes are {', '.join(_DTYPES)}")
     return np.dtype(np.float32) if datatype == "BF16" else _DTYPES[datatype]

@@ -13,16 +13,18 @@ from expertd_protos import model_pb2, worker_pb2
 PROTOCOL = 2
 
 
-def identity(checkpoint: Checkpoint, settings: str, quantize: Format | None = None) -> model_pb2.Identity:
+def identity(
+    checkpoint: Checkpoint, settings: str, expert_format: Format | None = None
+) -> model_pb2.Identity:
     return model_pb2.Identity(
         protocol=PROTOCOL,
-        precision=quantize or checkpoint.precision,
+        precision=expert_format or checkpoint.precision,
         fingerprint=checkpoint.fingerprint,
         settings=settings,
     )
 
 
-def quantize_of(identity: model_pb2.Identity) -> Format | None:
+def expert_format_of(identity: model_pb2.Identity) -> Format | None:
     return next((format for format in Format if format.bits and format == identity.precision), None)
 
 

@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from expertd.config.option import command_line
 from expertd.runtime.process import SUPERVISOR_VARIABLE
 
 log = logging.getLogger("expertd.serve")
@@ -19,36 +20,24 @@ _STOP_SECONDS = 5.0
 _STEADY_SECONDS = 10.0
 
 
-def flags(options: Mapping[str, object]) -> list[str]:
-    """A list repeats its option, and True is a switch."""
-    listed = {
-        name.replace("_", "-"): value if isinstance(value, list) else [value]
-        for name, value in options.items()
-    }
-    given = [(name, value) for name, values in listed.items() for value in values if value is not None]
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given]
-
-
 class Child:
     """One `expertd` command. Start it from the main thread: the kernel kills it when that thread ends."""
 
-    def __init__(
-        self, name: str, arguments: Sequence[str], secrets: Mapping[str, str | None], fds: Sequence[int] = ()
-    ) -> None:
-        self.name, self._arguments, self._secrets, self._fds = name, arguments, secrets, fds
-        self._backoff, self._restart_at = 0.0, math.inf
+    def __init__(self, name: str, command: str, config: object, fds: Sequence[int] = ()) -> None:
+        self.name, self._command, self._config, self._fds = name, command, config, fds
+        self._backoff = 0.0
+        self._restart_at = math.inf
         self.start()
 
     def start(self) -> None:
         # The supervisor has read EXPERTD_* itself, and passes each child what is meant for it.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("EXPERTD_")}
         environment[SUPERVISOR_VARIABLE] = str(os.getpid())
-        # Any user can read a command line.
-        environment |= {f"EXPERTD_{name}": secret for name, secret in self._secrets.items() if secret}
+        arguments, secrets = command_line(self._config)
         self._started = time.monotonic()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "expertd", *self._arguments],
-            env=environment,
+            [sys.executable, "-P", "-m", "expertd", self._command, *arguments],
+            env=environment | secrets,
             stdin=subprocess.DEVNULL,
             pass_fds=self._fds,
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops them in order
@@ -74,7 +63,7 @@ class Child:
         how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
         return f"{self.name} (pid {self._process.pid}) {how}"
 
-    def revive(self) -> None:
+    def restart_if_ended(self) -> None:
         """Starts it again if it has ended, with back-off. Call it often."""
         now = time.monotonic()
         if self._restart_at == math.inf and (ending := self.ending()):

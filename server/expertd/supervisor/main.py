@@ -1,4 +1,4 @@
-"""The supervisor's course: start, wait until ready, watch, stop."""
+"""`expertd serve`: starts the processes, waits until they are ready, watches them, and stops them."""
 
 import contextlib
 import secrets
@@ -7,104 +7,75 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 import httpx
 
 import expertd_client
-from expertd.hardware.topology import HostState, has_local_worker, worker_name
+from expertd.api.generation.chat_template import read_template
+from expertd.config.commands import ApiConfig, RouterConfig, ServeConfig, WorkerConfig
+from expertd.config.groups import AuthConfig
+from expertd.config.option import command_line, derive
+from expertd.hardware.topology import DeviceLayout, HostState, has_local_worker, worker_name
 from expertd.layers.folder import is_converted, read_manifest
-from expertd.models import locate
+from expertd.layers.settings import SettingOverrides
+from expertd.models.locate import locate
 from expertd.runtime.addresses import Address, bind, outward_host
 from expertd.runtime.process import DRAIN_SECONDS, Terminated
-from expertd.supervisor.children import Child, flags, stop
+from expertd.supervisor.children import Child, stop
 from expertd.supervisor.progress import loading
+from expertd.supervisor.survey import survey
 from expertd.supervisor.watch import POLL_SECONDS, require_alive, watch
-from expertd_kernels import Format
 
 
-@dataclass(frozen=True)
-class ServeOptions:
-    model: str
-    revision: str | None
-    backend: str
-    quantize: Format | None
-    http: Address
-    listen: Address
-    invite: bool  # whether to say how a worker joins
-    token: str | None
-    api_key: str | None
-    host: HostState
-    common: Mapping[str, object]  # options for every child
-    front: Mapping[str, object]
-    router: Mapping[str, object]
-    worker: Mapping[str, object]
-
-
-def main(options: ServeOptions) -> None:
+def main(config: ServeConfig) -> None:
     signal.signal(
         signal.SIGHUP, _hang_up if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL else signal.SIG_IGN
     )
+    host = survey(config)
+    # Settings and the template are checked, and both ports taken, before any download.
+    SettingOverrides.parse(config.set, config.preset)
+    if config.chat_template:
+        read_template(config.chat_template)
     with contextlib.ExitStack() as stack:
-        # Both ports are taken first, so that a clash shows before any download.
-        listener = stack.enter_context(bind(options.http, listen=True))
-        reserved = stack.enter_context(bind(options.listen, listen=False))
-        http = Address(options.http.host, listener.getsockname()[1])
-        listen = Address(options.listen.host, reserved.getsockname()[1])
-        token = options.token or (None if listen.is_loopback() else secrets.token_hex(16))
-        layout, cluster_secret = options.host.layout, {"CLUSTER_TOKEN": token}
+        http, listen = Address(config.host, config.port), config.listen or Address("127.0.0.1", 0)
+        listener = stack.enter_context(bind(http, listen=True))
+        reserved = stack.enter_context(bind(listen, listen=False))
+        http = Address(http.host, listener.getsockname()[1])
+        listen = Address(listen.host, reserved.getsockname()[1])
+        token = config.cluster_token or (None if listen.is_loopback() else secrets.token_hex(16))
+        shared, fd = replace(config, cluster_token=token), listener.fileno()
 
-        def command(name: str, own: Mapping[str, object]) -> list[str]:
-            return [name, *flags({**options.common, **own})]
-
-        settings = {"fd": listener.fileno(), "router": listen.dialable(), **options.front}
-        both_secrets = {**cluster_secret, "API_KEY": options.api_key}
-        front = Child("the front end", command("api", settings), both_secrets, [listener.fileno()])
+        front = Child(
+            "the front end", "api", derive(ApiConfig, shared, router=[listen.dialable()], fd=fd), [fd]
+        )
         listener.close()  # so that the port closes when the front end stops taking requests
         workers: list[Child] = []
         stack.callback(stop, workers)
         stack.callback(stop, [front])
-        folder = locate.locate(options.model, options.revision, options.backend, options.quantize)
+        folder = locate(config)
         began = time.monotonic()
-        settings = {
-            "listen": listen,
-            "host_state": options.host,
-            "device": layout.router,
-            "workers": len(layout.workers),
-            "model_path": folder,
-            "backend": options.backend,
-            "quantize": options.quantize,
-            **options.router,
-        }
-        router = Child("the router", [*command("router", settings), "--", options.model], cluster_secret)
+        router = Child("the router", "router", _router_config(shared, host, listen, folder))
         stack.callback(stop, [router])  # before the workers, whose loss it would report
-        first = has_local_worker(layout.router, len(layout.workers))
-        for seat, device in enumerate(layout.workers):
-            settings = {
-                "join": listen.dialable(),
-                "device": device,
-                "seat": seat,
-                "name": worker_name(first + seat),
-            }
-            workers.append(
-                Child("a worker", command("worker", {**settings, **options.worker}), cluster_secret)
-            )
+        for worker in _worker_configs(shared, host.layout, listen):
+            workers.append(Child("a worker", "worker", worker))
 
         url = f"http://{http.dialable()}"
         direct = httpx.HTTPTransport()  # a proxy named in the environment is not for this address
         client = stack.enter_context(
-            expertd_client.Client(url, api_key=options.api_key, timeout=4.0, retries=0, transport=direct)
+            expertd_client.Client(url, api_key=config.api_key, timeout=4.0, retries=0, transport=direct)
         )
         cluster = _wait_until_ready(client, [front, router, *workers])
         seconds = time.monotonic() - began
-        print(f"expertd is ready at {url} ({options.model}, {_describe_workers(cluster)}, {seconds:.0f} s)")
+        print(f"expertd is ready at {url} ({config.model}, {_describe_workers(cluster)}, {seconds:.0f} s)")
         if is_converted(folder):
             for entry in read_manifest(folder):
                 print(f"  {url}/v2/models/{entry.name} ({entry.kind})")
-        if options.invite:
-            print(f"Add a worker with: {_join_command(listen, token, options)}")
+        if config.listen:
+            print(f"Add a worker with: {_join_command(listen, token, config)}")
         sys.stdout.flush()
         stack.callback(stop, [front], signal.SIGINT)  # first, so that open streams hear why they end
         try:
@@ -131,14 +102,37 @@ def _wait_until_ready(client: expertd_client.Client, children: Sequence[Child]) 
             time.sleep(POLL_SECONDS)
 
 
-def _join_command(listen: Address, token: str | None, options: ServeOptions) -> str:
+def _router_config(config: ServeConfig, host: HostState, listen: Address, folder: Path) -> RouterConfig:
+    device, workers = host.layout
+    return derive(
+        RouterConfig,
+        config,
+        listen=listen,
+        host_state=str(host),
+        device=device,
+        workers=len(workers),
+        model_path=folder,
+    )
+
+
+def _worker_configs(config: ServeConfig, layout: DeviceLayout, listen: Address) -> Iterator[WorkerConfig]:
+    first = int(has_local_worker(layout.router, len(layout.workers)))
+    for index, device in enumerate(layout.workers):
+        name = worker_name(first + index)
+        yield derive(WorkerConfig, config, join=[listen.dialable()], device=device, index=index, name=name)
+
+
+def _join_command(listen: Address, token: str | None, config: ServeConfig) -> str:
     """A token that the user chose is not shown, since this may go to a log."""
     address = Address(outward_host(listen), listen.port)
-    tls = {name: value for name, value in options.common.items() if name.startswith("cluster_")}
-    secret = f"EXPERTD_CLUSTER_TOKEN={'$EXPERTD_CLUSTER_TOKEN' if options.token else token} " if token else ""
-    return secret + shlex.join(["expertd", "worker", "--join", str(address), *flags(tls)])
+    tls, _ = command_line(derive(AuthConfig, config))
+    shown = "$EXPERTD_CLUSTER_TOKEN" if config.cluster_token else token
+    secret = f"EXPERTD_CLUSTER_TOKEN={shown} " if token else ""
+    return secret + shlex.join(["expertd", "worker", "--join", str(address), *tls])
 
 
 def _describe_workers(cluster: expertd_client.Cluster) -> str:
     kinds = Counter((worker.device.partition(":")[0], worker.link) for worker in cluster.workers)
-    return ", ".join(f"{n} {device} worker{'s' * (n > 1)} over {link}" for (device, link), n in kinds.items())
+    return ", ".join(
+        f"{n} {device} worker{'s' if n > 1 else ''} over {link}" for (device, link), n in kinds.items()
+    )

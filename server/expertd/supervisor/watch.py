@@ -12,9 +12,9 @@ from expertd.supervisor.children import Child
 
 log = logging.getLogger("expertd.serve")
 POLL_SECONDS = 0.25
-# Silence is counted in looks and not in seconds, since the whole host may have been suspended.
-_POLLS_A_LOOK, _MAX_SILENT_LOOKS = 8, 5
-_POLLS_AFTER_A_GOOD_LOOK = 24  # a look wakes every process
+# Silence is counted in health checks and not in seconds, since the whole host may have been suspended.
+_POLLS_A_CHECK, _MAX_MISSED_CHECKS = 8, 5
+_POLLS_AFTER_A_GOOD_CHECK = 24  # a check wakes every process
 
 
 def require_alive(children: Sequence[Child]) -> None:
@@ -28,24 +28,24 @@ def watch(client: expertd_client.Client, front: Child, router: Child, workers: S
     replaceable = [router, *workers]
     silence = Counter({child.pid: 0 for child in replaceable})  # of those that have once answered
     while True:
-        for _ in range(_POLLS_A_LOOK if silence.total() else _POLLS_AFTER_A_GOOD_LOOK):
+        for _ in range(_POLLS_A_CHECK if silence.total() else _POLLS_AFTER_A_GOOD_CHECK):
             time.sleep(POLL_SECONDS)
             require_alive([front])
             for child in replaceable:
-                child.revive()
-        heard, expected = _look(client, router, workers)
+                child.restart_if_ended()
+        heard, expected = _check_health(client, router, workers)
         for child in expected:
             if child.pid in heard:
                 silence[child.pid] = 0
             elif child.pid in silence or child.is_stopped():
                 silence[child.pid] += 1
-            if silence[child.pid] == _MAX_SILENT_LOOKS:
+            if silence[child.pid] == _MAX_MISSED_CHECKS:
                 log.warning("%s (pid %d) has stopped answering, so it is killed", child.name, child.pid)
                 child.kill()
         silence = Counter({child.pid: silence[child.pid] for child in replaceable if child.pid in silence})
 
 
-def _look(
+def _check_health(
     client: expertd_client.Client, router: Child, workers: Sequence[Child]
 ) -> tuple[set[int], list[Child]]:
     """The pids that answer, and the children that should. Nothing is known of those behind a silent one."""

@@ -51,7 +51,7 @@ class Region:
 
     @property
     def steps(self) -> tuple[int, ...]:
-        """Its strides in any case."""
+        """Its strides, whether or not it is row-major."""
         return self.strides or _packed(self.shape)
 
     def rows(self, start: int, count: int, every: int = 1) -> "Region":

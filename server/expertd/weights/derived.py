@@ -39,7 +39,7 @@ def building(target: Path, is_built: Callable[[Path], bool]) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def turn(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path) -> Iterator[None]:
     """One process at a time has this folder. The lock is on a file, which NFS shares between hosts."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

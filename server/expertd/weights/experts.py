@@ -1,14 +1,14 @@
-"""The seam between a model and its experts."""
+"""Where each expert's tensors lie in a checkpoint. This is all that a worker knows of a model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from expertd.weights.checkpoint import Region
-from expertd_kernels import Activation, Array, Clamp, Expert, ExpertShape, Format, Scaling, Weight
+from expertd_kernels import Activation, Clamp, Expert, ExpertShape, Format, Scaling, Weight
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
@@ -28,7 +28,7 @@ class ExpertRegions(NamedTuple):
     down_scales: Region | None = None
 
     def bind(self, matrix: Callable[[Region], Any], small: Callable[[Region], Any]) -> Expert:
-        """Given how to come by a matrix, and by a bias or scales. Those may be as stored."""
+        """`matrix` gives a matrix's values, and `small` those of a bias or of scales, as stored."""
 
         def usable(region: Region) -> Any:
             values = small(region)
@@ -88,18 +88,10 @@ def aligned(size: int) -> int:
 
 
 def slot_bytes(layers: Sequence[ExpertLayer]) -> int:
-    """Room for any of these experts."""
+    """The size of a slot that holds any of these experts."""
     return max(sum(aligned(r.nbytes) for r in expert if r) for layer in layers for expert in layer.experts)
 
 
-class Pending(Protocol):
-    def result(self) -> Array:
-        """`y[T, O]`: the weighted sum of each token's experts, in the order of `ids`."""
-
-
-class Experts(Protocol):
-    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
-        """Starts the experts `ids[T, k]` on `x[T, D]`. Id -1 means dropped. One call is open at a time."""
-
-    def confirm(self) -> None:
-        """Ends a step. A result on a GPU arrives later than its call returns; this raises if one did not."""
+def expert_ids(counts: Sequence[int]) -> list[ExpertId]:
+    """Lists every expert, layer after layer, given each layer's number of them."""
+    return [(layer, expert) for layer, count in enumerate(counts) for expert in range(count)]

@@ -1,4 +1,4 @@
-"""Turns MODEL into a folder, downloading from the Hugging Face hub only what is needed."""
+"""Finds a language model's folder, downloading from the Hugging Face hub only what is needed."""
 
 import contextlib
 import sys
@@ -29,7 +29,7 @@ def locate(
     revision: str | None = None,
     *,
     weights: bool = True,
-    check: Callable[[Path], None] = lambda folder: None,
+    check: Callable[[Path], object] = lambda folder: None,
 ) -> Path:
     """`check` sees the folder before any weights are downloaded into it, and may refuse them."""
     path = Path(model).expanduser()

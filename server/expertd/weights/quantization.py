@@ -16,7 +16,7 @@ class Quantization(NamedTuple):
 
 
 def quantization_of(config: dict[str, Any]) -> Quantization | None:
-    """From a raw config.json. Raises for one that cannot be served."""
+    """Reads a raw config.json. Raises for one that cannot be served."""
     if not (given := config.get("quantization_config") or config.get("quantization")):  # the second is MLX's
         return None
     method, block = (

@@ -44,15 +44,15 @@ class _Stack(NamedTuple):
         return Region(0, 0, shape, self.format, columns=columns[0])
 
 
-def planned(layers: Sequence[ExpertLayer], format: Format) -> list[ExpertLayer]:
-    """With the sizes that they will have, and no place yet."""
+def quantized_sizes(layers: Sequence[ExpertLayer], format: Format) -> list[ExpertLayer]:
+    """The layers with the sizes that they will have, and no place yet."""
     return _layers(layers, format, lambda stack: stack.region)
 
 
 def open_quantized(
     source: Checkpoint, layers: Sequence[ExpertLayer], format: Format | None
 ) -> tuple[Checkpoint, Sequence[ExpertLayer]]:
-    """What a worker reads. The first process to ask writes it, and the others wait."""
+    """Opens what a worker reads. The first process to ask writes it, and the others wait."""
     if format is None:
         return source, layers
     states = [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in source.shards)]
@@ -68,10 +68,10 @@ def open_quantized(
         copy = Checkpoint(folder, disposable=True)
         return copy, _layers(layers, format, found)
 
-    # A whole copy needs no turn, so the cache may then be read-only.
+    # A whole copy needs no lock, so the cache may then be read-only.
     with contextlib.suppress(ExpertdError):  # absent, or damaged
         return opened()
-    with derived.turn(family):
+    with derived.exclusive(family):
         with contextlib.suppress(ExpertdError):
             return opened()
         derived.remove_unless_in_use(family.glob("*"))
@@ -106,7 +106,7 @@ def _layers(
 
 
 def _write(path: Path, source: Checkpoint, stacks: list[_Stack]) -> None:
-    """A safetensors file, an expert at a time. The library would want all of it in memory."""
+    """Writes a safetensors file, an expert at a time. The library would want all of it in memory."""
     ends = [0, *itertools.accumulate(stack.region.nbytes for stack in stacks)]
     entries = {
         stack.name: {

@@ -1,4 +1,4 @@
-"""The routers that a worker serves. The oldest places its experts, so that they never work at odds."""
+"""The routers that a worker serves. The oldest is the leader, which alone places its experts."""
 
 
 class LeaderElection:
@@ -6,7 +6,7 @@ class LeaderElection:
         self._links: dict[object, str] = {}
 
     @property
-    def oldest(self) -> str:
+    def leader(self) -> str:
         """An older router's id sorts first."""
         return min(list(self._links.values()), default="")
 

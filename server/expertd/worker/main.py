@@ -8,12 +8,14 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from expertd.config.commands import WorkerConfig
+from expertd.config.groups import MemoryConfig
+from expertd.config.option import derive
 from expertd.hardware.devices import Device, free_memory
-from expertd.planner.plan import MemoryConfig, Role, WorkerLimits, plan
+from expertd.planner.plan import Role, WorkerLimits, plan
 from expertd.planner.requirements import Requirements
 from expertd.rpc import wire
 from expertd.rpc.auth import ClusterAuth
@@ -37,47 +39,34 @@ _POLL_SECONDS = 0.5
 _SHUTDOWN_GRACE_SECONDS = 0.2  # for routers to hear why it stops
 
 
-@dataclass(frozen=True)
-class WorkerOptions:
-    routers: Sequence[Address]
-    name: str | None
-    bind: Address | None
-    advertise: Address | None  # port 0 stands for the one that it listens on
-    auth: ClusterAuth
-    model_path: Path | None
-    backend: Device
-    seat: int | None  # among a supervisor's workers
-    memory: MemoryConfig
-    idle_offload: float
-
-
-def main(options: WorkerOptions) -> None:
-    kernels, location = options.backend.load(), options.backend.location()
-    server = RpcServer(own, _SERVICE, options.auth) if (own := options.bind or options.advertise) else None
-    first, model, layers = learn_model(options.routers, options.auth)
-    server = server or RpcServer(Address(_own_host(first, options.routers), 0), _SERVICE, options.auth)
-    checkpoint = Checkpoint(_find_folder(model, options.model_path))
-    quantize = wire.quantize_of(model.identity)  # it takes this, and its activations, from that router
-    identity = wire.identity(checkpoint, model.identity.settings, quantize)
+def main(config: WorkerConfig) -> None:
+    device, auth = Device.select(config, core_offset=config.index or 0), ClusterAuth.of(config)
+    kernels, location = device.load_kernels(), device.location()
+    server = RpcServer(own, _SERVICE, auth) if (own := config.bind or config.advertise) else None
+    first, model, layers = learn_model(config.join, auth)
+    server = server or RpcServer(Address(_own_host(first, config.join), 0), _SERVICE, auth)
+    checkpoint = Checkpoint(_find_folder(model, config.model_path))
+    format = wire.expert_format_of(model.identity)  # it takes this, and its activations, from the router
+    identity = wire.identity(checkpoint, model.identity.settings, format)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
         raise ExpertdError(f"cannot join {first}: {difference}")
-    checkpoint, experts = open_quantized(checkpoint, wire.decode_layers(layers.layers), quantize)
-    worker = Worker.start(checkpoint, experts, kernels, _limits(options, model, experts))
+    checkpoint, experts = open_quantized(checkpoint, wire.decode_layers(layers.layers), format)
+    worker = Worker.start(checkpoint, experts, kernels, _limits(config, device.name, model, experts))
 
     fatal: SimpleQueue[Exception] = SimpleQueue()
     service = WorkerService(worker, None if server.address.is_wildcard else server.address.host, fatal.put)
     worker_pb2_grpc.add_WorkerServicer_to_server(service, server.grpc)
     server.grpc.start()
     host = socket.gethostname()
-    name = options.name or f"{host}-{secrets.token_hex(3)}"
+    name = config.name or f"{host}-{secrets.token_hex(3)}"
 
-    waiting = RetryLog(log, options.routers)
+    waiting = RetryLog(log, config.join)
 
     def be_member(router: Address) -> None:
         def request() -> router_pb2.JoinRequest:
-            worker.wait_for_calls()  # a worker that was dropped for a hung call would hang the next one
+            worker.executor.wait_for_calls()  # one that was dropped for a hung call would hang the next
             return router_pb2.JoinRequest(
-                address=str(_advertised(server.address, options.advertise, router)),
+                address=str(_advertised(server.address, config.advertise, router)),
                 identity=identity,
                 pid=os.getpid(),
                 host=host,
@@ -85,15 +74,15 @@ def main(options: WorkerOptions) -> None:
                 locality=location.locality,
                 gpu=location.gpu,
                 name=name,
-                parcels=True,
+                parcels=True,  # released routers choose their gloo protocol by this
             )
 
         try:
-            stay_member(router, options.auth, request, service.leaving, waiting)
+            stay_member(router, auth, request, service.leaving, waiting)
         except Exception as error:
             fatal.put(error)
 
-    for router in options.routers:
+    for router in config.join:
         threading.Thread(target=be_member, args=(router,), name="membership", daemon=True).start()
     try:
         _serve(server, service, worker, fatal)
@@ -105,7 +94,7 @@ def main(options: WorkerOptions) -> None:
 
 def _serve(server: RpcServer, service: WorkerService, worker: Worker, fatal: SimpleQueue[Exception]) -> None:
     while True:
-        server.set_serving(bool(service.routers.oldest) and worker.is_warm)
+        server.set_serving(bool(service.routers.leader) and worker.is_warm)
         with contextlib.suppress(Empty):
             raise fatal.get(timeout=_POLL_SECONDS)
 
@@ -116,7 +105,7 @@ def _drain(server: RpcServer, service: WorkerService) -> None:
     server.set_serving(False)
     service.leave()
     deadline = time.monotonic() + DRAIN_SECONDS
-    while service.routers.oldest and time.monotonic() < deadline:
+    while service.routers.leader and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
@@ -136,17 +125,18 @@ def _advertised(listening: Address, advertise: Address | None, router: Address) 
     return Address(own_host_towards(router), listening.port) if listening.is_wildcard else listening
 
 
-def _limits(options: WorkerOptions, model: model_pb2.Model, layers: Sequence[ExpertLayer]) -> WorkerLimits:
+def _limits(
+    config: WorkerConfig, device: str, model: model_pb2.Model, layers: Sequence[ExpertLayer]
+) -> WorkerLimits:
     """A worker that no supervisor started takes its device for its own, and may be sent any expert."""
-    if options.seat is not None:
-        seat = model.seats[options.seat]
-        return WorkerLimits(seat.expert_memory or None, seat.host_memory, options.idle_offload)
-    requirements = Requirements(
-        sum(len(layer.experts) for layer in layers), slot_bytes(layers), model.worker_scratch
-    )
-    role = Role("worker", options.backend.device, experts=requirements.experts)
-    (own,) = plan(requirements, [role], free_memory([role.device]), options.memory).budgets
-    return WorkerLimits(own.experts, own.pinned, options.idle_offload)
+    if config.index is not None:
+        planned = model.seats[config.index]
+        return WorkerLimits(planned.expert_memory or None, planned.host_memory, config.idle_offload)
+    experts = sum(len(layer.experts) for layer in layers)
+    requirements = Requirements(experts, slot_bytes(layers), model.worker_scratch)
+    roles = [Role("worker", device, experts=experts)]
+    (own,) = plan(requirements, roles, free_memory([device]), derive(MemoryConfig, config)).budgets
+    return WorkerLimits(own.experts, own.pinned, config.idle_offload)
 
 
 def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:

@@ -1,4 +1,4 @@
-"""A worker's calls to its routers. Each attempt has a new channel, so that names are resolved afresh."""
+"""Registers a worker with its routers. Each attempt has a new channel, so that names are resolved afresh."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ _RPC_TIMEOUT = 10.0
 def learn_model(
     routers: Sequence[Address], auth: ClusterAuth
 ) -> tuple[Address, model_pb2.Model, router_pb2.ExpertLayers]:
-    """From the first router that answers."""
+    """Asks the first router that answers."""
     turns, waiting = itertools.cycle(routers), RetryLog(log, routers)
     while True:
         address = next(turns)

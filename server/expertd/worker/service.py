@@ -23,7 +23,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
         `on_fatal` hears of what another link would meet too, such as an unreadable checkpoint.
         """
-        self.leaving, self.routers = threading.Event(), LeaderElection()
+        self.leaving = threading.Event()
+        self.routers = LeaderElection()
         self._worker, self._host, self._on_fatal = worker, host, on_fatal
         self._loading = threading.Lock()
         self._stores: set[RendezvousStore] = set()
@@ -35,7 +36,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def OpenLink(
         self, request_iterator: Iterator[worker_pb2.Letter], context: grpc.ServicerContext
     ) -> Iterator[worker_pb2.Letter]:
-        store, host = RendezvousStore(), self._host or own_host_towards(peer_of(context))
+        store = RendezvousStore()
+        host = self._host or own_host_towards(peer_of(context))
         store_stream.receive(store, request_iterator)
         threading.Thread(target=self._serve_link, args=(store, host), name="link", daemon=True).start()
         yield from store_stream.outgoing(store)
@@ -44,7 +46,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def Load(self, request: worker_pb2.LoadRequest, context: grpc.ServicerContext) -> worker_pb2.LoadReply:
         try:
             with self._loading:
-                if request.router not in ("", self.routers.oldest):
+                if request.router not in ("", self.routers.leader):
                     context.abort(grpc.StatusCode.ABORTED, "an older router places this worker's experts")
                 self._worker.load([(key.layer, key.expert) for key in request.experts])
         except ValueError as error:
@@ -68,7 +70,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self, request: worker_pb2.GetStatsRequest, context: grpc.ServicerContext
     ) -> worker_pb2.WorkerStats:
         return wire.encode_stats(
-            replace(self._worker.stats(), rebalancer=self.routers.oldest, draining=self.leaving.is_set())
+            replace(self._worker.stats(), rebalancer=self.routers.leader, draining=self.leaving.is_set())
         )
 
     def GetExpertStats(
@@ -92,7 +94,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             self._stores.add(store)
             store.on_close(forget)  # not when this thread ends, which gloo may keep waiting
             self._announce()
-            rendezvous.serve(store, self._worker, host)
+            rendezvous.serve(store, self._worker.executor, host)
         except ExpertdError as error:
             self._on_fatal(error)
             store.close(str(error))

@@ -9,9 +9,9 @@ from expertd_kernels import Host
 
 
 class ExpertUsage:
-    """Arrays are `[layers, experts]`."""
+    """Its arrays are `[layers, experts]`."""
 
-    def __init__(self, shape: tuple[int, int], now: float) -> None:
+    def __init__(self, shape: tuple[int, ...], now: float) -> None:
         self.load: Host = np.zeros(shape)  # rows a second, averaged with exponential weights
         self.last_used: Host = np.full(shape, now)
         self._totals: Host = np.zeros(shape, np.int64)
@@ -24,6 +24,10 @@ class ExpertUsage:
             self.last_used[fresh > 0] = now
             self._totals, self._updated = totals, now
 
+    def touch(self, keys: Host, now: float) -> None:
+        """Counts the experts `keys[N, 2]` as just used, though they have had no row."""
+        self.last_used[tuple(keys.T)] = now
+
     def is_current(self, totals: Host) -> Host:
-        """True for the experts that have had no row since the last update."""
+        """Marks the experts that have had no row since the last update."""
         return np.asarray(totals == self._totals)

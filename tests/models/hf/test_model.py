@@ -9,7 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from expertd.models.hf.meta_model import MetaModel
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.models.hf.source import TransformersSource
+from expertd.planner.requirements import requirements_of
+from expertd.router.dispatch.dispatcher import Dispatcher
+from expertd.router.engine.sequence import EngineRequest
 from expertd.runtime.errors import ExpertdError, WorkerLost
 from tests.support import hf, models
 from tests.support.engines import bits, generate
@@ -28,7 +31,7 @@ def hybrid(tmp_path_factory):
 
 def requests():
     return [
-        GenerationRequest(
+        EngineRequest(
             models.random_tokens(0, 30 + n), 20, temperature=1.0, seed=n, logprobs=1, score_prompt=n == 1
         )
         for n in range(3)
@@ -71,6 +74,13 @@ def test_the_router_holds_all_but_the_experts(hybrid):
     assert all(block.module.down_proj.is_meta for block in served.meta.blocks)
 
 
+def test_the_config_alone_gives_the_same_requirements(hybrid):
+    implied, real = (
+        requirements_of(TransformersSource(hybrid[1], has_weights=has), 512) for has in (False, True)
+    )
+    assert implied == real
+
+
 def test_chunked_and_preempted_requests_match_transformers(hybrid):
     engine = hf.TransformersParts(hybrid[1], workers=2).engine(blocks=7, max_batch_tokens=12)
     answers = generate(engine, requests())
@@ -80,14 +90,14 @@ def test_chunked_and_preempted_requests_match_transformers(hybrid):
 
 def test_a_step_that_loses_a_worker_half_way_is_repeated_on_a_sound_cache(hybrid, monkeypatch):
     served = hf.TransformersParts(hybrid[1])
-    calls, submit = itertools.count(), served.dispatcher.submit
+    calls, submit = itertools.count(), Dispatcher.submit
 
     def failing(*arguments):
         if next(calls) in (10, 71, 150):
             raise WorkerLost("it was lost")
         return submit(*arguments)
 
-    monkeypatch.setattr(served.dispatcher, "submit", failing)
+    monkeypatch.setattr(Dispatcher, "submit", failing)
     assert_like_transformers(hybrid[0], requests(), generate(served.engine(max_batch_tokens=24), requests()))
     assert next(calls) > 150
 

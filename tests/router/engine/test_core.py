@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from expertd.router.dispatch.failover import Failover
 from expertd.router.engine.core import RequestStream
-from expertd.router.engine.sequence import FinishReason, GenerationRequest
+from expertd.router.engine.sequence import EngineRequest, FinishReason
 from expertd.router.loop import EngineLoop
 from expertd.runtime.errors import WorkerLost
 from tests.support import models
 from tests.support.engines import Parts, bits, generate
 
 REQUESTS = [
-    GenerationRequest(
+    EngineRequest(
         models.random_tokens(n % 5, 3 + 7 * n),  # some share a prefix
         max_tokens=25,
         temperature=n % 3 * 0.6,
@@ -80,14 +81,14 @@ def test_a_resumed_request_goes_on_as_it_would_have(parts, alone):
 
 
 def test_a_request_may_fill_the_whole_cache(parts):
-    (outputs,) = generate(parts.engine(blocks=2), [GenerationRequest([5] * 20, max_tokens=12)])
+    (outputs,) = generate(parts.engine(blocks=2), [EngineRequest([5] * 20, max_tokens=12)])
     assert len(outputs) == 12
 
 
 def test_decoding_goes_on_during_a_long_prefill(parts):
     engine, client = parts.engine(max_batch_tokens=8), RequestStream()
-    engine.start(client, 0, GenerationRequest([5], max_tokens=100))
-    engine.start(client, 1, GenerationRequest([6] * 100, max_tokens=1))
+    engine.start(client, 0, EngineRequest([5], max_tokens=100))
+    engine.start(client, 1, EngineRequest([6] * 100, max_tokens=1))
     for _ in range(10):
         engine.step()
         assert [output.id for output in client.outputs.get_nowait()] == [0]
@@ -96,12 +97,12 @@ def test_decoding_goes_on_during_a_long_prefill(parts):
 def test_cancelling_takes_effect_at_the_next_step(parts):
     engine, leaving, staying = parts.engine(max_batch_tokens=8), RequestStream(), RequestStream()
     for id, length in enumerate([2, 100, 100]):
-        engine.start(leaving, id, GenerationRequest([5 + id] * length, max_tokens=100))
+        engine.start(leaving, id, EngineRequest([5 + id] * length, max_tokens=100))
     engine.step()
     assert (len(engine.scheduler.running), len(engine.scheduler.waiting)) == (2, 1)
     engine.cancel(leaving, 0)
     engine.leave(leaving)
-    engine.start(staying, 0, GenerationRequest([9], max_tokens=1))
+    engine.start(staying, 0, EngineRequest([9], max_tokens=1))
     rows = parts.workers[0].stats().rows
     engine.step()
     assert parts.workers[0].stats().rows - rows == 2 * 3
@@ -111,8 +112,8 @@ def test_cancelling_takes_effect_at_the_next_step(parts):
 
 def test_a_request_that_meets_nan_leaves_no_prefix_behind(tmp_path):
     engine = Parts(models.save_scripted(tmp_path)).engine(max_batch_tokens=32)
-    ((failed,),) = generate(engine, [GenerationRequest([5] * 20 + [models.POISON] + [5] * 20, max_tokens=1)])
-    ((healthy,),) = generate(engine, [GenerationRequest([5] * 20, max_tokens=1)])
+    ((failed,),) = generate(engine, [EngineRequest([5] * 20 + [models.POISON] + [5] * 20, max_tokens=1)])
+    ((healthy,),) = generate(engine, [EngineRequest([5] * 20, max_tokens=1)])
     assert (failed.finish, healthy.finish, healthy.cached_tokens) == (
         FinishReason.FAILED,
         FinishReason.LENGTH,
@@ -121,13 +122,25 @@ def test_a_request_that_meets_nan_leaves_no_prefix_behind(tmp_path):
 
 
 def test_a_step_whose_reply_was_lost_on_its_way_is_done_again(parts, alone, monkeypatch):
-    def confirm():
+    def wait_for_links(self):
         if next(calls) % 3 == 0:
             raise WorkerLost
 
     calls = itertools.count()
-    monkeypatch.setattr(parts.dispatcher, "confirm", confirm)
+    monkeypatch.setattr(Failover, "_wait_for_links", wait_for_links)
     assert list(map(bits, generate(parts.engine(max_batch_tokens=40), REQUESTS))) == alone
+
+
+def test_steps_of_any_size_read_the_same_buffers(parts, monkeypatch):
+    def forward(tokens, batch, *rest, forward=parts.decoder.forward):
+        addresses.add(tuple(array.ctypes.data for array in (tokens, *batch)))
+        sizes.add(len(tokens))
+        return forward(tokens, batch, *rest)
+
+    addresses, sizes = set(), set()
+    monkeypatch.setattr(parts.decoder, "forward", forward)
+    generate(parts.engine(max_batch_tokens=40), REQUESTS)
+    assert len(addresses) == 1 and len(sizes) > 5
 
 
 def test_with_no_worker_each_request_has_its_own_deadline_and_a_drain_still_ends(tiny):
@@ -137,9 +150,9 @@ def test_with_no_worker_each_request_has_its_own_deadline_and_a_drain_still_ends
         Parts(tiny).engine(),
     )
     loop.workloads = [engine]
-    engine.start(client, 0, GenerationRequest([1], 1))
+    engine.start(client, 0, EngineRequest([1], 1))
     between = time.monotonic()
-    engine.start(client, 1, GenerationRequest([1], 1))
+    engine.start(client, 1, EngineRequest([1], 1))
     engine.expire(between, "no worker")
     assert [(output.id, output.finish) for output in client.outputs.get()] == [(0, FinishReason.UNAVAILABLE)]
     loop.drain(0.1)

@@ -7,9 +7,12 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from expertd.router.dispatch.failover import Failover
+from expertd.router.engine.buffers import InputBuffers
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Chunk
-from expertd.router.engine.sequence import GenerationRequest, Sequence
+from expertd.router.engine.sequence import EngineRequest, Sequence
+from expertd.router.engine.step import StepLimits
 from expertd.router.engine.warmup import run_steps
 from expertd_kernels.triton import TritonKernels, device
 from expertd_kernels.triton.dense import Dense
@@ -66,17 +69,18 @@ def folder(tmp_path_factory):
 def run_step(folder, workers, waits, on_host=()):
     """A prefill that scores its prompt, beside a sampled decode. Gives the waits of the layers."""
     parts = Parts(folder, TritonKernels("meta"), workers)
-    plan = parts.members.plan()._replace(on_host=frozenset(on_host))
-    parts.members.plan = lambda: plan
-    request = GenerationRequest([1] * 5, 9, temperature=1.0, top_p=0.9, logprobs=2, score_prompt=True)
-    sequences = [Sequence(request), Sequence(GenerationRequest([1] * 20, 9))]
+    table = parts.membership.table()._replace(on_host=frozenset(on_host))
+    parts.membership.table = lambda: table
+    request = EngineRequest([1] * 5, 9, temperature=1.0, top_p=0.9, logprobs=2, score_prompt=True)
+    sequences = [Sequence(request), Sequence(EngineRequest([1] * 20, 9))]
     sequences[0].blocks, sequences[1].blocks = [0], [1, 2]
     with FakeTensorMode(allow_non_fake_inputs=True), OneDevice():
         run_steps(parts.decoder, 4096)
         waits.clear()
-        ModelRunner(parts.decoder, parts.dispatcher, 3).run(
-            [Chunk(sequences[0], 0, 5), Chunk(sequences[1], 19, 20)]
-        )
+        runner = ModelRunner(parts.decoder, 3, StepLimits(8, 2, 48))
+        runner.prepare([Chunk(sequences[0], 0, 5), Chunk(sequences[1], 19, 20)])
+        with Failover(parts.dispatcher).attempt() as experts:
+            runner.execute(experts)
     *layers, prompt_scores, tokens, scores = waits
     assert (prompt_scores[0], tokens, scores[0]) == ((4,), [(2,)], (1,))
     return layers
@@ -100,6 +104,6 @@ def test_rows_for_cpu_workers_come_with_that_same_wait(folder, waits, monkeypatc
 
 
 def test_a_tensor_left_on_the_host_is_caught(folder, waits, monkeypatch):
-    monkeypatch.setattr(ModelRunner, "_ints", lambda self, values: torch.tensor(values, dtype=torch.int32))
+    monkeypatch.setattr(InputBuffers, "_write", lambda self, buffer, values: torch.tensor(values))
     with pytest.raises(AssertionError, match=r"index_select.* on the host"):
         run_step(folder, 1, waits)

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from expertd.router.codec import encode_output
-from expertd.router.engine.sequence import GenerationRequest, Route
+from expertd.router.engine.routed_experts import Route
+from expertd.router.engine.sequence import EngineRequest
 from expertd_kernels.reference import ReferenceKernels
 from tests.router.asking import asked
 from tests.support import hf, models
 from tests.support.engines import Parts, generate
 
 REQUESTS = [
-    GenerationRequest(
+    EngineRequest(
         models.random_tokens(0, 20 + 5 * n),  # they share a prefix
         max_tokens=20,
         temperature=1.0,

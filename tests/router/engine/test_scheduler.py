@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from expertd.router.engine.block_pool import BlockPool
 from expertd.router.engine.scheduler import Scheduler
-from expertd.router.engine.sequence import GenerationRequest, Sequence
+from expertd.router.engine.sequence import EngineRequest, Sequence
 
 
 @given(
@@ -17,7 +17,7 @@ from expertd.router.engine.sequence import GenerationRequest, Sequence
 def test_every_sequence_ends_and_reads_only_its_own_past(requests, blocks, idle_limit, max_batch_tokens):
     scheduler, memory = Scheduler(BlockPool(blocks, idle_limit), max_batch_tokens, 8), {}
     for token, length, count in requests:
-        scheduler.add(Sequence(GenerationRequest([token] * length, count)))
+        scheduler.add(Sequence(EngineRequest([token] * length, count)))
     for step in range(10_000):
         chunks = scheduler.schedule()
         assert sum(end - start for _, start, end in chunks) <= max_batch_tokens
@@ -31,10 +31,10 @@ def test_every_sequence_ends_and_reads_only_its_own_past(requests, blocks, idle_
                     memory[cell] = cache
                 assert memory[cell] == cache and cell[0] < blocks
         for chunk in chunks:
-            scheduler.record(chunk)
+            scheduler.commit(chunk)
             if chunk.sequence.pending == 0:
                 chunk.sequence.tokens.append(step % 3)
-                if chunk.sequence.ending:
+                if chunk.sequence.finish_reason:
                     scheduler.remove(chunk.sequence)
         if not chunks:
             break

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from expertd.router.engine.core import RequestStream
-from expertd.router.engine.sequence import FinishReason, GenerationRequest
+from expertd.router.engine.sequence import EngineRequest, FinishReason
 from expertd.router.sampling.constraint import GrammarError
 from expertd.router.sampling.grammars import Grammars
 from expertd.runtime.errors import WorkerLost
@@ -140,7 +140,7 @@ def test_while_a_grammar_compiles_others_go_on_and_it_can_be_cancelled(parts, re
     engine, client, slow = parts.engine(), RequestStream(), Future()
     for id in (0, 1):
         engine.start(client, id, replace(requests[0], grammar=slow))
-    engine.start(client, 2, GenerationRequest([5], max_tokens=1))
+    engine.start(client, 2, EngineRequest([5], max_tokens=1))
     engine.cancel(client, 0)
     engine.step()
     assert [output.id for output in client.outputs.get_nowait()] == [2]

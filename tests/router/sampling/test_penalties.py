@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
-from expertd.router.engine.sequence import FinishReason, GenerationRequest
+from expertd.router.engine.sequence import EngineRequest, FinishReason
 from expertd.router.sampling.grammars import MAX_GRAMMAR_BYTES
 from expertd.router.sampling.penalties import Penalties
 from expertd_kernels.reference import ReferenceKernels
@@ -109,7 +109,7 @@ def test_extreme_values_still_give_tokens(parts, tiny, repetition, temperature):
 
 
 def test_neutral_values_leave_a_plain_request(tiny):
-    assert asked(tiny, prompt=[5], max_tokens=1, ignore_eos=True, repetition_penalty=1) == GenerationRequest(
+    assert asked(tiny, prompt=[5], max_tokens=1, ignore_eos=True, repetition_penalty=1) == EngineRequest(
         [5], 1
     )
 

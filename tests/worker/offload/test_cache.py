@@ -63,7 +63,7 @@ class CacheMachine(RuleBasedStateMachine):
     @initialize(capacity=st.integers(1, 20), cold_rows=st.sampled_from([0, 2, 100]))
     def start(self, capacity, cold_rows):
         self.mover = Slots(cold_rows)
-        self.cache = ExpertCache(capacity, self.mover, EvictionPolicy(LAYERS))
+        self.cache = ExpertCache(capacity, self.mover, EvictionPolicy(LAYERS), [1] * LAYERS)
 
     @rule(
         layer=st.integers(0, LAYERS - 1),
@@ -84,7 +84,7 @@ class CacheMachine(RuleBasedStateMachine):
 
         needed, done, self.mover.faults = np.flatnonzero(counts).tolist(), [], list(faults)
         hits, misses = self.cache.hits, self.cache.misses
-        resident = sum((layer, expert) in self.cache.slots for expert in needed)
+        resident = sum((layer, expert) in self.cache for expert in needed)
         try:
             self.cache.run(layer, {e: counts[e] for e in needed}, rows, compute)
         except Failure:
@@ -95,25 +95,24 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(keys=keys, faults=faults)
     def fill(self, keys, faults):
-        self.mover.faults, expected = list(faults), min(len({*self.cache.slots, *keys}), self.cache.capacity)
+        self.mover.faults, expected = list(faults), min(len({*self.cache, *keys}), self.cache.capacity)
         try:
             self.cache.fill(keys)
         except Failure:
             assert {"fails", "refused"} & set(faults)
         else:
-            assert len(self.cache.slots) == expected  # so no failure has leaked a slot
+            assert len(self.cache) == expected  # so no failure has leaked a slot
 
     @rule(keys=keys)
     def offload(self, keys):
         self.cache.offload(keys)
-        assert not self.cache.slots.keys() & set(keys)
+        assert not self.cache.keys() & set(keys)
 
     @invariant()
     def slots_hold_what_the_cache_says(self):
-        assert not self.mover.writing and self.mover.table == self.cache.slots
+        assert not self.mover.writing and self.mover.table == dict(self.cache)
         assert all(
-            self.mover.content[slot] == key and slot < self.cache.capacity
-            for key, slot in self.cache.slots.items()
+            self.mover.content[slot] == key and slot < self.cache.capacity for key, slot in self.cache.items()
         )
 
     def teardown(self):
@@ -126,7 +125,7 @@ TestCache.settings = settings(max_examples=60, stateful_step_count=25)
 
 def test_resident_experts_compute_while_a_slow_copy_runs():
     mover, computed, order = Slots(cold_rows=0), threading.Event(), []
-    cache = ExpertCache(2, mover, EvictionPolicy(LAYERS))
+    cache = ExpertCache(2, mover, EvictionPolicy(LAYERS), [1] * LAYERS)
     cache.fill([(0, 0)])
     copy = mover._copy
     mover._copy = lambda *arguments: (computed.wait(30), order.append("copied"), copy(*arguments))
@@ -152,10 +151,10 @@ def test_the_policy_follows_another_model_whose_favourites_change():
 
 @pytest.mark.parametrize(("cold_rows", "most_lost"), [(10**9, 0), (0, 16)], ids=["cpu", "gpu"])
 def test_a_long_prefill_does_not_flush_what_decode_uses(cold_rows, most_lost):
-    cache = ExpertCache(192, NoMover(cold_rows), EvictionPolicy(24))
+    cache = ExpertCache(192, NoMover(cold_rows), EvictionPolicy(24), [1] * 24)
     for token in CHATS[0][1]:
         step(cache, token[None])
-    before = set(cache.slots)
+    before = set(cache)
     for _ in range(20):
         step(cache, np.concatenate([decode for _, decode in CHATS[1:4]]))
-    assert len(before - cache.slots.keys()) <= most_lost
+    assert len(before - cache.keys()) <= most_lost

@@ -36,7 +36,9 @@ def worker_with(parts, slots, pinned=0, idle_offload=0):
 
 
 def run(worker):
-    return worker.kernels.download(worker.compute(0, Share(worker.kernels.upload(X), PAIRS)))
+    return worker.executor.kernels.download(
+        worker.executor.compute(0, Share(worker.executor.kernels.upload(X), PAIRS))
+    )
 
 
 @pytest.mark.parametrize(("slots", "pinned"), [(1, 0), (2, 8)])
@@ -73,13 +75,13 @@ def test_idle_slabs_are_freed_though_only_the_device_saw_the_calls(parts, monkey
     (share,), _ = kernels.split(
         kernels.upload(X[:1]), kernels.upload(np.int32([[1, 2]])), Owners(np.zeros(8, np.int32)), 1
     )
-    expected = worker.compute(0, share).tolist()
-    worker.tend(now + 5)
-    worker.tend(now + 11)
+    expected = worker.executor.compute(0, share).tolist()
+    worker.housekeeping(now + 5)
+    worker.housekeeping(now + 11)
     assert (worker.stats().resident_experts, len(worker.mover._slabs)) == (4, 1)
-    worker.tend(now + 16)
+    worker.housekeeping(now + 16)
     assert not worker.mover._slabs
-    assert worker.compute(0, share).tolist() == expected
+    assert worker.executor.compute(0, share).tolist() == expected
     assert (worker.stats().hits, worker.stats().misses, worker.stats().rows) == (2, 2, 4)
 
 

@@ -1,7 +1,5 @@
 """The routes, and what stands in front of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request
@@ -19,33 +17,24 @@ from expertd.api.router_client import RouterClient
 from expertd.api.routes.language import language_routes
 from expertd.api.routes.layers import layer_routes
 from expertd.api.routes.page import page_routes
-from expertd.api.routes.status import status_routes
+from expertd.api.routes.server_info import status_routes
+from expertd.config.groups import HttpConfig
 
 
-@dataclass(frozen=True)
-class HttpOptions:
-    expert_metrics: bool
-    api_key: str | None
-    cors_origins: Sequence[str]
-    max_queue: int
-
-
-def create_app(router: RouterClient, options: HttpOptions) -> ASGIApp:
-    routes, queue = (
-        FastAPI(title="expertd", version=version("expertd"), redoc_url=None),
-        Queue(options.max_queue),
-    )
+def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
+    routes = FastAPI(title="expertd", version=version("expertd"), redoc_url=None)
+    queue = Queue(config.max_queue)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         routes.add_exception_handler(kind, _respond)
     routes.include_router(language_routes(router, queue))
-    routes.include_router(status_routes(router, expert_metrics=options.expert_metrics))
+    routes.include_router(status_routes(router, expert_metrics=config.expert_metrics))
     routes.include_router(layer_routes(router))
     routes.include_router(page_routes())
 
-    app: ASGIApp = Guards(routes, options.api_key, queue)
-    if options.cors_origins:  # in front of the key, since a browser's preflight has none
+    app: ASGIApp = Guards(routes, config.api_key, queue)
+    if config.cors_origin:  # in front of the key, since a browser's preflight has none
         exposed = ["Retry-After", "X-Request-Id"]
-        app = CORSMiddleware(app, options.cors_origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+        app = CORSMiddleware(app, config.cors_origin, ["GET", "POST"], ["*"], expose_headers=exposed)
     return Recorder(app)  # outermost, so that it also sees the answer to an unexpected failure
 
 

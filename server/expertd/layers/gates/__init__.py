@@ -13,7 +13,7 @@ from expertd.layers.kinds import Kind
 from expertd.layers.layer import Gate, LayerRequest, Routed
 from expertd_kernels import Host
 
-_GATES: dict[Kind, Callable[[GateWeights, LayerRequest], Routed]] = {
+_GATES: dict[Kind, Callable[[GateWeights, LayerRequest], Routed[torch.Tensor]]] = {
     Kind.SOFT: soft.soft_moe,
     Kind.DYNAMIC_SOFT: soft.dynamic_soft_moe,
     Kind.VMOE: soft.v_moe,
@@ -32,7 +32,7 @@ def make_gate(kind: Kind, tensors: Mapping[str, Host], device: str) -> Gate:
     def gate(request: LayerRequest) -> Routed:
         torch.set_flush_denormal(True)  # for this thread. A sharp softmax is full of them, and they are slow.
         # `y` is a slice of a shared call's result. It is copied, as alignment can change torch's last bits.
-        routed = _GATES[kind](weights, request)
-        return routed._replace(finish=lambda y: routed.finish(torch.as_tensor(y).clone()))
+        x, ids, scores, finish, kept = _GATES[kind](weights, request)
+        return Routed(x, ids, scores, lambda y: finish(torch.as_tensor(y).clone()), kept)
 
     return gate

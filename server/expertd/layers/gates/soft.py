@@ -12,7 +12,7 @@ from expertd.layers.layer import BadRequest, LayerRequest, Routed, require_small
 _LOWEST = torch.finfo(torch.float32).min  # minus infinity would give a masked token NaN
 
 
-def soft_moe(w: GateWeights, request: LayerRequest) -> Routed:
+def soft_moe(w: GateWeights, request: LayerRequest) -> Routed[Tensor]:
     x, mask, restore = _sequences(w, request)
     experts, count, width = w["slots"].shape
     require_small(len(x), experts * count, max(x.shape[1], width))
@@ -23,7 +23,7 @@ def soft_moe(w: GateWeights, request: LayerRequest) -> Routed:
     return _through_slots(x, logits, experts, lambda y: y, restore)
 
 
-def dynamic_soft_moe(w: GateWeights, request: LayerRequest) -> Routed:
+def dynamic_soft_moe(w: GateWeights, request: LayerRequest) -> Routed[Tensor]:
     """Each run of E tokens makes one slot for every expert."""
     x, mask, restore = _sequences(w, request)
     batch, tokens, width = x.shape
@@ -41,7 +41,7 @@ def dynamic_soft_moe(w: GateWeights, request: LayerRequest) -> Routed:
     return _through_slots(x, logits, experts, lambda y: y, lambda y: restore(y[:, :tokens]))
 
 
-def v_moe(w: GateWeights, request: LayerRequest) -> Routed:
+def v_moe(w: GateWeights, request: LayerRequest) -> Routed[Tensor]:
     """It normalises for the logits only, and rounds what it mixes to bfloat16 even in a float32 model."""
     x = w.upload(request.x)
     size = request.settings["group_size"]
@@ -67,7 +67,7 @@ def _through_slots(
     experts: int,
     returned: Callable[[Tensor], Tensor],
     restore: Callable[[Tensor], Tensor],
-) -> Routed:
+) -> Routed[Tensor]:
     """`x[B, N, D]` and `logits[B, N, E * S]`. A slot is a row with a fixed expert."""
     batch, _, slots = logits.shape
     rows = (logits.softmax(1).mT @ x).flatten(0, 1)

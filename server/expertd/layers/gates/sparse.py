@@ -12,17 +12,17 @@ from expertd.layers.layer import BadRequest, LayerRequest, Routed, require_small
 from expertd.layers.settings import Settings
 
 
-def scatter(w: GateWeights, request: LayerRequest) -> Routed:
+def scatter(w: GateWeights, request: LayerRequest) -> Routed[Tensor]:
     assert request.expert_idxs is not None and request.expert_p is not None
     return _rows(w.upload(request.x), w.upload(request.expert_idxs), w.upload(request.expert_p))
 
 
-def st_moe(w: GateWeights, request: LayerRequest) -> Routed:
+def st_moe(w: GateWeights, request: LayerRequest) -> Routed[Tensor]:
     x = w.upload(request.x)
     return _rows(x, *st_choices(w, x, request.settings, _draws(w, request)))
 
 
-def st_block(w: GateWeights, request: LayerRequest) -> Routed:
+def st_block(w: GateWeights, request: LayerRequest) -> Routed[Tensor]:
     x = _add_dense(w, "before", w.upload(request.x))
     normed = w.norm("norm", x)
     routed = _rows(normed, *st_choices(w, normed, request.settings, _draws(w, request)))
@@ -48,7 +48,7 @@ def st_choices(w: GateWeights, x: Tensor, settings: Settings, draws: Tensor) -> 
     return ids.where(places_in_queue(ids, experts) < capacity, -1), _scores_or_ones(weights, settings)
 
 
-def tutel(w: GateWeights, request: LayerRequest) -> Routed:
+def tutel(w: GateWeights, request: LayerRequest) -> Routed[Tensor]:
     """All of a request's tokens share the queues, as those of one call on one rank do."""
     x, settings = w.upload(request.x), request.settings
     rows = x.view(-1, x.shape[-1])
@@ -101,7 +101,7 @@ def _tutel_capacity(tokens: int, experts: int, choices: int, settings: Settings)
     return min(int(capacity + -capacity % step), tokens)
 
 
-def _rows(x: Tensor, ids: Tensor, weights: Tensor) -> Routed:
+def _rows(x: Tensor, ids: Tensor, weights: Tensor) -> Routed[Tensor]:
     def flat(values: Tensor) -> Tensor:
         return values.reshape(-1, values.shape[-1])
 

@@ -1,4 +1,4 @@
-"""Models whose code is borrowed from transformers: it runs all but the experts. This imports torch."""
+"""The transformers backend: that library's own model code runs all but the experts. This imports torch."""
 
 import os
 

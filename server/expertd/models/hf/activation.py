@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from expertd.models.hf import transformers_private
 from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Activation
 from expertd_kernels.reference import ACTIVATIONS
@@ -17,12 +18,15 @@ class ExpertFunction(NamedTuple):
 
 def identify_function(module: Any, intermediate_size: int) -> ExpertFunction:
     """Raises if it is nothing that workers compute."""
-    noise = torch.randn(
-        64, intermediate_size * (1 + module.has_gate), generator=torch.Generator().manual_seed(0)
-    )
+    columns = 2 * intermediate_size if module.has_gate else intermediate_size
+    noise = torch.randn(64, columns, generator=torch.Generator().manual_seed(0))
     x = noise * torch.logspace(-1, 4, len(noise))[:, None]  # large enough to meet any clamp
     with contextlib.suppress(RuntimeError, NotImplementedError):  # one with weights cannot run without them
-        wanted = module._apply_gate(x.clone()) if module.has_gate else module.act_fn(x.clone())
+        wanted = (
+            transformers_private.apply_gate(module, x.clone())
+            if module.has_gate
+            else module.act_fn(x.clone())
+        )
         for activation, function in ACTIVATIONS.items():
             if module.has_gate:
                 gate, up = x.chunk(2, dim=-1)

@@ -10,6 +10,7 @@ from expertd.models.hf.meta_model import ExpertsModule, MetaModel
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint, Region
 from expertd.weights.experts import ExpertLayer, ExpertRegions
+from expertd_kernels import Format
 
 # One expert's part of a stacked tensor: pieces that follow each other along its rows.
 Pieces: TypeAlias = list[Region]
@@ -63,6 +64,12 @@ def find_experts(meta: MetaModel, checkpoint: Checkpoint) -> CheckpointLayout:
         return ExpertLayer(block.shape.activation, experts)
 
     return CheckpointLayout([layer(block) for block in meta.blocks], dense)
+
+
+def implied_experts(block: ExpertsModule, format: Format) -> ExpertLayer:
+    """The sizes that the config implies, for a checkpoint that is not here."""
+    tensors = {name: [Region(0, 0, shape[1:], format)] for name, shape in block.tensors.items()}
+    return ExpertLayer(block.shape.activation, (_expert(block, tensors),) * block.shape.experts)
 
 
 def _convert(groups: list[list[Region]], operations: list[Any], shape: tuple[int, ...]) -> list[Pieces]:

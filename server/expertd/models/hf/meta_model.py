@@ -1,6 +1,5 @@
 """transformers' model without any weights, from config.json alone."""
 
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,17 +9,15 @@ import torch
 import transformers
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from expertd.models.hf import transformers_private
 from expertd.models.hf.activation import ExpertFunction, identify_function
 from expertd.models.spec import end_tokens
-from expertd.planner.requirements import Requirements, worker_scratch
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import read_json
-from expertd.weights.experts import aligned
-from expertd_kernels import BLOCK_TOKENS, ExpertShape, Format
+from expertd_kernels import ExpertShape, Format
 
 _IMPLEMENTATION = "expertd"
 _EXPERT_TENSORS = [name + end for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias")]
-_UNLIMITED_CONTEXT = 1 << 17  # for a model whose config names none
 
 # `TransformersModel` gives each module its `dispatch`.
 ALL_EXPERTS_FUNCTIONS.register(
@@ -47,7 +44,11 @@ class MetaModel:
         self.model_type = str(content.get("model_type"))
         try:
             self.model = _build(folder, content)
-            self.blocks = [_block(*named) for named in self.model.named_modules() if _is_experts(named[1])]
+            self.blocks = [
+                _block(*named)
+                for named in self.model.named_modules()
+                if transformers_private.is_experts_module(named[1])
+            ]
             self._text = text = self.model.config.get_text_config()
             if not self.blocks:
                 raise ExpertdError(_why_no_experts(self.model))
@@ -61,34 +62,7 @@ class MetaModel:
         self.vocab_size: int = min(text.vocab_size, getattr(head, "out_features", text.vocab_size))
         self.end_tokens = end_tokens(folder, content.get("eos_token_id"), getattr(text, "eos_token_id", None))
 
-    def requirements(self, max_batch_tokens: int) -> Requirements:
-        """All but the experts is float32. Every layer counts as full attention, which bounds the cache."""
-        size, shapes = self.format.storage.itemsize, [block.shape for block in self.blocks]
-        theirs = {f"{block.name}.{name}" for block in self.blocks for name in block.tensors}
-        hidden_size, heads = self._most("hidden_size"), self._most("num_attention_heads") or 1
-        head = (
-            max(self._most("head_dim"), self._most("qk_head_dim"), self._most("v_head_dim"))
-            or hidden_size // heads
-        )
-        pairs = max_batch_tokens * (self._most("num_experts_per_tok") or 8)
-
-        def slot(block: ExpertsModule) -> int:
-            return sum(aligned(math.prod(shape[1:]) * size) for shape in block.tensors.values())
-
-        return Requirements(
-            experts=sum(shape.experts for shape in shapes),
-            expert=max(map(slot, self.blocks)),
-            worker_scratch=worker_scratch(shapes, pairs, hidden_size),
-            dense=4 * sum(p.numel() for name, p in self.model.named_parameters() if name not in theirs),
-            router_scratch=4
-            * ((24 * max_batch_tokens + 2 * pairs) * hidden_size + 2 * max_batch_tokens * self.vocab_size),
-            kv_block=BLOCK_TOKENS
-            * (self._most("num_hidden_layers") or len(shapes))
-            * (2 * (self._most("num_key_value_heads") or heads) * head * 4),
-            context=self._most("max_position_embeddings") or _UNLIMITED_CONTEXT,
-        )
-
-    def _most(self, name: str) -> int:
+    def largest(self, name: str) -> int:
         """A size's largest value in any layer, or 0 if the config has none."""
         configs = self._text.per_layer_config if self._text.is_heterogeneous else [self._text]
         values = [getattr(config, name, None) or 0 for config in configs]
@@ -123,8 +97,8 @@ def _build(folder: Path, content: dict[str, Any]) -> Any:
         raise
     except Exception as error:  # its validators raise several unrelated types
         raise ExpertdError(f"transformers cannot build it: {' '.join(str(error).split())}") from error
-    for module in filter(_is_experts, model.modules()):
-        module.config._experts_implementation = _IMPLEMENTATION
+    for module in filter(transformers_private.is_experts_module, model.modules()):
+        transformers_private.set_experts_implementation(module, _IMPLEMENTATION)
     return model.eval().requires_grad_(False)
 
 
@@ -132,14 +106,9 @@ def auto_class(config: Any) -> Any:
     """A model that also takes images is served for its text."""
     if not config.is_encoder_decoder and "diffusion" not in config.model_type:
         for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
-            if type(config) in auto._model_mapping:
+            if transformers_private.can_build(auto, config):
                 return auto
     raise ExpertdError("it is not a causal language model")
-
-
-def _is_experts(module: Any) -> bool:
-    """Whether `use_experts_implementation` has decorated its class."""
-    return all(hasattr(module, mark) for mark in ("_apply_gate", "has_gate", "is_transposed"))
 
 
 def _why_no_experts(model: Any) -> str:

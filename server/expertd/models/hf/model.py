@@ -1,4 +1,4 @@
-"""transformers' model with its dense weights loaded, and its experts in the pool."""
+"""transformers' model with its dense weights loaded, and its experts on the workers."""
 
 import contextlib
 import inspect
@@ -14,10 +14,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
+from expertd.models.hf import transformers_private
 from expertd.models.hf.meta_model import MetaModel
+from expertd.models.moe import Experts
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.experts import Experts
 from expertd_kernels import Array, Kernels
 
 # Is told a layer, and the experts `ids[T, k]` that its next rows chose, heaviest first.
@@ -29,23 +30,17 @@ class SequenceCache:
 
     def __init__(self) -> None:
         self.length = 0
-        self.cache: Any = None  # the model makes its own kind
+        self.state: Any = None  # the model makes its own kind
 
 
 class TransformersModel:
     def __init__(
-        self,
-        meta: MetaModel,
-        checkpoint: Checkpoint,
-        dense: Sequence[str],
-        kernels: Kernels,
-        dispatcher: Experts,
+        self, meta: MetaModel, checkpoint: Checkpoint, dense: Sequence[str], kernels: Kernels
     ) -> None:
-        """It takes the skeleton's modules over. `dense` names the tensors to load."""
-        self.module, self.kernels, self._dispatcher = meta.model, kernels, dispatcher
-        self._note: RouteHook | None = None  # that of the pass under way
+        """It takes the meta model's modules over. `dense` names the tensors to load."""
+        self.module, self.kernels = meta.model, kernels
         for layer, block in enumerate(meta.blocks):
-            block.module.dispatch = partial(self._experts, layer, block.module)
+            block.module.dispatch = partial(self._dispatch, layer, block.module)
             for name in block.tensors:  # no longer a parameter, so nothing loads or allocates it
                 placeholder = getattr(block.module, name).data
                 delattr(block.module, name)
@@ -59,13 +54,19 @@ class TransformersModel:
 
     @torch.no_grad()
     def forward(
-        self, tokens: Sequence[int], cache: SequenceCache, rows: int, note: RouteHook | None = None
+        self,
+        tokens: Sequence[int],
+        cache: SequenceCache,
+        rows: int,
+        experts: Experts,
+        record: RouteHook | None = None,
     ) -> Array:
         """Adds the tokens to `cache`, and gives the logits of the last `rows` of them, at least one.
 
         If it raises, `cache` is half updated and of no more use.
         """
-        rows, self._note = max(rows, 1), note
+        self._experts, self._record = experts, record  # for `_dispatch`, which transformers calls
+        rows = max(rows, 1)
         if cache.length and self._resumes_singly:
             each = (self._logits([token], cache, 1) for token in tokens)
             return self._array(torch.cat(list(deque(each, maxlen=rows))))
@@ -78,35 +79,36 @@ class TransformersModel:
             position_ids=torch.arange(cache.length, cache.length + len(tokens), device=device)[None],
             use_cache=True,
             output_router_logits=False,
-            **{self._cache_name: cache.cache},
+            **{self._cache_name: cache.state},
             **({"logits_to_keep": rows} if self._picks_rows else {}),
         )
-        cache.cache, cache.length = getattr(output, self._cache_name, None), cache.length + len(tokens)
-        if cache.cache is None:
+        cache.state = getattr(output, self._cache_name, None)
+        cache.length += len(tokens)
+        if cache.state is None:
             raise ExpertdError("transformers keeps no cache for this model")
         logits: Tensor = output.logits[0, -rows:]
         return logits.float()
 
-    def _experts(
+    def _dispatch(
         self, layer: int, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
         """The parameters are named as in transformers' experts interface."""
         x, ids, weights = hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index, top_k_weights
         ids, weights = ids.reshape(len(x), -1), weights.reshape(len(x), -1)
-        if self._note:  # some gates leave their choices unsorted
+        if self._record:  # some gates leave their choices unsorted
             order = weights.argsort(dim=1, descending=True, stable=True)
-            self._note(layer, self._array(ids.gather(1, order)))
+            self._record(layer, self._array(ids.gather(1, order)))
         if not module.has_post_expert_norm:
             return self._call(layer, x, ids, weights)
         # The norm comes before the sum, so each pair goes as a row of its own.
         pairs = ids.reshape(-1, 1)
         y = self._call(layer, x.repeat_interleave(ids.shape[1], dim=0), pairs, torch.ones_like(pairs))
-        normed: Tensor = module._apply_post_expert_norm(y, pairs[:, 0])
+        normed = transformers_private.apply_post_expert_norm(module, y, pairs[:, 0])
         return (normed.view(*ids.shape, -1) * weights[..., None]).sum(1)
 
     def _call(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         arrays = map(self._array, (x.float(), ids.int(), weights.float()))
-        return torch.as_tensor(self._dispatcher.submit(layer, *arrays).result())
+        return torch.as_tensor(self._experts.submit(layer, *arrays).result())
 
     def _array(self, tensor: Tensor) -> Array:
         return self.kernels.concatenate([tensor.contiguous()])
@@ -127,5 +129,5 @@ def _load(model: Any, checkpoint: Checkpoint, names: set[str], device: str) -> N
         raise ExpertdError(f"{name} has shape {list(found)}, but config.json implies {list(expected)}")
     for name in sorted(report.conversion_errors):
         raise ExpertdError(f"the tensors for {name} do not fit config.json")
-    for name in sorted(model._finalize_model_loading(model, settings, report).missing_keys):
+    for name in transformers_private.finalize_loading(model, settings, report):
         raise ExpertdError(f"the checkpoint in {checkpoint.folder} has no tensor for {name}")

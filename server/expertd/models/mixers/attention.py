@@ -41,49 +41,38 @@ class LatentAttention:
 
     def __init__(self, spec: ModelSpec, layer: LayerSpec, found: LayerTensors, load: DenseLoader) -> None:
         assert spec.attention.latent and spec.scales.attention
-        sizes, vectors, matrices, heads = spec.attention.latent, found.vectors, found.matrices, layer.heads
-        self._kernels, self._sizes, self._heads, self._scale = (
-            load.kernels,
-            sizes,
-            heads,
-            spec.scales.attention,
-        )
+        vectors, matrices = found.vectors, found.matrices
+        sizes = self._sizes = spec.attention.latent
+        self._kernels, self._heads, self._scale = load.kernels, layer.heads, spec.scales.attention
         self._norm, self._down = load.norm(vectors["attention_norm"]), load.matrix(matrices["qkv"])
         self._kv_norm = load.norm(vectors["kv_norm"], _LATENT_EPS)
-        self._q_up = (
-            (load.matrix(matrices["q_up"]), load.norm(vectors["q_norm"], _LATENT_EPS))
-            if sizes.q_lora_rank
-            else None
-        )
+        self._q_up = None
+        if sizes.q_lora_rank:
+            self._q_up = load.matrix(matrices["q_up"]), load.norm(vectors["q_norm"], _LATENT_EPS)
         up = load.weight(matrices["kv_up"])
-        keys, values = np.split(
-            up.values.reshape(heads, -1, sizes.kv_lora_rank), [sizes.qk_nope_head_dim], axis=1
-        )
+        per_head = up.values.reshape(layer.heads, -1, sizes.kv_lora_rank)
+        keys, values = np.split(per_head, [sizes.qk_nope_head_dim], axis=1)
         self._keys = load.kernels.matrix(_stacked(up, keys.swapaxes(1, 2)))
         self._values = load.kernels.matrix(_stacked(up, values))
 
     def __call__(self, hidden: Array, cache: KVCache, batch: Batch) -> Array:
         kernels, heads, tokens = self._kernels, self._heads, len(hidden)
-        _, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, _, _ = self._sizes
+        nope_dim, rope_dim = self._sizes.qk_nope_head_dim, self._sizes.qk_rope_head_dim
+        cached_dim = rope_dim + self._sizes.kv_lora_rank
         down = kernels.linear(hidden, self._down, self._norm)
-        queries, compressed, key = (
-            down[:, : -kv_lora_rank - qk_rope_head_dim],
-            down[:, -kv_lora_rank - qk_rope_head_dim : -qk_rope_head_dim],
-            down[:, -qk_rope_head_dim:],
-        )
-        queries = (kernels.linear(queries, *self._q_up) if self._q_up else queries).reshape(tokens, heads, -1)
+        queries, compressed, key = down[:, :-cached_dim], down[:, -cached_dim:-rope_dim], down[:, -rope_dim:]
+        if self._q_up:
+            queries = kernels.linear(queries, *self._q_up)
+        queries = queries.reshape((tokens, heads, -1))
 
-        qkv = kernels.zeros(tokens, (heads + 2) * (qk_rope_head_dim + kv_lora_rank)).reshape(
-            tokens, heads + 2, -1
-        )
-        self._put_rotated(qkv[:, :heads], queries[..., qk_nope_head_dim:])
+        qkv = kernels.zeros(tokens, (heads + 2) * cached_dim).reshape((tokens, heads + 2, -1))
+        self._put_rotated(qkv[:, :heads], queries[..., nope_dim:])
         self._put_rotated(qkv[:, heads:], key[:, None])
-        qkv[:, :heads, qk_rope_head_dim:] = kernels.linear_heads(queries[..., :qk_nope_head_dim], self._keys)
-        qkv[:, heads:, qk_rope_head_dim:] = kernels.normalize(compressed, self._kv_norm)[:, None]
-        attended = kernels.attend(qkv.reshape(tokens, -1), cache, batch, self._scale).reshape(
-            tokens, heads, -1
-        )
-        return kernels.linear_heads(attended[..., qk_rope_head_dim:], self._values).reshape(tokens, -1)
+        qkv[:, :heads, rope_dim:] = kernels.linear_heads(queries[..., :nope_dim], self._keys)
+        qkv[:, heads:, rope_dim:] = kernels.normalize(compressed, self._kv_norm)[:, None]
+        attended = kernels.attend(qkv.reshape((tokens, -1)), cache, batch, self._scale)
+        latents = attended.reshape((tokens, heads, -1))[..., rope_dim:]
+        return kernels.linear_heads(latents, self._values).reshape((tokens, -1))
 
     def _put_rotated(self, target: Array, values: Array) -> None:
         """The kernels pair dimension d with d + half."""

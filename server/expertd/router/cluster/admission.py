@@ -22,13 +22,18 @@ from expertd_protos import model_pb2, router_pb2
 
 log = logging.getLogger("expertd.router")
 _HEARTBEAT_SECONDS = 0.5
-_IDLE_POLL_SECONDS = 6.5  # between those of an idle router, unless the worker has news
+_IDLE_POLL_SECONDS = 6.5  # between an idle router's heartbeats
+
+
+def is_heartbeat_due(member: Member, now: float, *, active: bool) -> bool:
+    """`active` means that the worker has news, or that it or the router has had work since the last look."""
+    return active or member.state != "ready" or now > member.refreshed + _IDLE_POLL_SECONDS
 
 
 @dataclass(frozen=True)
 class Admission:
     router: str  # its id
-    members: Membership
+    membership: Membership
     endpoint: Endpoint
     checkpoint: Checkpoint
     identity: model_pb2.Identity
@@ -53,13 +58,11 @@ class Admission:
             control = RemoteControl(channel, self.router, self.auth)
             store = control.open_store()
             try:
-                link = rendezvous.connect(
-                    kind, store, self.endpoint, own_host_towards(address), parcels=request.parcels
-                )
+                link = rendezvous.connect(kind, store, self.endpoint, own_host_towards(address))
                 where = request.pid, request.host, request.device
                 member = Member(name, *where, link, control, store, location.processor)
                 member.refresh()
-                self.members.add(member)
+                self.membership.add(member)
                 if kind != "nccl" and (location.gpu or self.location.gpu):
                     log.warning(
                         "%s on %s has a %s link, not nccl, so its rows pass through the host",
@@ -74,19 +77,20 @@ class Admission:
                 store.close("its membership ended")
 
     def watch(self, member: Member) -> None:
-        """Returns when the worker has left or is lost."""
-        round_trips, announces = member.round_trips, False  # an older worker sends no news
+        """Sends heartbeats. Returns when the worker has left or is lost."""
+        round_trips = member.round_trips
         while not member.store.wait_closed(_HEARTBEAT_SECONDS):
-            news, unused = member.store.take("news"), member.round_trips == round_trips
-            round_trips, announces = member.round_trips, announces or news
-            resting = announces and not news and unused and self.is_idle() and member.state == "ready"
-            if not resting or time.monotonic() > member.refreshed + _IDLE_POLL_SECONDS:
-                self.members.refresh(member)
+            active = member.store.take("news") or member.round_trips != round_trips or not self.is_idle()
+            round_trips = member.round_trips
+            if is_heartbeat_due(member, time.monotonic(), active=active):
+                self.membership.refresh(member)
             if self._has_drained(member) and member.in_use.acquire(blocking=False):
                 member.store.close("it has drained")
                 member.in_use.release()
 
     def _has_drained(self, member: Member) -> bool:
         """The last worker has nobody to hand over to, so it stays while there are requests."""
-        alone = all(other.stats.draining for other in self.members.present())
-        return member.stats.draining and (not self.members.is_serving(member) or (alone and self.is_idle()))
+        alone = all(other.stats.draining for other in self.membership.present())
+        return member.stats.draining and (
+            not self.membership.is_serving(member) or (alone and self.is_idle())
+        )

@@ -3,20 +3,17 @@
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from expertd.links.base import Executor, Link, LinkError
+from expertd.links.base import Executor, Link
 from expertd.links.store import RendezvousStore
-from expertd.router.placement.quotas import Speed
 from expertd.rpc.stats import ExpertStats, WorkerStats
+from expertd.runtime.errors import Superseded, Unavailable
 from expertd.weights.experts import ExpertId
 from expertd_kernels import Host
-
-# A worker that ends a link says why over gRPC, a moment later.
-_REASON_SECONDS = 0.2
 
 
 class Control(Protocol):
@@ -29,12 +26,17 @@ class Control(Protocol):
     def experts(self) -> ExpertStats: ...
 
 
-class LocalWorker(Control, Executor, Protocol):
+class LocalWorker(Control, Protocol):
     """A worker in the router's own process."""
+
+    @property
+    def executor(self) -> Executor: ...
 
 
 @dataclass(eq=False)
 class Member:
+    """Only its own methods change it."""
+
     id: str
     pid: int
     host: str
@@ -43,42 +45,46 @@ class Member:
     control: Control
     store: RendezvousStore  # closing it aborts the link and ends the membership
     processor: str = ""  # equal for workers that share their cores
-    speed: Speed | None = None  # as placement takes it, once it has been compared with others
-    stats: WorkerStats = field(default_factory=WorkerStats)
-    refreshed: float = 0.0  # when `stats` came
-    placed: Host | None = None  # bool [N], by its own account; None until it is warm
-    placement: int = 0  # the version of `placed`
-    experts: int = 0  # how many it is sent rows for, or is loading
-    in_use: "threading.RLock" = field(
-        default_factory=threading.RLock
-    )  # its link, until the reply has been read
-    round_trips: int = 0
-    round_trip_seconds: float = 0.0
-    dismissed: threading.Event = field(default_factory=threading.Event)  # no plan has it any more
-    _updating: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.stats = WorkerStats()
+        self.refreshed = 0.0  # when `stats` came
+        self.placed: Host | None = None  # bool [N], by its own account; None until it is warm
+        self.placement = 0  # the version of `placed`
+        self.loading = 0  # how many experts it was last told to load
+        self.round_trips = 0
+        self.round_trip_seconds = 0.0
+        self.in_use = threading.RLock()  # held from a post on its link until the reply has been read
+        self._refreshing = threading.Lock()
 
     @property
     def state(self) -> str:
         if self.stats.draining:
             return "draining"
-        return "ready" if self.placed is not None else "loading" if self.experts else "joined"
+        return "ready" if self.placed is not None else "loading" if self.loading else "joined"
+
+    def load(self, experts: Sequence[ExpertId]) -> None:
+        """Places these experts on the worker. One that cannot load them is dropped."""
+        self.loading = len(experts)
+        try:
+            self.control.load(experts)
+        except Superseded:
+            raise
+        except Exception as error:
+            self.store.close(f"it could not load its experts: {error}")
+            raise Unavailable(str(error)) from error
 
     def refresh(self) -> bool:
-        """Asks the worker how it is. True if the answer bears on the plan."""
-        with self._updating:
-            before, self.stats = self.stats, self.control.stats()
+        """Fetches the worker's statistics. Returns whether they bear on routing or placement."""
+        with self._refreshing:
+            before = self.stats
+            now = self.stats = self.control.stats()
             self.refreshed = time.monotonic()
-            if moved := self.stats.placement != self.placement:
+            if moved := now.placement != self.placement:
                 report = self.control.experts()
                 self.placed, self.placement = np.array(report.placed), report.placement
-            return moved or (before.draining, before.rebalancer) != (
-                self.stats.draining,
-                self.stats.rebalancer,
-            )
+            return moved or before.draining != now.draining or before.rebalancer != now.rebalancer
 
-    def lose(self, error: LinkError) -> None:
-        """Its link has failed. Returns when no plan has it."""
-        self.store.wait_closed(_REASON_SECONDS)
-        self.store.close(str(error))
-        self.link.abort()
-        self.dismissed.wait()  # another thread may have closed it, and not yet changed the plan
+    def count_round_trip(self, seconds: float) -> None:
+        self.round_trips += 1
+        self.round_trip_seconds += seconds

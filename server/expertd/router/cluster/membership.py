@@ -1,14 +1,19 @@
-"""Who is in the pool, and the plan that follows from it."""
+"""Which workers a router has, and the routing table that follows from them."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
+from expertd.links.base import LinkError
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.table import RoutingTable, build_table
+from expertd.router.placement.quotas import Speed
 from expertd.runtime.errors import Unavailable, WorkerLost
 
 log = logging.getLogger("expertd.router")
+# A worker that ends a link says why over gRPC, a moment later.
+_REASON_SECONDS = 0.2
 
 
 class Membership:
@@ -21,26 +26,41 @@ class Membership:
         self.failovers = 0
         self.listeners: list[Callable[[], None]] = []  # hear of each change, and must not block
         self._present: tuple[Member, ...] = ()
-        self._plan: RoutingTable | None = None
+        self._speeds: WeakKeyDictionary[Member, Speed] = WeakKeyDictionary()
+        self._table: RoutingTable | None = None
         self._last_loss = ""
         self._lock = threading.Lock()
 
     def present(self) -> tuple[Member, ...]:
-        """In the order of their ids."""
+        """The members, in the order of their ids."""
         return self._present
 
-    def plan(self) -> RoutingTable:
-        if plan := self._plan:
-            return plan
+    def table(self) -> RoutingTable:
+        if table := self._table:
+            return table
         raise WorkerLost(self.unready_reason())
 
     def is_serving(self, member: Member) -> bool:
-        plan = self._plan
-        return plan is not None and member in plan.members
+        table = self._table
+        return table is not None and member in table.members
+
+    def experts_on(self, member: Member) -> int:
+        """How many experts it is sent rows for, or is loading."""
+        table = self._table
+        if table is None or member.placed is None:
+            return member.loading
+        return int(table.placed[table.members.index(member)].sum()) if member in table.members else 0
+
+    def speed_of(self, member: Member) -> Speed | None:
+        """Its speed as placement takes it, once it has been compared with others."""
+        return self._speeds.get(member)
+
+    def set_speeds(self, speeds: Mapping[Member, Speed]) -> None:
+        self._speeds.update(speeds)
 
     def unready_reason(self) -> str:
-        """Why there is no plan, and nothing if there is one."""
-        if self._plan:
+        """Why there is no routing table, and nothing if there is one."""
+        if self._table:
             return ""
         count = len(self._present)
         if count < (1 if self.started else self.required):
@@ -52,7 +72,7 @@ class Membership:
             if any(other.id == member.id for other in self._present):
                 raise Unavailable(f"another worker is named {member.id}")
             self._present = tuple(sorted((*self._present, member), key=lambda one: one.id))
-            self._replan()
+            self._rebuild_table()
         where = member.pid, member.host, member.device, member.link.kind
         log.info("%s joined: pid %d on %s, %s, over %s", member.id, *where)
         member.store.on_close(lambda: self._remove(member))
@@ -66,7 +86,14 @@ class Membership:
             return
         if changed:
             with self._lock:
-                self._replan()
+                self._rebuild_table()
+
+    def lose(self, member: Member, error: LinkError) -> None:
+        """Drops a worker whose link has failed. When this returns, the routing table no longer has it."""
+        member.store.wait_closed(_REASON_SECONDS)
+        member.store.close(str(error))
+        member.link.abort()
+        self._remove(member)  # another thread may have closed the store, and not yet come this far
 
     def close(self) -> None:
         self.closed = True
@@ -75,24 +102,21 @@ class Membership:
 
     def _remove(self, member: Member) -> None:
         with self._lock:
+            if member not in self._present:
+                return
             self._present = tuple(other for other in self._present if other is not member)
-            serving = self.is_serving(member)
-            if serving:
+            if self.is_serving(member):
                 self._last_loss = f"{member.id} was lost ({member.store.reason}); "
-            self.failovers += serving and not member.stats.draining
-            self._replan()
-        member.dismissed.set()
+                if not member.stats.draining:
+                    self.failovers += 1
+            self._rebuild_table()
         if not self.closed:
             level, what = (logging.INFO, "left") if member.stats.draining else (logging.WARNING, "was lost")
             log.log(level, "%s (pid %d) %s: %s", member.id, member.pid, what, member.store.reason)
 
-    def _replan(self) -> None:
+    def _rebuild_table(self) -> None:
         warm = [member for member in self._present if member.placed is not None]
         self.started = self.started or len(warm) >= self.required
-        self._plan = plan = build_table(self.layers, warm) if warm and self.started else None
-        if plan:
-            counts = dict(zip(plan.members, plan.placed.sum(1).tolist(), strict=True))
-            for member in warm:
-                member.experts = counts.get(member, 0)
+        self._table = build_table(self.layers, warm, self._speeds) if warm and self.started else None
         for listener in self.listeners:
             listener()

@@ -4,11 +4,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from expertd.links.base import Endpoint, LinkError
 from expertd.router.cluster.member import Member
+from expertd.router.cluster.membership import Membership
 from expertd.router.placement.quotas import Speed
 from expertd.rpc.stats import MEASURED_ROWS
 from expertd.runtime.errors import Unavailable
@@ -25,22 +27,23 @@ def are_close(counts: Host, others: Host) -> bool:
 
 def compare(
     workers: Sequence[Member],
+    membership: Membership,
     endpoint: Endpoint,
     quotas_at: Callable[[Sequence[Speed]], Host],
     *,
     afresh: bool,
 ) -> list[Speed]:
-    """Gives each worker its `speed`. A newcomer is taken to be as fast as the fastest.
+    """Estimates each worker's speed. A newcomer is taken to be as fast as the fastest.
 
-    Measurements replace what is believed only if the best of several rounds would change the shares.
+    Measurements replace what is believed only if the best of several rounds would change the quotas.
     """
-    known = [member.speed for member in workers if member.speed]
+    known = list(filter(None, map(membership.speed_of, workers)))
     fastest = min(known, key=lambda speed: speed.typical, default=Speed())
-    believed = [member.speed or fastest for member in workers]
+    believed = [membership.speed_of(member) or fastest for member in workers]
     if len(workers) > 1 and (afresh or len(known) < len(workers)):
         best = np.full((len(workers), 3), np.inf)  # noise only adds
         for _ in range(_ROUNDS):
-            best = np.minimum(best, _measure_all(workers, endpoint))
+            best = np.minimum(best, _measure_all(workers, membership, endpoint))
             measured = [
                 Speed(one, max(many - one, 0) * MEASURED_ROWS / _PROBED_ROWS + expert)
                 for one, many, expert in best.tolist()
@@ -49,18 +52,19 @@ def compare(
                 break
         else:
             believed = measured
-    for member, speed in zip(workers, believed, strict=True):
-        member.speed = speed
+    membership.set_speeds(dict(zip(workers, believed, strict=True)))
     return believed
 
 
-def _measure_all(workers: Sequence[Member], endpoint: Endpoint) -> list[tuple[float, float, float]]:
-    """The seconds of each one's link, for a row and for many, and of an expert. One a processor at a time."""
+def _measure_all(
+    workers: Sequence[Member], membership: Membership, endpoint: Endpoint
+) -> list[tuple[float, float, float]]:
+    """Times each one's link for a row and for many, and an expert. Those on one processor take turns."""
 
     def measure(group: list[Member]) -> dict[Member, tuple[float, float, float]]:
+        probe = partial(_probe, membership=membership, endpoint=endpoint)
         return {
-            one: (_probe(one, endpoint, 1), _probe(one, endpoint, _PROBED_ROWS), one.control.measure())
-            for one in group
+            one: (probe(one, rows=1), probe(one, rows=_PROBED_ROWS), one.control.measure()) for one in group
         }
 
     groups = defaultdict(list)
@@ -73,7 +77,7 @@ def _measure_all(workers: Sequence[Member], endpoint: Endpoint) -> list[tuple[fl
     return [seconds[member] for member in workers]
 
 
-def _probe(member: Member, endpoint: Endpoint, rows: int) -> float:
+def _probe(member: Member, membership: Membership, endpoint: Endpoint, rows: int) -> float:
     """The best time of a call that needs no expert. Real calls go between."""
     if member.link.kind == "local":
         return 0.0
@@ -90,6 +94,6 @@ def _probe(member: Member, endpoint: Endpoint, rows: int) -> float:
                 endpoint.kernels.download(member.link.collect()[:1])
                 times.append(time.perf_counter() - began)
     except LinkError as error:
-        member.lose(error)
+        membership.lose(member, error)
         raise Unavailable(str(error)) from error
     return min(times)

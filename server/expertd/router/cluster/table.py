@@ -1,6 +1,6 @@
-"""Where rows go. It follows from what the workers say is placed on them, so every router finds the same."""
+"""Where rows go. The table follows from what the workers say they hold, so every router builds the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,9 @@ class RoutingTable(NamedTuple):
     on_host: frozenset[int]  # the members whose rows pass through the host
 
 
-def build_table(layers: Sequence[int], warm: Sequence[Member]) -> RoutingTable:
+def build_table(
+    layers: Sequence[int], warm: Sequence[Member], speeds: Mapping[Member, Speed]
+) -> RoutingTable:
     """Experts that nobody holds are dealt out at once, with no warm-up: any worker can compute any expert."""
     held = np.array([member.placed for member in warm])
     staying = np.array([not member.stats.draining for member in warm])
@@ -28,7 +30,7 @@ def build_table(layers: Sequence[int], warm: Sequence[Member]) -> RoutingTable:
     # A local worker computes while the others' replies are awaited, so it is collected first.
     used = sorted(np.flatnonzero(placed.any(1)).tolist(), key=lambda index: warm[index].link.kind != "local")
     members, placed = tuple(warm[index] for index in used), placed[used]
-    costs = np.array([(member.speed or Speed()).typical for member in members])
+    costs = np.array([speeds.get(member, Speed()).typical for member in members])
     owners = [owners_of(placed[:, span], costs) for span in spans(layers)]
     return RoutingTable(
         members, placed, owners, frozenset(n for n, member in enumerate(members) if member.link.on_host)

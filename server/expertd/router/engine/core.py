@@ -1,4 +1,4 @@
-"""Serves generations, a step at a time: schedule, run, record, deliver."""
+"""Serves generations, a step at a time: schedule, prepare, execute, commit, deliver."""
 
 import logging
 import time
@@ -7,15 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Protocol
 
+from expertd.router.dispatch.dispatcher import Dispatcher
+from expertd.router.dispatch.failover import Failover
+from expertd.router.engine.routed_experts import Route
 from expertd.router.engine.scheduler import Chunk, Scheduler
-from expertd.router.engine.sequence import FinishReason, GenerationRequest, Route, Score, Sequence
-from expertd.router.sampling.sampler import ChunkOutput
+from expertd.router.engine.sequence import EngineRequest, FinishReason, Sequence
+from expertd.router.engine.step import ChunkOutput, Runner
+from expertd.router.sampling.sampler import Score
 from expertd.runtime.errors import ExpertdError, Unavailable, WorkerLost
 
 log = logging.getLogger("expertd.router")
-_MAX_REPEATS = 8  # a step that costs a worker each time must not go round for ever
 
 
 @dataclass(frozen=True)
@@ -40,22 +42,22 @@ class RequestStream:
         self.sequences: dict[int, Sequence] = {}
 
 
-class Runner(Protocol):
-    def run(self, chunks: list[Chunk]) -> list[ChunkOutput]:
-        """After it has raised, it may be given the same chunks again."""
-
-
 class Engine:
     """`start`, `cancel` and `leave` are for any thread, and take effect between steps."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, wake: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        dispatcher: Dispatcher,
+        wake: Callable[[], None] = lambda: None,
+    ) -> None:
         self.scheduler, self._runner, self._wake = scheduler, runner, wake
-        self.steps = self._repeats = 0
+        self.steps = 0
+        self._failover = Failover(dispatcher)
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, tuple[RequestStream, int]] = {}
-        self._compiling: set[Sequence] = (
-            set()
-        )  # open, but kept from the scheduler until their grammar is ready
+        self._compiling: set[Sequence] = set()  # kept from the scheduler until their grammar is ready
         self._outputs: defaultdict[RequestStream, list[EngineOutput]] = defaultdict(list)
 
     @property
@@ -66,7 +68,7 @@ class Engine:
     def open(self) -> int:
         return len(self._owners)
 
-    def start(self, client: RequestStream, id: int, request: GenerationRequest) -> None:
+    def start(self, client: RequestStream, id: int, request: EngineRequest) -> None:
         arrived = time.monotonic()
         self._later(lambda: self._start(client, id, request, arrived))
 
@@ -103,63 +105,61 @@ class Engine:
         self._outputs.clear()
 
     def _run(self, chunks: list[Chunk]) -> None:
-        for sequence, _, _ in chunks:
+        sequences = [chunk.sequence for chunk in chunks]
+        for sequence in sequences:
             if sequence.queued_seconds is None:
                 sequence.queued_seconds = time.monotonic() - sequence.arrived
-        repeats, self._repeats = self._repeats, 0
         try:
-            results = self._runner.run(chunks)
-        except WorkerLost as error:
-            if repeats < _MAX_REPEATS:  # nothing is recorded, so the next step does it again
-                self._repeats = repeats + 1
-            else:
-                reason = f"one worker after another was lost on this step; the last: {error}"
-                self._fail([chunk.sequence for chunk in chunks], FinishReason.UNAVAILABLE, reason)
+            self._runner.prepare(chunks)
+            with self._failover.attempt() as experts:
+                results = self._runner.execute(experts)
+            self._runner.commit()
+        except WorkerLost:
+            pass  # Nothing was committed, so the scheduler gives the same chunks again.
         except Unavailable as error:
-            self._fail([chunk.sequence for chunk in chunks], FinishReason.UNAVAILABLE, str(error))
+            self._fail(sequences, FinishReason.UNAVAILABLE, str(error))
         except Exception as error:
             log.error("a step failed: %s", error, exc_info=not isinstance(error, ExpertdError))
-            self._fail(
-                [chunk.sequence for chunk in chunks], FinishReason.FAILED, str(error) or type(error).__name__
-            )
+            self._fail(sequences, FinishReason.FAILED, str(error) or type(error).__name__)
         else:
             self.steps += 1
             for chunk, result in zip(chunks, results, strict=True):
-                self._record(chunk, result)
+                self._commit(chunk, result)
 
-    def _record(self, chunk: Chunk, result: ChunkOutput) -> None:
+    def _commit(self, chunk: Chunk, result: ChunkOutput) -> None:
         sequence = chunk.sequence
         if not result.finite:
             self.scheduler.blocks.withdraw(sequence.blocks)  # on a GPU, NaN spreads back within a tile
             self._fail([sequence], FinishReason.FAILED, "the model's logits for this request are not finite")
             return
-        if result.error:
-            self._fail([sequence], FinishReason.INVALID, result.error)
+        if result.sampled and result.sampled.error:
+            self._fail([sequence], FinishReason.INVALID, result.sampled.error)
             return
-        self.scheduler.record(chunk)
+        self.scheduler.commit(chunk)
         sequence.prompt_routes += result.prompt_routes
         sequence.prompt_scores += result.prompt_scores
         if sequence.pending == 0:
             self._emit(sequence, result)
 
     def _emit(self, sequence: Sequence, result: ChunkOutput) -> None:
-        request, (client, id) = sequence.request, self._owners[sequence]
+        request = sequence.request
+        client, id = self._owners[sequence]
         first = len(sequence.tokens) == len(request.prompt) + len(request.generated)
-        if result.token is not None:
-            sequence.tokens.append(result.token)
+        if sampled := result.sampled:
+            sequence.tokens.append(sampled.token)
         output = EngineOutput(
             id,
-            result.token,
-            result.score,
+            sampled.token if sampled else None,
+            sampled.score if sampled else None,
             prompt_scores=tuple(sequence.prompt_scores) if first else (),
-            finish=sequence.ending,
+            finish=sequence.finish_reason,
             cached_tokens=sequence.cached_tokens or 0,
-            queued_seconds=(sequence.queued_seconds or 0.0) * first,
+            queued_seconds=(sequence.queued_seconds or 0.0) if first else 0.0,
             route=result.route,
             prompt_routes=tuple(sequence.prompt_routes) if first else (),
         )
         self._outputs[client].append(output)
-        if sequence.ending:
+        if sequence.finish_reason:
             self._cancel(client, id)
 
     def _fail(self, sequences: list[Sequence], finish: FinishReason, error: str) -> None:
@@ -173,14 +173,15 @@ class Engine:
             self._outputs[client].append(EngineOutput(id, finish=finish, error=error))
             self._cancel(client, id)
 
-    def _start(self, client: RequestStream, id: int, request: GenerationRequest, arrived: float) -> None:
+    def _start(self, client: RequestStream, id: int, request: EngineRequest, arrived: float) -> None:
         if id in client.sequences:
             self._fail(
                 [client.sequences[id]], FinishReason.INVALID, f"id {id} was used for two open generations"
             )
             return
         sequence = client.sequences[id] = Sequence(request)
-        sequence.arrived, self._owners[sequence] = arrived, (client, id)
+        sequence.arrived = arrived
+        self._owners[sequence] = client, id
         if request.grammar:
             self._compiling.add(sequence)
             waiting = weakref.ref(sequence)  # a grammar outlives its generations, and keeps its callbacks
@@ -201,7 +202,7 @@ class Engine:
 
     def _queue(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
-        if sequence.ending and not sequence.unscored and not sequence.unrouted:
+        if sequence.finish_reason and not sequence.unscored and not sequence.unrouted:
             self._emit(sequence, ChunkOutput())
 
     def _cancel(self, client: RequestStream, id: int) -> None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from expertd.layers.layer import LayerRequest, MoeLayer, Routed
-from expertd.layers.loading import CALL_PAIRS
+from expertd.models.single_layers import CALL_PAIRS
+from expertd.router.dispatch.dispatcher import Dispatcher
+from expertd.router.dispatch.failover import Failover
 from expertd.runtime.errors import Unavailable, WorkerLost
-from expertd.weights.experts import Experts
-from expertd_kernels import Array, Host, Kernels
+from expertd_kernels import Array, Host
 
-_MAX_REPEATS = 8
 _MAX_GATED_VALUES = 1 << 26  # beyond which further requests wait for their gate
 
 
@@ -26,15 +26,15 @@ class _Job:
     wanted: Callable[[], bool]
     parts: list[Array] = field(default_factory=list)
     sent: int = 0  # rows
-    losses: int = 0  # of a worker under it, seen only at the end of a call
     arrived: float = field(default_factory=time.monotonic)
     done: Future[None] = field(default_factory=Future)
 
 
 class LayerBatcher:
-    def __init__(self, kernels: Kernels, experts: Experts, wake: Callable[[], None]) -> None:
+    def __init__(self, dispatcher: Dispatcher, wake: Callable[[], None]) -> None:
         self.calls = self.open = 0
-        self._kernels, self._experts, self._wake = kernels, experts, wake
+        self._kernels, self._wake = dispatcher.kernels, wake
+        self._failover = Failover(dispatcher)
         self._gating = ThreadPoolExecutor(1, "gate")  # it runs while the workers compute
         self._queue: deque[_Job] = deque()
         self._changed, self._admitting = threading.Condition(), threading.Lock()
@@ -76,56 +76,60 @@ class LayerBatcher:
                 self._changed.notify_all()
 
     def step(self) -> None:
-        """One call, for the layer of the oldest request."""
-        pieces = self._take()
+        """Makes one call, for the layer of the oldest request."""
+        if not (pieces := self._schedule()):
+            return
         try:
-            results = self._call(pieces) if pieces else []
+            call = self._prepare(pieces)
+            with self._failover.attempt() as experts:
+                y = experts.submit(*call).result()
+        except WorkerLost:
+            pass  # Nothing was committed, so the same rows are scheduled again.
         except Exception as error:
             for job, _ in pieces:
-                job.losses += 1
-                if isinstance(error, WorkerLost) and job.losses <= _MAX_REPEATS:
-                    self._queue.append(job)
-                else:
-                    job.done.set_exception(error)
-            return
-        for (job, rows), result in zip(pieces, results, strict=True):
-            job.parts.append(result)
-            job.sent = rows.stop
-            if job.sent == len(job.routed.x):
-                job.done.set_result(None)
-            else:
-                self._queue.append(job)  # so that a large request holds no other up
+                self._fail(job, error)
+        else:
+            self._commit(pieces, y)
 
     def expire(self, arrived_by: float, reason: str) -> None:
         for job in [job for job in list(self._queue) if job.arrived <= arrived_by or not job.wanted()]:
-            self._queue.remove(job)
-            job.done.set_exception(Unavailable(reason))
+            self._fail(job, Unavailable(reason))
 
-    def _take(self) -> list[tuple[_Job, slice]]:
+    def _schedule(self) -> list[tuple[_Job, slice]]:
         pieces: list[tuple[_Job, slice]] = []
         room = CALL_PAIRS
         for job in list(self._queue):
-            first, choices = (pieces[0][0] if pieces else job), job.routed.ids.shape[1]
+            first = pieces[0][0] if pieces else job
+            choices = job.routed.ids.shape[1]
             if not job.wanted():
-                self._queue.remove(job)
-                job.done.set_exception(Unavailable("its caller has left"))
+                self._fail(job, Unavailable("its caller has left"))
             elif (job.layer, choices) == (first.layer, first.routed.ids.shape[1]) and room > 0:
                 count = min(len(job.routed.x) - job.sent, max(room // choices, 1))
-                self._queue.remove(job)
                 pieces.append((job, slice(job.sent, job.sent + count)))
                 room -= count * choices
         return pieces
 
-    def _call(self, pieces: list[tuple[_Job, slice]]) -> list[Array]:
+    def _prepare(self, pieces: list[tuple[_Job, slice]]) -> tuple[int, Array, Array, Array]:
         parts = [(job.routed.x[rows], job.routed.ids[rows], job.routed.weights[rows]) for job, rows in pieces]
         x, ids, weights = map(self._kernels.concatenate, zip(*parts, strict=True))
-        try:
-            y = self._experts.submit(pieces[0][0].layer, x, ids, weights).result()
-        finally:
-            self._experts.confirm()
+        return pieces[0][0].layer, x, ids, weights
+
+    def _commit(self, pieces: list[tuple[_Job, slice]], y: Array) -> None:
         self.calls += 1
-        ends = np.cumsum([rows.stop - rows.start for _, rows in pieces]).tolist()
-        return [y[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        end = 0
+        for job, rows in pieces:
+            start, end = end, end + rows.stop - rows.start
+            job.parts.append(y[start:end])
+            job.sent = rows.stop
+            self._queue.remove(job)
+            if job.sent == len(job.routed.x):
+                job.done.set_result(None)
+            else:
+                self._queue.append(job)  # at the back, so that a large request holds no other up
+
+    def _fail(self, job: _Job, error: Exception) -> None:
+        self._queue.remove(job)
+        job.done.set_exception(error)
 
     def _finish(self, job: _Job) -> Host:
         return np.asarray(self._kernels.download(job.routed.finish(self._kernels.concatenate(job.parts))))

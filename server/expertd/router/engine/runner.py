@@ -1,60 +1,45 @@
-"""Runs one step's chunks through the model."""
+"""Runs a step through the native decoder: all its chunks as one batch, on the paged KV cache."""
+
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from expertd.models.decoder import Decoder
+from expertd.models.moe import Experts
+from expertd.router.engine.buffers import InputBuffers
 from expertd.router.engine.routed_experts import RecordedExperts, RouteRecorder
 from expertd.router.engine.scheduler import Chunk
-from expertd.router.engine.sequence import Score
-from expertd.router.sampling.sampler import ChunkOutput, Sampler
-from expertd.weights.experts import Experts
+from expertd.router.engine.step import ChunkInput, ChunkOutput, StepLimits, read_outputs
+from expertd.router.sampling.sampler import Sampler
 from expertd_kernels import Array, Batch
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, experts: Experts, blocks: int) -> None:
-        self._decoder, self._experts, self._kernels = decoder, experts, decoder.kernels
-        self._caches, self._sampler = decoder.new_caches(blocks), Sampler(decoder.kernels)
+    def __init__(self, decoder: Decoder, blocks: int, limits: StepLimits) -> None:
+        self._decoder, self._kernels = decoder, decoder.kernels
+        self._caches = decoder.new_caches(blocks)
+        self._buffers = InputBuffers(decoder.kernels, decoder.spec.rope, limits)
+        self._sampler = Sampler(decoder.kernels)
+        self._prepared: tuple[Array, Batch, list[ChunkInput]] | None = None
 
-    def run(self, chunks: list[Chunk]) -> list[ChunkOutput]:
-        starts = np.cumsum([0, *(chunk.end - chunk.start for chunk in chunks)]).tolist()
-        tokens = self._ints([token for s, start, end in chunks for token in s.tokens[start:end]])
-        routes = (
-            RouteRecorder(self._kernels) if any(chunk.sequence.wants_routes for chunk in chunks) else None
-        )
-        experts = RecordedExperts(self._experts, routes) if routes else self._experts
-        try:
-            hidden = self._decoder.forward(tokens, self._batch(chunks, starts), self._caches, experts)
-        finally:
-            experts.confirm()
+    def prepare(self, chunks: list[Chunk]) -> None:
+        starts = list(itertools.accumulate((chunk.end - chunk.start for chunk in chunks), initial=0))
+        self._prepared = *self._buffers.fill(chunks, starts), list(map(ChunkInput.of, chunks, starts))
 
-        results = [
-            ChunkOutput(self._score_prompt(chunk, hidden, row))
-            for chunk, row in zip(chunks, starts, strict=False)
-        ]
-        sampled = [n for n, (s, _, end) in enumerate(chunks) if end == len(s.tokens) and not s.ending]
-        if sampled:
-            logits = self._decoder.logits(hidden[self._ints([starts[n + 1] - 1 for n in sampled])])
-            self._sampler.sample(logits, [chunks[n] for n in sampled], [results[n] for n in sampled])
-        if routes:
-            for result, chunk, row in zip(results, chunks, starts, strict=False):
-                routes.fill(result, chunk, row)
-        return results
+    def execute(self, experts: Experts) -> list[ChunkOutput]:
+        assert self._prepared
+        tokens, batch, inputs = self._prepared
+        recorder = RouteRecorder(self._kernels) if any(chunk.wants_routes for chunk in inputs) else None
+        if recorder:
+            experts = RecordedExperts(experts, recorder)
+        hidden = self._decoder.forward(tokens, batch, self._caches, experts)
 
-    def _batch(self, chunks: list[Chunk], starts: list[int]) -> Batch:
-        blocks = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
-        for row, chunk in zip(blocks, chunks, strict=True):
-            row[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
-        positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
-        cos, sin = self._decoder.spec.rope.at(positions)
-        lengths, upload = [chunk.end for chunk in chunks], self._kernels.upload
-        return Batch(self._ints(starts), self._ints(lengths), upload(blocks), upload(cos), upload(sin))
+        def logits_of(rows: Sequence[int]) -> Array:
+            return self._decoder.logits(hidden[self._kernels.upload(np.array(rows, np.int32))])
 
-    def _score_prompt(self, chunk: Chunk, hidden: Array, first_row: int) -> list[Score]:
-        shift = first_row - chunk.start
-        return self._sampler.score_prompt(
-            chunk, lambda a, b: self._decoder.logits(hidden[a + shift : b + shift])
-        )
+        return read_outputs(inputs, logits_of, self._sampler, recorder)
 
-    def _ints(self, values: list[int]) -> Array:
-        return self._kernels.upload(np.array(values, np.int32))
+    def commit(self) -> None:
+        """Keys and values are already in place: a repeated step writes the same ones to the same slots."""
+        self._prepared = None

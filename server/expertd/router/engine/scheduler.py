@@ -17,10 +17,10 @@ class Scheduler:
     """First come, first served. When blocks run out, the youngest gives up its own and starts again."""
 
     def __init__(
-        self, blocks: BlockPool, max_batch_tokens: int, max_running: int, share: bool = True
+        self, blocks: BlockPool, max_batch_tokens: int, max_running: int, prefix_caching: bool = True
     ) -> None:
-        """`share` lets a sequence start from the full blocks of another."""
-        self.blocks, self._share = blocks, share
+        """`prefix_caching` lets a sequence start from the full blocks of another."""
+        self.blocks, self._prefix_caching = blocks, prefix_caching
         self.running: list[Sequence] = []
         self.waiting: dict[Sequence, None] = {}  # in order
         self.preemptions = 0
@@ -49,11 +49,11 @@ class Scheduler:
             room -= count
         return chunks
 
-    def record(self, chunk: Chunk) -> None:
+    def commit(self, chunk: Chunk) -> None:
         """The chunk's keys and values are in the cache."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
-        if not self._share:
+        if not self._prefix_caching:
             return
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
             self.blocks.publish(sequence.blocks[index], sequence.key(index))

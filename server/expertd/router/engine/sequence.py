@@ -5,11 +5,12 @@ import struct
 from array import array
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
+from expertd.router.engine.routed_experts import Route
 from expertd.router.sampling.constraint import Constraint, Grammar
 from expertd.router.sampling.penalties import Penalties
-from expertd_kernels import BLOCK_TOKENS, Sampling
+from expertd.router.sampling.sampler import SamplingRow, Score
+from expertd_kernels import BLOCK_TOKENS, Host, Sampling
 
 
 class FinishReason(Enum):
@@ -20,21 +21,8 @@ class FinishReason(Enum):
     FAILED = "failed"
 
 
-class Score(NamedTuple):
-    logprob: float
-    top_tokens: list[int]
-    top_logprobs: list[float]
-
-
-class Route(NamedTuple):
-    """The experts that one position chose."""
-
-    experts: list[int]  # every MoE layer's in turn, best first
-    counts: list[int]  # how many of them belong to each layer
-
-
 @dataclass(frozen=True)
-class GenerationRequest:
+class EngineRequest:
     prompt: list[int]
     max_tokens: int  # `generated` included
     generated: tuple[int, ...] = ()
@@ -54,7 +42,7 @@ class GenerationRequest:
 
 
 class Sequence:
-    def __init__(self, request: GenerationRequest) -> None:
+    def __init__(self, request: EngineRequest) -> None:
         self.request = request
         self.tokens = [*request.prompt, *request.generated]
         self.computed = 0  # tokens whose keys and values are in `blocks`
@@ -80,17 +68,13 @@ class Sequence:
 
     @property
     def unrouted(self) -> range:
-        """The prompt's positions whose experts are still to be noted."""
+        """The prompt's positions whose experts are still to be recorded."""
         return range(
             len(self.prompt_routes), len(self.request.prompt) if self.request.return_prompt_experts else 0
         )
 
     @property
-    def wants_routes(self) -> bool:
-        return self.request.return_experts or bool(self.unrouted)
-
-    @property
-    def ending(self) -> FinishReason | None:
+    def finish_reason(self) -> FinishReason | None:
         """Why it takes no more tokens."""
         generated = len(self.tokens) - len(self.request.prompt)
         if generated and self.tokens[-1] in self.request.end_tokens:
@@ -111,9 +95,17 @@ class Sequence:
             self._keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return self._keys[block]
 
-    def sampling(self) -> Sampling:
+    def sampling(self) -> SamplingRow:
         """The draw depends on the seed and the position alone, so a resumed request repeats it."""
         request = self.request
         bits = hashlib.blake2b(struct.pack("<QQ", request.seed, len(self.tokens)), digest_size=8).digest()
         draw = (int.from_bytes(bits, "little") >> 11) / 2**53
-        return Sampling(request.temperature, request.top_k, request.top_p, draw, request.min_p)
+        how = Sampling(request.temperature, request.top_k, request.top_p, draw, request.min_p)
+        processed = request.penalties or self.constraint
+        return SamplingRow(how, request.logprobs, self._process_logits if processed else None)
+
+    def _process_logits(self, logits: Host) -> None:
+        if penalties := self.request.penalties:
+            penalties.apply(logits, self.tokens, len(self.request.prompt))
+        if self.constraint:
+            self.constraint.apply(logits, self.tokens)

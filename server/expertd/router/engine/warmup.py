@@ -1,14 +1,15 @@
 """Runs each kind of step once before the first request, so that no kernel is compiled while serving."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from expertd.models.decoder import Decoder
-from expertd.router.dispatch.dispatcher import PendingCall
+from expertd.models.moe import Pending
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Chunk
-from expertd.router.engine.sequence import GenerationRequest, Sequence
+from expertd.router.engine.sequence import EngineRequest, Sequence
+from expertd.router.engine.step import StepLimits
 from expertd_kernels import BLOCK_TOKENS, Array, Owners
 
 
@@ -18,27 +19,25 @@ class _NoExperts:
     def __init__(self, decoder: Decoder) -> None:
         self._kernels, self._layers = decoder.kernels, decoder.spec.experts
 
-    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> PendingCall:
+    def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
         shape = self._layers[layer]
         ids[:] = -1
         _, slots = self._kernels.split(x, ids, Owners(np.zeros(shape.experts, np.int32)), 1)
-        return PendingCall(self._kernels, [], slots, weights, shape.output_size)
-
-    def confirm(self) -> None:
-        pass
+        done = Future[Array]()
+        done.set_result(self._kernels.combine([], slots, weights, shape.output_size))
+        return done
 
 
 def warm_up(decoder: Decoder, max_model_len: int) -> None:
-    """A prefill, a short decode, and a decode whose block table is as long as any can be."""
+    """Runs a prefill, a short decode, and a decode whose block table is as long as any can be."""
     with ThreadPoolExecutor(1) as thread:  # the CPU kernels pin their caller, and its later threads with it
         thread.submit(run_steps, decoder, max_model_len).result()
 
 
 def run_steps(decoder: Decoder, max_model_len: int) -> None:
-    runner = ModelRunner(decoder, _NoExperts(decoder), blocks=1)
+    runner = ModelRunner(decoder, 1, StepLimits(tokens=3, sequences=1, context=max_model_len))
     for tokens, longest in [(3, 3), (1, 1), (1, max_model_len)]:
-        sequence = Sequence(
-            GenerationRequest([0] * tokens, max_tokens=1, temperature=1.0, top_k=2, logprobs=1)
-        )
+        sequence = Sequence(EngineRequest([0] * tokens, max_tokens=1, temperature=1.0, top_k=2, logprobs=1))
         sequence.blocks = [0] * -(-longest // BLOCK_TOKENS)
-        runner.run([Chunk(sequence, 0, tokens)])
+        runner.prepare([Chunk(sequence, 0, tokens)])
+        runner.execute(_NoExperts(decoder))

@@ -10,7 +10,7 @@ import numpy as np
 
 from expertd_kernels import Host
 
-_MAX_IMBALANCE = 1.1  # a layer's busiest worker may have this many times its share of the load
+_MAX_IMBALANCE = 1.1  # a layer's busiest worker may have this many times its quota of the load
 _REPLACEMENT_MARGIN = 1.25  # how much hotter an expert must be to take the place of a replica that is loaded
 
 
@@ -29,7 +29,7 @@ def place(
     *,
     swap: bool = True,
 ) -> Host:
-    """Gives each worker its share of every layer, and leaves experts where they are `held` if it can.
+    """Gives each worker its quota of every layer, and leaves experts where they are `held` if it can.
 
     With a `load`, it may `swap` experts to even that out, and fills `spare` slots with replicas.
     """
@@ -68,7 +68,7 @@ def imbalance(layers: Sequence[int], placed: Host, quotas: Host, load: Host) -> 
 
 
 def _counts(layers: Sequence[int], quotas: Host, held: Host) -> Host:
-    """`[layers, workers]`: the shares as whole numbers, rounded up where a worker already holds that many."""
+    """`[layers, workers]`: the quotas as whole numbers, rounded up where a worker already holds that many."""
     total = sum(layers)
     totals = np.floor(quotas + 1e-9).astype(int)
     claims = (quotas - totals).round(6) + 1e-7 * (held.sum(1) > totals)
@@ -90,7 +90,7 @@ def _counts(layers: Sequence[int], quotas: Host, held: Host) -> Host:
     for layer in np.repeat(range(len(layers)), free):
         worker = np.lexsort((-owed, extra[layer], owed == 0))[0]
         give(layer, worker)
-        # Two extra seats in one layer: trade one with a worker that has none here, and one elsewhere.
+        # Two extra experts in one layer: trade one with a worker that has none here, and one elsewhere.
         trades = np.argwhere((extra > 0) & (extra[:, [worker]] == 0) & (extra[layer] == 0))
         if extra[layer, worker] > 1 and len(trades):
             elsewhere, other = trades[0]
@@ -99,7 +99,7 @@ def _counts(layers: Sequence[int], quotas: Host, held: Host) -> Host:
 
 
 def _assign(counts: Host, held: Host, popularity: Host) -> Host:
-    """One layer's `owners[E]`. Experts with the fewest holders get the first choice of a seat."""
+    """Gives one layer's `owners[E]`. Experts with the fewest holders are assigned first."""
     owners, left, busy = np.full(len(popularity), -1), counts.copy(), np.zeros(len(counts))
 
     def assign(expert: int, candidates: Host) -> None:

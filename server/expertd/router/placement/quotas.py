@@ -1,6 +1,6 @@
 """How many experts each worker should have, given its memory and its speed. Pure functions.
 
-A layer takes as long as its slowest worker, and a token picks only a few experts. So a share in proportion
+A layer takes as long as its slowest worker, and a token picks only a few experts. So a quota in proportion
 to speed can slow the server: now and then the slow worker gets half of a token's experts.
 """
 
@@ -14,13 +14,13 @@ from expertd_kernels import Host
 
 # Workers count as equal unless one's call takes this many times as long, after adding this to both.
 _UNEQUAL, _NOISE_SECONDS = 1.5, 1e-3
-_WORTH_JOINING = 0.9  # slower workers get experts only if a call then takes less than this part of its time
+_WORTH_JOINING = 0.9  # slower workers get experts only if a call then takes under this part of its time
 _MISS_BYTES_A_SECOND = 4e9  # nominal: between a fast disk and the page cache
 _SIMULATED_CALLS = 4096
 
 
 class Speed(NamedTuple):
-    """In seconds, the link included."""
+    """A worker's latencies in seconds, its link included."""
 
     call: float = 0.0  # for a call with no work
     expert: float = 1e-4  # for each resident expert in it
@@ -64,7 +64,7 @@ def _rounded(speeds: Sequence[Speed]) -> list[Speed]:
 
 
 def _spread(total: int, weights: Host, room: Host) -> Host:
-    """In proportion to the weights, but none goes beyond its room while another has some left."""
+    """Spreads in proportion to the weights, but none exceeds its room while another has some left."""
     room = room * (weights > 0)
     if room.sum() <= total:
         return np.asarray(room + (total - room.sum()) * weights / weights.sum())

@@ -10,7 +10,7 @@ _MAX_LOTS, _TOKENS_A_LOT = 8, 4
 
 
 def owners_of(placed: Host, costs: Host) -> Owners:
-    """For one layer's `placed[workers, E]`, and the time that each worker takes for a row."""
+    """Takes one layer's `placed[workers, E]`, and the time that each worker takes for a row."""
     table = placed.argmax(0).astype(np.int32)
     return Owners(table, _Chooser(table, placed, costs) if placed.sum() > len(table) else None)
 

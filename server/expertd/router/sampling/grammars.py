@@ -74,7 +74,7 @@ class Grammars:
 
 
 def _tokenizer_json(files: Mapping[str, bytes]) -> str:
-    """With the added tokens that only tokenizer_config.json lists, as transformers reads it."""
+    """Adds the tokens that only tokenizer_config.json lists, as transformers does."""
     if "tokenizer.json" not in files:
         raise ValueError("it has no tokenizer.json; write one with its tokenizer's save_pretrained")
     content = json.loads(files["tokenizer.json"])

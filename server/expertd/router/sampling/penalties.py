@@ -12,7 +12,7 @@ _LARGEST = float(np.finfo(np.float32).max) / 4  # so that the difference of two 
 
 @dataclass(frozen=True)
 class Penalties:
-    """They apply in this order."""
+    """The logits processors of a request, which apply in this order."""
 
     bias: Mapping[int, float] = field(default_factory=dict)
     repetition: float = 1.0  # divides a positive logit and multiplies a negative one, if its token is there

@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,8 @@ from expertd.worker.offload.policy import EvictionPolicy
 
 # The most loads under way. A long prompt on a GPU streams through this many of the coldest slots.
 _WINDOW = 8
-_CALM_HITS = 4096  # in a row
+# After a miss, the eviction policy hears of every call until there have been this many hits in a row.
+_OBSERVED_HITS = 4096
 
 # Takes experts that are resident, and experts to compute cold.
 Compute = Callable[[list[int], list[int]], None]
@@ -44,33 +46,61 @@ class _Load(NamedTuple):
     done: Future[None]
 
 
-class ExpertCache:
-    """One caller at a time. No load outlives the method that started it."""
+class ExpertCache(Mapping[ExpertId, int]):
+    """Maps each resident expert to its slot. It is the one record of residency, and counts its own traffic.
 
-    def __init__(self, capacity: int, mover: Mover, policy: EvictionPolicy) -> None:
+    Whoever changes it, or computes from its slots, holds `lock`. No load outlives the method that started it.
+    """
+
+    def __init__(
+        self, capacity: int, mover: Mover, policy: EvictionPolicy, expert_bytes: Sequence[int]
+    ) -> None:
+        """`expert_bytes` has the size of an expert in each layer."""
         self.capacity = capacity
-        self.slots: dict[ExpertId, int] = {}
-        self.hits = self.misses = self.evictions = 0
+        self.lock = threading.Lock()
+        self.hits = self.misses = self.evictions = self.loaded_bytes = 0
         self.stalled_seconds = 0.0
-        self._mover, self._policy = mover, policy
+        self._mover, self._policy, self._expert_bytes = mover, policy, expert_bytes
+        self._slots = [dict[int, int]() for _ in expert_bytes]  # for each layer, by expert
         self._free = list(range(capacity))  # a heap, so that memory is filled from the bottom
         self._ranking: deque[ExpertId] = deque()  # the residents, coldest first
-        self._ranked_at = self._calm_at = 0
+        self._ranked_at = self._observing_until = 0
+
+    def __getitem__(self, key: ExpertId) -> int:
+        return self._slots[key[0]][key[1]]
+
+    def __iter__(self) -> Iterator[ExpertId]:
+        return ((layer, expert) for layer, slots in enumerate(self._slots) for expert in list(slots))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._slots))
 
     @property
-    def is_calm(self) -> bool:
-        """Whether misses are so rare that the policy need not hear of calls which have none."""
-        return self.hits >= self._calm_at
+    def resident_bytes(self) -> int:
+        return sum(len(slots) * size for slots, size in zip(self._slots, self._expert_bytes, strict=True))
+
+    def residents_in(self, layer: int) -> int:
+        return len(self._slots[layer])
+
+    def hit_all(self, layer: int, experts: set[int]) -> bool:
+        """The fast path: counts a call whose experts are all resident, unless there was a recent miss.
+
+        The eviction policy does not hear of such a call. After False, the call must go through `run`.
+        """
+        if self.hits < self._observing_until or not experts <= self._slots[layer].keys():
+            return False
+        self.hits += len(experts)
+        return True
 
     def run(self, layer: int, counts: Mapping[int, int], rows: int, compute: Compute) -> None:
         """Has each expert in `counts` computed once: resident and cold ones first, while the others load."""
         self._policy.observe(layer, counts, rows)
-        ready = [expert for expert in counts if (layer, expert) in self.slots]
+        ready = [expert for expert in counts if expert in self._slots[layer]]
         self.hits += len(ready)
         self.misses += len(counts) - len(ready)
         queue, cold = deque[ExpertId](), list[int]()
         if len(ready) < len(counts):
-            self._calm_at = self.hits + _CALM_HITS
+            self._observing_until = self.hits + _OBSERVED_HITS
             queue, cold = self._sort_misses(layer, counts, rows)
         loads: deque[_Load] = deque()
         try:
@@ -82,44 +112,44 @@ class ExpertCache:
                     ready, cold = [], []
                 else:  # half of the loads go on while the others are computed
                     began = time.perf_counter()
-                    ready = [
-                        self._finish(loads)[1] for _ in range(-(-len(loads) // 2) if queue else len(loads))
-                    ]
+                    count = -(-len(loads) // 2) if queue else len(loads)
+                    ready = [self._finish(loads, counted=True)[1] for _ in range(count)]
                     self.stalled_seconds += time.perf_counter() - began
         finally:
             self._abandon(loads)
 
-    def fill(self, keys: Sequence[ExpertId]) -> None:
-        """Loads as many of these as there are free slots for."""
+    def fill(self, keys: Sequence[ExpertId], *, counted: bool = True) -> None:
+        """Loads as many of these as there are free slots for. A benchmark's loads are not `counted`."""
         loads: deque[_Load] = deque()
         try:
             for key in keys:
-                if self._free and key not in self.slots:
+                if self._free and key not in self:
                     loads.append(self._start(key))
             while loads:
-                self._finish(loads)
+                self._finish(loads, counted=counted)
         finally:
             self._abandon(loads)
 
-    def offload(self, keys: Iterable[ExpertId]) -> None:
+    def offload(self, keys: Iterable[ExpertId], *, counted: bool = True) -> None:
         """Evicts those that are resident, and gives their memory back."""
-        if resident := [key for key in keys if key in self.slots]:
+        if resident := [key for key in keys if key in self]:
             for key in resident:
-                self._evict(key)
-            self._ranking = deque(key for key in self._ranking if key in self.slots)
+                self._evict(key, counted=counted)
+            self._ranking = deque(key for key in self._ranking if key in self)
             self._mover.release(self._free)
 
     def _sort_misses(
         self, layer: int, counts: Mapping[int, int], rows: int
     ) -> tuple[deque[ExpertId], list[int]]:
-        """Those to load, hottest first, and those to compute cold."""
+        """Returns the experts to load, hottest first, and those to compute cold."""
         policy, queue, cold = self._policy, deque[ExpertId](), []
         # Scores change slowly, so residents are ranked again only after as many lookups as there are slots.
         if self.hits + self.misses - self._ranked_at >= self.capacity:
-            self._ranking = deque(sorted(self.slots, key=policy.score))
+            self._ranking = deque(sorted(self._ranking, key=policy.score))
             self._ranked_at = self.hits + self.misses
-        victims, admitting = self._victims(layer, counts), not policy.is_bulk(rows)
-        misses = [(layer, expert) for expert in counts if (layer, expert) not in self.slots]
+        victims = self._victims(layer, counts)
+        admitting = not policy.is_bulk(rows)
+        misses = [(layer, expert) for expert in counts if expert not in self._slots[layer]]
         for key in sorted(misses, key=policy.score, reverse=True):
             if full := len(queue) >= len(self._free):
                 admitting = admitting and policy.prefers(key, next(victims, key))
@@ -136,7 +166,7 @@ class ExpertCache:
         """If the few coldest are in use, it is better to wait for them than to evict a warmer one."""
         if not self._free and (victim := next(self._victims(layer, in_use, among), None)):
             self._ranking.remove(victim)
-            self._evict(victim)
+            self._evict(victim, counted=True)
         return bool(self._free)
 
     def _start(self, key: ExpertId) -> _Load:
@@ -144,25 +174,26 @@ class ExpertCache:
         heapq.heappop(self._free)
         return load
 
-    def _finish(self, loads: deque[_Load]) -> ExpertId:
+    def _finish(self, loads: deque[_Load], *, counted: bool) -> ExpertId:
         """Waits for the oldest load, and makes its expert resident."""
         key, slot, done = loads[0]
         done.result()
         self._mover.install(key, slot)
         loads.popleft()
-        self.slots[key] = slot
-        self._ranking.insert(
-            bisect.bisect(self._ranking, self._policy.score(key), key=self._policy.score), key
-        )
+        self._slots[key[0]][key[1]] = slot
+        bisect.insort(self._ranking, key, key=self._policy.score)
+        if counted:
+            self.loaded_bytes += self._expert_bytes[key[0]]
         return key
 
     def _abandon(self, loads: deque[_Load]) -> None:
-        """After a failure. A slot is free only when nothing writes to it any more."""
+        """Frees the slots of loads that a failure cut short, once nothing writes to them any more."""
         for load in loads:
             wait([load.done])
             heapq.heappush(self._free, load.slot)
 
-    def _evict(self, key: ExpertId) -> None:
-        heapq.heappush(self._free, self.slots.pop(key))
+    def _evict(self, key: ExpertId, *, counted: bool) -> None:
+        heapq.heappush(self._free, self._slots[key[0]].pop(key[1]))
         self._mover.remove(key)
-        self.evictions += 1
+        if counted:
+            self.evictions += 1

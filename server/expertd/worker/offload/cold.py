@@ -61,17 +61,17 @@ class ColdExperts:
         return table in self._tables and not self._prefetching
 
     def waves(self, experts: list[int]) -> list[list[int]]:
-        """Small enough that what is read ahead stays in the page cache until it is used."""
+        """Cuts them into waves so small that what is prefetched stays in the page cache until its use."""
         return [experts[first : first + self._wave] for first in range(0, len(experts), self._wave)]
 
     def prefetch(self, layer: int, wave: list[int]) -> None:
-        """Has the disk start on these."""
+        """Starts the disk reading these experts."""
         for region in self._on_disk([(layer, expert) for expert in wave]) if self._prefetching else []:
             fd, end = self._checkpoint.shards[region.file].fd, region.offset + region.nbytes
             for at in range(region.offset, end, _READ_AHEAD_BYTES):
                 os.posix_fadvise(fd, at, min(_READ_AHEAD_BYTES, end - at), os.POSIX_FADV_WILLNEED)
 
-    def compute(self, layer: int, wave: list[int], share: Share, out: Host | None = None) -> Host:
+    def compute(self, layer: int, wave: list[int], share: Share[Host], out: Host | None = None) -> Host:
         keys, kernels = [(layer, expert) for expert in wave], self._kernels
         for key in keys:
             if key not in self._in_file and key not in self._in_memory:

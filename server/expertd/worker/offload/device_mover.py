@@ -27,7 +27,7 @@ _TRIALS, _MANY_ROWS = 5, 32
 
 
 def max_cold_rows(copy: float, one_row: float, many_rows: float) -> int:
-    """From measured seconds. The CPU is bound by its memory at first, and then takes longer with each row."""
+    """Takes measured seconds. The CPU is memory-bound at first, and then takes longer with each row."""
     return 0 if one_row >= copy else max(int(_MANY_ROWS * copy / many_rows), 1)
 
 
@@ -46,12 +46,12 @@ class DeviceMover(TableMover):
         self.cold_rows = 0
         self._device, self._capacity = torch.device(kernels.device), capacity
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self._per_slab = max(_SLAB_BYTES // self._slot_bytes, 1)
+        self._per_slab = max(_SLAB_BYTES // self.slot_bytes, 1)
         self._slabs: dict[int, torch.Tensor] = {}
 
         # One slab, pinned where it lies: torch's own pinned allocator rounds each size up to a power of two.
-        count = max(host_bytes // self._slot_bytes, LOADERS)
-        self._host = reserve(count * self._slot_bytes, huge_pages=True)
+        count = max(host_bytes // self.slot_bytes, LOADERS)
+        self._host = reserve(count * self.slot_bytes, huge_pages=True)
         if self._stream and host_bytes >= self._host.nbytes:
             runtime: Any = torch.cuda.cudart()
             torch.cuda.check_error(
@@ -64,8 +64,10 @@ class DeviceMover(TableMover):
 
     def enable_cold(self, kernels: Kernels) -> None:
         """Measures how many rows these CPU kernels compute in the time of one copy. No slot is in use yet."""
-        cold = self.cold = ColdExperts(self._checkpoint, self._layers, kernels)
-        key, hidden_size, memory = (0, 0), self._layers[0].shape.hidden_size, self._staging.get()
+        cold = ColdExperts(self._checkpoint, self._layers, kernels)  # for the measurement alone
+        key = 0, 0
+        hidden_size = self._layers[0].shape.hidden_size
+        memory = self._staging.get()
         read_into(memory, self._regions(key), self._checkpoint)
         cold.adopt(key, expert_in(memory, self._regions(key)))
 
@@ -83,8 +85,7 @@ class DeviceMover(TableMover):
             copy * 1e6,
             self.cold_rows,
         )
-        cold.forget(key)
-        cold.bytes_computed = 0
+        self.cold = ColdExperts(self._checkpoint, self._layers, kernels)
         self._staging.put(memory)
 
     def load(self, key: ExpertId, slot: int) -> Future[None]:
@@ -103,7 +104,7 @@ class DeviceMover(TableMover):
         return rows <= self.cold_rows
 
     def releasable(self, idle: set[int], busy: set[int]) -> set[int]:
-        """Only whole slabs: an absent expert makes its layer wait for the device."""
+        """Only whole slabs are released, since an absent expert makes its layer wait for the device."""
         held = {slot // self._per_slab for slot in busy}
         return {slot for slot in idle if slot // self._per_slab not in held}
 
@@ -132,7 +133,7 @@ class DeviceMover(TableMover):
             self._staging.put(memory)
 
     def _copy(self, source: Host, target: torch.Tensor, unused: Any) -> None:
-        """On a stream of its own, so that kernels run meanwhile. Returns when the bytes have arrived."""
+        """Copies on a stream of its own, so that kernels run meanwhile. Returns when the bytes are there."""
         if self._stream is None:
             target.copy_(torch.from_numpy(source))
             return
@@ -159,7 +160,7 @@ class DeviceMover(TableMover):
             rows = min(self._per_slab, self._capacity - index * self._per_slab)
             try:
                 self._slabs[index] = torch.empty(
-                    rows, self._slot_bytes, dtype=torch.uint8, device=self._device
+                    rows, self.slot_bytes, dtype=torch.uint8, device=self._device
                 )
             except torch.OutOfMemoryError as error:
                 raise ExpertdError(

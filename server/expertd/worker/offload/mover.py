@@ -24,26 +24,18 @@ class TableMover(ABC):
         self.tables = [kernels.expert_table(layer.shape, layer.format) for layer in layers]
         for table in self.tables:
             table.warm_up()
-        self.resident = [set[int]() for _ in layers]
-        self.resident_bytes = self.bytes_loaded = 0
         self.pinned: dict[ExpertId, Host] = {}
-        self._checkpoint, self._layers, self._slot_bytes = checkpoint, layers, slot_bytes(layers)
+        self._checkpoint, self._layers, self.slot_bytes = checkpoint, layers, slot_bytes(layers)
         # They start from the computing thread, and must not inherit its one core.
         self._loaders = ThreadPoolExecutor(
             LOADERS, "loader", os.sched_setaffinity, (0, os.sched_getaffinity(0))
         )
 
     def install(self, key: ExpertId, slot: int) -> None:
-        regions = self._regions(key)
-        self.tables[key[0]].put(key[1], self._expert(slot, regions))
-        self.resident[key[0]].add(key[1])
-        self.resident_bytes += regions.nbytes
-        self.bytes_loaded += regions.nbytes
+        self.tables[key[0]].put(key[1], self._expert(slot, self._regions(key)))
 
     def remove(self, key: ExpertId) -> None:
         self.tables[key[0]].drop(key[1])
-        self.resident[key[0]].remove(key[1])
-        self.resident_bytes -= self._regions(key).nbytes
 
     @abstractmethod
     def load(self, key: ExpertId, slot: int) -> Future[None]: ...
@@ -81,7 +73,7 @@ class HostMover(TableMover):
         super().__init__(checkpoint, layers, kernels)
         self.cold = ColdExperts(checkpoint, layers, kernels, self.tables)
         self._in_place = all(layer.readable_in_place for layer in layers)
-        self._slab = reserve(capacity * self._slot_bytes, huge_pages=True)
+        self._slab = reserve(capacity * self.slot_bytes, huge_pages=True)
 
     def remove(self, key: ExpertId) -> None:
         super().remove(key)
@@ -111,4 +103,4 @@ class HostMover(TableMover):
         return expert_in(self._memory(slot), regions)
 
     def _memory(self, slot: int, count: int = 1) -> Host:
-        return self._slab[slot * self._slot_bytes : (slot + count) * self._slot_bytes]
+        return self._slab[slot * self.slot_bytes : (slot + count) * self.slot_bytes]

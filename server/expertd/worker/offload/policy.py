@@ -1,4 +1,4 @@
-"""Which experts deserve fast memory. It reads no clock and moves nothing.
+"""The eviction policy: which experts deserve fast memory. It reads no clock and moves nothing.
 
 A token visits the layers in a cycle, so the least recently used expert is the next one needed, and LRU
 scores nothing once a token's experts exceed the budget. This policy goes by frequency instead.
@@ -25,7 +25,7 @@ class PolicyConfig:
 
 
 class EvictionPolicy:
-    """A layer's clock ticks with each of its calls. Plain Python, since a call names only a few experts."""
+    """A layer's clock ticks with each of its calls. It is plain Python: a call names few experts."""
 
     def __init__(self, layers: int, settings: PolicyConfig | None = None) -> None:
         self._settings = settings or PolicyConfig()

@@ -7,12 +7,12 @@ from functools import cached_property, partial
 import numpy as np
 
 from expertd.worker.offload.mover import TableMover
-from expertd_kernels import Array, Host, Kernels, Share
+from expertd_kernels import AnyShare, Array, Host, Kernels, Share
 
 
 class SplitCall:
     def __init__(
-        self, kernels: Kernels, mover: TableMover, layer: int, share: Share, out: Host | None
+        self, kernels: Kernels, mover: TableMover, layer: int, share: AnyShare, out: Host | None
     ) -> None:
         self._kernels, self._cold, self._table = kernels, mover.cold, mover.tables[layer]
         self._layer, self._x, self._out = layer, share.x, out

@@ -1,4 +1,4 @@
-"""Two-rank torch.distributed groups that meet through a store.
+"""Two-rank torch.distributed groups whose rendezvous goes through a `RendezvousStore`.
 
 A dead rank takes down its whole group, and a group cannot admit a newcomer, so each link has its own.
 """
@@ -14,8 +14,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import ProcessGroupGloo, Store
+import torch.distributed
 
+from expertd.links import torch_private
 from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
 
 ROUTER, WORKER = 0, 1
@@ -36,7 +37,7 @@ _NCCL_SETTINGS = {
 _nccl_groups: list[Any] = []
 
 
-class TorchStore(Store):
+class TorchStore(torch_private.Store):
     """Stands in for a TCPStore, which would listen on every interface."""
 
     def __init__(self, store: RendezvousStore, prefix: str) -> None:
@@ -93,12 +94,10 @@ class GlooPair(Pair):
     def __init__(self, store: RendezvousStore, rank: int, host: str) -> None:
         self._peer = 1 - rank
         self._store = TorchStore(store, "gloo/")  # C++ does not keep the Python object alive
-        group: Any = ProcessGroupGloo
-        options = group._Options()  # private, but the only way to choose the address
-        with ThreadPoolExecutor(1, initializer=_stop_preempting) as thread:  # the device's own inherits that
-            options._devices = [thread.submit(group.create_device, hostname=host).result()]
-        options._threads = 1
-        options._timeout = timedelta(seconds=RENDEZVOUS_TIMEOUT)
+        group: Any = torch.distributed.ProcessGroupGloo
+        with ThreadPoolExecutor(1, initializer=_stop_preempting) as thread:  # gloo's thread inherits that
+            device = thread.submit(group.create_device, hostname=host).result()
+        options = torch_private.gloo_options(device, timedelta(seconds=RENDEZVOUS_TIMEOUT))
         self._group = group(self._store, rank, 2, options)
 
     def finish(self, transfers: Sequence[Any]) -> None:
@@ -127,7 +126,7 @@ class NcclPair(Pair):
         group: Any = getattr(torch.distributed, "ProcessGroupNCCL")  # noqa: B009 (a CPU build has none)
         options = group.Options(is_high_priority_stream=True)
         options.config.blocking = 0  # a blocking communicator cannot be aborted safely
-        options._timeout = timedelta(seconds=RENDEZVOUS_TIMEOUT)
+        torch_private.set_timeout(options, timedelta(seconds=RENDEZVOUS_TIMEOUT))
         self._group = group(self._store, rank, 2, options)
         _nccl_groups.append(self._group)
         # torch would let one thread free the communicator while another queues a transfer on it.

@@ -1,4 +1,4 @@
-"""`--quantize`, through real processes."""
+"""`--quantize`: the quantised expert cache, and the answers that come from it."""
 
 import os
 import shutil
@@ -8,19 +8,18 @@ import numpy as np
 import psutil
 import pytest
 
-from expertd.models.source import require_servable
+from expertd.models.native import NativeSource
 from expertd.models.spec import read_spec
 from expertd.models.tensor_map import find_tensors
 from expertd.planner.plan import WorkerLimits
-from expertd.planner.requirements import needs_of
-from expertd.router.engine.sequence import GenerationRequest
+from expertd.router.engine.sequence import EngineRequest
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import slot_bytes
 from expertd.weights.quantized_cache import open_quantized
 from expertd_kernels import Format
 from tests.support import models, quantised
-from tests.support.engines import Parts, generate
+from tests.support.engines import Parts, generate, implied_requirements
 from tests.support.kernels import triton_kernels
 from tests.support.servers import Command, Server
 from tests.support.waiting import wait_for
@@ -35,17 +34,18 @@ def test_each_family_stays_near_transformers_in_int8(family, tmp_path):
     expected = models.oracle_logits(model, tokens).numpy()
     errors = np.linalg.norm(parts.logits(tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert 1e-4 < np.median(errors) < 0.05  # a token may choose another expert, and stray further
-    assert needs_of(parts.spec, parts.decoder.format, 1).expert == slot_bytes(parts.layers)
+    assert implied_requirements(tmp_path, Format.INT8).slot == slot_bytes(parts.layers)
 
 
 @pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+@pytest.mark.slow
 def test_the_bits_hold_across_batches_workers_offload_failover_and_a_deleted_cache(tiny, tmp_path, format):
     def ask():
         answer = server.sdk.complete(PROMPTS, temperature=0, max_tokens=12, logprobs=0, ignore_eos=True)
         return [[score.logprob for score in choice.logprobs] for choice in answer.choices]
 
     parts = Parts(tiny, quantize=format)
-    alone = (generate(parts.engine(), [GenerationRequest(prompt, 12, logprobs=0)])[0] for prompt in PROMPTS)
+    alone = (generate(parts.engine(), [EngineRequest(prompt, 12, logprobs=0)])[0] for prompt in PROMPTS)
     expected = [[output.score.logprob for output in outputs] for outputs in alone]
     budget = 2 * slot_bytes(parts.layers)
     options = f"--quantize={format}", f"--expert-memory={budget}", "--max-batch-tokens=50"
@@ -89,13 +89,15 @@ def test_a_full_disk_is_named_before_any_work(tiny, tmp_path, monkeypatch):
 
 
 def test_the_budget_keeps_latent_attentions_unquantised_matrix_at_its_size(tmp_path):
-    spec = read_spec(models.save(models.build("deepseek_v3"), tmp_path), Format.INT8)
-    sizes, (narrow, wide) = spec.attention.latent, (Format.BFLOAT16, Format.FLOAT32)
-    kept = sum(sizes.rank * layer.heads * (sizes.plain + sizes.value) for layer in spec.layers)
-    small = sum(
-        (2 + (layer.experts.experts if layer.experts else 0)) * spec.hidden_size for layer in spec.layers
+    model = models.build("deepseek_v3")
+    wide = Parts(models.save(model, tmp_path / "wide"), quantize=Format.INT8)
+    narrow = Parts(models.save(model.bfloat16(), tmp_path / "narrow"), quantize=Format.INT8)
+    spec, sizes = wide.spec, wide.spec.attention.latent
+    kept = sum(
+        sizes.kv_lora_rank * one.heads * (sizes.qk_nope_head_dim + sizes.v_head_dim) for one in spec.layers
     )
-    assert needs_of(spec, wide, 1).dense - needs_of(spec, narrow, 1).dense == 2 * (kept + small)
+    gates = sum(shape.experts for shape in spec.experts) * spec.hidden_size
+    assert wide.requirements.dense - narrow.requirements.dense == 2 * (kept + gates)
 
 
 @pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
@@ -110,9 +112,10 @@ def test_a_triton_decoder_and_its_offloading_worker_agree_with_the_cpu(tiny, for
 
 def test_a_quantised_checkpoint_is_refused(tmp_path):
     with pytest.raises(ExpertdError, match="already in float8_e4m3fn; leave out --quantize"):
-        require_servable(quantised.save("qwen3_moe", tmp_path)[0], "auto", Format.INT4)
+        NativeSource(quantised.save("qwen3_moe", tmp_path)[0], Format.INT4, has_weights=False)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_quantised_is_named(tiny):
     with Command("serve", tiny, "--quantize=int8", "--backend=transformers", "--dry-run") as command:
         assert "--quantize is for language models of a native family" in command.failure()

@@ -1,0 +1,224 @@
+"""The options that several commands share. A process's config inherits the groups that it takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from expertd.config.option import Option
+from expertd.config.values import (
+    BackendChoice,
+    KernelChoice,
+    LinkChoice,
+    LogFormat,
+    LogLevel,
+    QuantizeChoice,
+    parse_device,
+    parse_fraction,
+    parse_origin,
+    parse_port,
+    parse_seconds,
+    parse_secret,
+)
+from expertd.runtime.sizes import parse_size
+
+_FILE = {"exists": True, "dir_okay": False, "readable": True, "resolve_path": True}
+_FOLDER = {"exists": True, "file_okay": False}
+
+
+def size_option(help: str) -> Option:
+    return Option(help, parse_size, "SIZE")
+
+
+def _seconds(help: str) -> Option:
+    return Option(help, parse_seconds, "SECONDS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    set: Annotated[
+        Sequence[str],
+        Option(
+            "What a layer's weights cannot tell, for all layers or for some. Repeat it.",
+            metavar="[LAYER:]NAME=VALUE",
+            repeated=True,
+        ),
+    ] = ()
+    preset: Annotated[
+        str | None, Option("A project's settings for its layers: swin-moe.", metavar="NAME")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(LayerConfig):
+    model: Annotated[
+        str,
+        Option("A hub id, a folder, a checkpoint file, or a quoted pattern of rank files.", positional=True),
+    ]
+    revision: Annotated[
+        str | None, Option("A hub model's branch, tag or commit. Default: main.", metavar="NAME")
+    ] = None
+    backend: Annotated[
+        BackendChoice, Option("What runs a language model; auto is native if its family is.")
+    ] = BackendChoice.AUTO
+    quantize: Annotated[
+        QuantizeChoice | None, Option("int8: all large weights. int4: the experts, and the rest in int8.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpConfig:
+    host: Annotated[str, Option("The address to serve HTTP on.")] = "127.0.0.1"
+    port: Annotated[int, Option("The port to serve HTTP on; 0 picks a free one.", parse_port, "PORT")] = 8000
+    api_key: Annotated[
+        str | None,
+        Option("The key that HTTP clients must send. Default: none.", parse_secret, "KEY", secret=True),
+    ] = field(default=None, repr=False)
+    cors_origin: Annotated[
+        Sequence[str],
+        Option(
+            "A web origin whose pages may call the server, or *. Repeat it.",
+            parse_origin,
+            "ORIGIN",
+            repeated=True,
+        ),
+    ] = ()
+    max_queue: Annotated[
+        int, Option("The most open requests at a front end; a further one gets 429.", limits={"min": 1})
+    ] = 1024
+    served_model_name: Annotated[
+        Sequence[str],
+        Option(
+            "The model's name over HTTP. Repeat it for aliases. Default: MODEL.",
+            metavar="NAME",
+            repeated=True,
+        ),
+    ] = ()
+    chat_template: Annotated[
+        Path | None, Option("A Jinja file to use in place of the model's own.", limits=_FILE)
+    ] = None
+    expert_metrics: Annotated[bool, Option("Give each expert its own series in /metrics.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffloadConfig:
+    """None leaves a size to the planner."""
+
+    expert_memory: Annotated[
+        int | None, size_option("The most fast memory for each worker's experts. Default: what is free.")
+    ] = None
+    host_memory: Annotated[
+        int | None,
+        size_option("The most pinned RAM for GPU workers' offloaded experts. Default: half of what is free."),
+    ] = None
+    idle_offload: Annotated[
+        float, _seconds("Offload an expert that is unused for this long; 0 never does.")
+    ] = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryConfig(OffloadConfig):
+    max_model_len: Annotated[
+        int | None,
+        Option(
+            "The most tokens in a prompt and its answer. Default: what the KV cache holds.", limits={"min": 1}
+        ),
+    ] = None
+    kv_memory: Annotated[
+        int | None,
+        size_option("Memory for the KV cache. Default: what the experts leave; on a CPU, up to 4GiB."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig:
+    kernels: Annotated[
+        KernelChoice, Option("auto follows the device. On a CPU, triton is interpreted, and slow.")
+    ] = KernelChoice.AUTO
+    threads: Annotated[
+        int | None,
+        Option(
+            "Compute threads in each process. Default: one for each usable core.",
+            limits={"min": 1, "max": 1024},
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeConfig(ComputeConfig):
+    """Where one router or one worker runs."""
+
+    device: Annotated[
+        str | None, Option("cpu or cuda:N. Default: the fastest GPU.", parse_device, "DEVICE")
+    ] = None
+    claim_gpu: Annotated[
+        Path | None, Option("Take a GPU that no other process has claimed in this folder.", limits=_FOLDER)
+    ] = None
+    model_path: Annotated[Path | None, Option("The model's folder on this host.", limits=_FOLDER)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DispatchConfig:
+    link: Annotated[
+        LinkChoice, Option("How rows reach workers; auto is nccl between GPUs, shm on one host, else gloo.")
+    ] = LinkChoice.AUTO
+    max_batch_tokens: Annotated[
+        int, Option("The most tokens in a step; longer prompts go in chunks.", limits={"min": 1, "max": 8192})
+    ] = 512
+    replicas: Annotated[
+        float | None,
+        Option(
+            "The most replicas of hot experts, as a part of all. Default: 0.25; 0 if workers share a CPU.",
+            parse_fraction,
+            "PART",
+        ),
+    ] = None
+    rebalance: Annotated[float, _seconds("How often placement follows load and speeds; 0 never does.")] = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailoverConfig:
+    failover_wait: Annotated[
+        float, _seconds("How long a request waits when no worker or no router is left.")
+    ] = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertificateConfig:
+    cluster_cert: Annotated[
+        Path | None, Option("A certificate for the name expertd. Turns on TLS for gRPC.", limits=_FILE)
+    ] = None
+    cluster_ca: Annotated[
+        Path | None, Option("The authority to trust. Default: --cluster-cert itself.", limits=_FILE)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuthConfig(CertificateConfig):
+    cluster_token: Annotated[
+        str | None,
+        Option(
+            "The secret that a cluster's processes share. Needed off loopback.",
+            parse_secret,
+            "TOKEN",
+            secret=True,
+        ),
+    ] = field(default=None, repr=False)
+    cluster_key: Annotated[Path | None, Option("The key of --cluster-cert.", limits=_FILE)] = None
+
+
+LogLevelOption = Annotated[LogLevel, Option("The least severe message to log.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    log_format: Annotated[LogFormat, Option("json writes one object a line.")] = LogFormat.TEXT
+    log_level: LogLevelOption = LogLevel.INFO
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientConfig:
+    url: Annotated[str | None, Option("The server. Default: http://127.0.0.1:8000.", metavar="URL")] = None
+    api_key: Annotated[str | None, Option("The server's key, if it has one.", parse_secret, "KEY")] = field(
+        default=None, repr=False
+    )

@@ -1,0 +1,110 @@
+"""The contract between the engine and a runner: prepare, execute, commit."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, Self
+
+from expertd.models.moe import Experts
+from expertd.router.engine.routed_experts import Route, RouteRecorder
+from expertd.router.engine.scheduler import Chunk
+from expertd.router.sampling.sampler import Sampled, Sampler, SamplingRow, Score
+from expertd_kernels import Array
+
+# Logits for a whole prompt would take far more memory than the rest of a step.
+_SCORED_ROWS = 96
+
+
+class StepLimits(NamedTuple):
+    """The largest step that a runner can be given."""
+
+    tokens: int
+    sequences: int
+    context: int
+
+
+class ChunkInput(NamedTuple):
+    """What one chunk wants of a forward pass. Its ranges are rows of that pass."""
+
+    rows: range
+    scored_rows: range  # whose logits score the prompt's `next_tokens`
+    next_tokens: list[int]
+    top_logprobs: int
+    routed_rows: range  # of the prompt, whose experts are to be reported
+    sampling: SamplingRow | None  # for the last row, unless the chunk ends in mid-prompt
+    return_experts: bool  # of the row that is sampled
+
+    @classmethod
+    def of(cls, chunk: Chunk, first_row: int) -> Self:
+        sequence, start, end = chunk
+        shift = first_row - start
+
+        def rows_of(positions: range) -> range:
+            return range(positions.start + shift, min(positions.stop, end) + shift)
+
+        scored = rows_of(sequence.unscored)
+        sampled = end == len(sequence.tokens) and not sequence.finish_reason
+        return cls(
+            rows=range(first_row, end + shift),
+            scored_rows=scored,
+            next_tokens=[sequence.tokens[row - shift + 1] for row in scored],
+            top_logprobs=sequence.request.logprobs or 0,
+            routed_rows=rows_of(sequence.unrouted),
+            sampling=sequence.sampling() if sampled else None,
+            return_experts=sampled and sequence.request.return_experts,
+        )
+
+    @property
+    def wants_routes(self) -> bool:
+        return self.return_experts or bool(self.routed_rows)
+
+
+@dataclass(slots=True)
+class ChunkOutput:
+    prompt_scores: list[Score] = field(default_factory=list)
+    sampled: Sampled | None = None
+    prompt_routes: list[Route] = field(default_factory=list)
+    route: Route | None = None
+
+    @property
+    def finite(self) -> bool:
+        if self.sampled and self.sampled.token == -1:
+            return False
+        return not any(math.isnan(score.logprob) for score in self.prompt_scores)
+
+
+class Runner(Protocol):
+    """A step that fails before `commit` has changed nothing that counts, so it can be prepared again."""
+
+    def prepare(self, chunks: list[Chunk]) -> None:
+        """Copies all that the step needs out of its sequences, into the runner's own buffers."""
+
+    def execute(self, experts: Experts) -> list[ChunkOutput]:
+        """Runs the model on those buffers and its caches. It changes no sequence."""
+
+    def commit(self) -> None:
+        """Makes the state that `execute` computed the one that the next step starts from."""
+
+
+def read_outputs(
+    inputs: Sequence[ChunkInput],
+    logits_of: Callable[[Sequence[int]], Array],
+    sampler: Sampler,
+    recorder: RouteRecorder | None,
+) -> list[ChunkOutput]:
+    """Scores and samples after a forward pass. `logits_of` takes rows of that pass."""
+    outputs = [ChunkOutput() for _ in inputs]
+    for chunk, output in zip(inputs, outputs, strict=True):
+        for first in range(0, len(chunk.scored_rows), _SCORED_ROWS):
+            some = slice(first, first + _SCORED_ROWS)
+            logits = logits_of(chunk.scored_rows[some])
+            output.prompt_scores += sampler.score(logits, chunk.next_tokens[some], chunk.top_logprobs)
+    if sampling := {n: chunk.sampling for n, chunk in enumerate(inputs) if chunk.sampling}:
+        logits = logits_of([inputs[n].rows[-1] for n in sampling])
+        for n, sampled in zip(sampling, sampler.sample(logits, list(sampling.values())), strict=True):
+            outputs[n].sampled = sampled
+    if recorder:
+        for chunk, output in zip(inputs, outputs, strict=True):
+            output.prompt_routes = list(map(recorder.route, chunk.routed_rows))
+            output.route = recorder.route(chunk.rows[-1]) if chunk.return_experts else None
+    return outputs

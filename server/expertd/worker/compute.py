@@ -1,0 +1,49 @@
+"""Computes a share's experts through the expert cache, and counts each expert's rows."""
+
+import numpy as np
+
+from expertd.worker.offload.cache import ExpertCache
+from expertd.worker.offload.mover import TableMover
+from expertd.worker.offload.split_call import SplitCall
+from expertd_kernels import AnyShare, Array, Host, Kernels
+
+
+class ExpertExecutor:
+    def __init__(self, kernels: Kernels, cache: ExpertCache, mover: TableMover) -> None:
+        self.kernels = kernels
+        self.shapes = [table.shape for table in mover.tables]
+        self._cache, self._mover = cache, mover
+        self._rows = [[0] * max(shape.experts for shape in self.shapes) for _ in self.shapes]
+        self._device_has_counted = False
+
+    def compute(self, layer: int, share: AnyShare, out: Host | None = None) -> Array:
+        cache, table, rows = self._cache, self._mover.tables[layer], self._rows[layer]
+        with cache.lock:
+            if share.on_device:
+                if cache.residents_in(layer) == table.shape.experts:
+                    self._device_has_counted = True  # so that the host never waits to see the pairs
+                    return self.kernels.experts(share, table, out)
+            elif cache.hit_all(layer, set(ids := share.pairs[1].tolist())):
+                y = self.kernels.experts(share, table, out)
+                for expert in ids:
+                    rows[expert] += 1
+                return y
+            call = SplitCall(self.kernels, self._mover, layer, share, out)
+            cache.run(layer, call.counts, len(share.x), call.compute)
+            for expert, count in call.counts.items():
+                rows[expert] += count
+            return call.result()
+
+    def wait_for_calls(self) -> None:
+        """Returns once the call that is under way, if there is one, has ended."""
+        with self._cache.lock:
+            pass
+
+    def totals(self) -> tuple[int, Host]:
+        """Returns the hits that only the device has counted, and each expert's rows `[layers, experts]`."""
+        hits, rows = 0, np.array(self._rows)
+        for layer, table in enumerate(self._mover.tables if self._device_has_counted else []):
+            calls, pairs = table.tally().T
+            hits += int(calls.sum())
+            rows[layer, : len(pairs)] += pairs
+        return hits, rows

@@ -1,0 +1,67 @@
+"""The experts that are placed on this worker, and their loading."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from expertd.weights.experts import ExpertId
+from expertd.worker.idle import IdleOffloader
+from expertd.worker.offload.cache import ExpertCache
+from expertd.worker.offload.mover import TableMover
+
+_STALE_ROUTING_SECONDS = 1.5  # until every router has heard of a new placement
+_LOADED_AT_ONCE = 8  # between two calls
+
+
+class Placement(NamedTuple):
+    version: int = 0  # it stays 0 until the worker is first warm
+    experts: frozenset[ExpertId] = frozenset()
+
+
+class ExpertShard:
+    def __init__(self, cache: ExpertCache, mover: TableMover, idle: IdleOffloader) -> None:
+        self.placement = Placement()
+        self.changing = threading.Lock()
+        self._cache, self._mover, self._idle = cache, mover, idle
+        self._evict_strays_at = math.inf
+
+    def place(self, experts: Sequence[ExpertId]) -> None:
+        """Holds as many of these as fit, and no others. Calls go on meanwhile."""
+        placed = frozenset(experts)
+        with self.changing:
+            self._idle.forget_all_but(placed)
+            self._load(list(experts))
+            if placed != self.placement.experts or not self.placement.version:
+                self.placement = Placement(self.placement.version + 1, placed)
+            self._evict_strays_at = time.monotonic() + _STALE_ROUTING_SECONDS
+
+    def evict_strays(self, now: float) -> None:
+        """Calls that were routed by the last placement may have loaded its experts again."""
+        if now >= self._evict_strays_at and self.changing.acquire(blocking=False):
+            with self._cache.lock:
+                self._evict_strays_at = math.inf
+                self._cache.offload(self._cache.keys() - self.placement.experts)
+            self.changing.release()
+
+    def _load(self, order: list[ExpertId]) -> None:
+        cache = self._cache
+        if len(order) > cache.capacity:
+            order.sort(key=lambda key: key[1])  # some of every layer
+        with cache.lock:
+            cache.offload(cache.keys() - set(order))
+        pinning = self._mover.pin(order[cache.capacity :] + order[: cache.capacity])
+        done = False
+        while not done:
+            with cache.lock:
+                done = len(list(islice(pinning, _LOADED_AT_ONCE))) < _LOADED_AT_ONCE
+        missing = [key for key in order if key not in cache and key not in self._idle.offloaded]
+        keys = np.array(missing)
+        for first in range(0, len(missing), _LOADED_AT_ONCE):
+            with cache.lock:
+                self._idle.usage.touch(keys, time.monotonic())
+                cache.fill(missing[first : first + _LOADED_AT_ONCE])
