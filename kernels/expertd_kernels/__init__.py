@@ -22,17 +22,19 @@ from expertd_kernels.interface import (
     Scoring,
     Share,
 )
-from expertd_kernels.weights import PLAIN, Format, Host, InFile, Scaling, Weight
+from expertd_kernels.weights import PLAIN, WHOLE, Encoding, Format, Host, InFile, Scaling, Weight
 
 __all__ = [
     "BLOCK_TOKENS",
     "PLAIN",
+    "WHOLE",
     "Activation",
     "AnyShare",
     "Array",
     "Batch",
     "Clamp",
     "DeviceShare",
+    "Encoding",
     "Expert",
     "ExpertShape",
     "ExpertTable",

@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
 from typing_extensions import TypeVar
 
 from expertd_kernels.compatibility import renamed_fields
-from expertd_kernels.weights import Format, Host, Weight
+from expertd_kernels.weights import Encoding, Format, Host, Weight
 
 BLOCK_TOKENS = 16
 
@@ -101,7 +101,7 @@ class ExpertShape:
     gated: bool
     activation: Activation
     clamp: Clamp | None = None  # takes the place of a gated expert's activation
-    block: tuple[int, int] | None = None  # that of their `Scaling`, if they are quantised
+    block: tuple[int, int] | None = None  # that of their `Scaling`, for a table that is given one format
 
 
 class Expert(NamedTuple):
@@ -226,7 +226,8 @@ class Kernels(Protocol[A, M]):
     def concatenate(self, parts: Sequence[A]) -> A:
         """Along the rows. The parts may also be torch tensors on its device."""
 
-    def matrix(self, weight: Weight) -> M: ...
+    def matrix(self, weight: Weight, *below: Weight) -> M:
+        """Several, which may differ in format, are one matrix for `linear`: the first has the top rows."""
 
     def embed(self, table: M, tokens: A, scale: float) -> A:
         """`scale * table[tokens]` in float32, `[T, D]`."""
@@ -272,7 +273,8 @@ class Kernels(Protocol[A, M]):
         The workers in `on_host` get rows that `download` need not wait for.
         """
 
-    def expert_table(self, shape: ExpertShape, format: Format) -> ExpertTable: ...
+    def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> ExpertTable:
+        """Takes the format of all matrices, or how the gate, up and down ones are each encoded."""
 
     def experts(self, share: AnyShare[A], table: ExpertTable, out: Host | None = None) -> A:
         """Each pair's expert applied to its row, `[P, O]`, and also put in `out`. Expert -1 gives zeros."""

@@ -29,7 +29,7 @@ from expertd_kernels.interface import (
     Scoring,
     Share,
 )
-from expertd_kernels.weights import Format, Host, InFile, Weight
+from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
@@ -41,18 +41,30 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _in_memory(weight: Weight) -> Weight:
+    def read(part: Host | InFile, format: Format) -> Host:
+        if not isinstance(part, InFile):
+            return part
+        data = os.pread(part.fd, math.prod(part.shape) * format.storage.itemsize, part.offset)
+        return np.frombuffer(data, format.storage).reshape(part.shape)
+
+    scaling, scales = weight.scaling, weight.encoding.scales
+    if scaling and scales:
+        scaling = scaling._replace(values=read(scaling.values, scales))
+    return replace(weight, values=read(weight.values, weight.format), scaling=scaling)
+
+
 class Dense(NamedTuple):
     values: Tensor
     bias: Tensor | None
 
     @classmethod
-    def of(cls, weight: Weight) -> "Dense":
-        bias = None if weight.bias is None else torch.tensor(weight.bias)
-        values, storage = weight.values, weight.format.storage
-        if isinstance(values, InFile):
-            data = os.pread(values.fd, math.prod(values.shape) * storage.itemsize, values.offset)
-            values = np.frombuffer(data, storage).reshape(values.shape)
-        return cls(torch.tensor(replace(weight, values=values).widened()), bias)
+    def of(cls, *weights: Weight) -> "Dense":
+        values = torch.tensor(np.concatenate([_in_memory(weight).widened() for weight in weights]))
+        if all(weight.bias is None for weight in weights):
+            return cls(values, None)
+        biases = [np.zeros(one.shape[0], np.float32) if one.bias is None else one.bias for one in weights]
+        return cls(values, torch.tensor(np.concatenate(biases)))
 
     def __call__(self, x: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
@@ -105,8 +117,8 @@ class ReferenceKernels:
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
 
-    def matrix(self, weight: Weight) -> Dense:
-        return Dense.of(weight)
+    def matrix(self, weight: Weight, *below: Weight) -> Dense:
+        return Dense.of(weight, *below)
 
     def embed(self, table: Dense, tokens: Tensor, scale: float) -> Tensor:
         return table.values[tokens] * scale
@@ -206,7 +218,7 @@ class ReferenceKernels:
             dealt += len(rows)
         return shares, slots
 
-    def expert_table(self, shape: ExpertShape, format: Format) -> Table:
+    def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
         return Table(shape)
 
     def experts(self, share: AnyShare[Tensor], table: ExpertTable, out: Host | None = None) -> Tensor:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from expertd_protos import layers_pb2 as expertd__protos_dot_layers__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65xpertd_protos/model.proto\x12\nexpertd.v1\x1a\x1b\x65xpertd_protos/layers.proto\"e\n\x06Region\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06\x66ormat\x18\x04 \x01(\t\x12\x0f\n\x07strides\x18\x05 \x03(\x04\x12\r\n\x05\x62lock\x18\x06 \x03(\r\"\xdf\x02\n\rExpertRegions\x12 \n\x04gate\x18\x01 \x01(\x0b\x32\x12.expertd.v1.Region\x12\x1e\n\x02up\x18\x02 \x01(\x0b\x32\x12.expertd.v1.Region\x12 \n\x04\x64own\x18\x03 \x01(\x0b\x32\x12.expertd.v1.Region\x12%\n\tgate_bias\x18\x04 \x01(\x0b\x32\x12.expertd.v1.Region\x12#\n\x07up_bias\x18\x05 \x01(\x0b\x32\x12.expertd.v1.Region\x12%\n\tdown_bias\x18\x06 \x01(\x0b\x32\x12.expertd.v1.Region\x12\'\n\x0bgate_scales\x18\x07 \x01(\x0b\x32\x12.expertd.v1.Region\x12%\n\tup_scales\x18\x08 \x01(\x0b\x32\x12.expertd.v1.Region\x12\'\n\x0b\x64own_scales\x18\t \x01(\x0b\x32\x12.expertd.v1.Region\"\\\n\x0b\x45xpertLayer\x12\x12\n\nactivation\x18\x01 \x01(\t\x12*\n\x07\x65xperts\x18\x02 \x03(\x0b\x32\x19.expertd.v1.ExpertRegions\x12\r\n\x05\x63lamp\x18\x03 \x03(\x01\"V\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x11\n\tprecision\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08settings\x18\x04 \x01(\t\"\x82\x02\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12&\n\x08identity\x18\x04 \x01(\x0b\x32\x14.expertd.v1.Identity\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x16\n\x0eworker_scratch\x18\x07 \x01(\x04\x12\x1f\n\x05seats\x18\x08 \x03(\x0b\x32\x10.expertd.v1.Seat\x12!\n\x06layers\x18\t \x03(\x0b\x32\x11.expertd.v1.Layer\x12\x1a\n\x12generation_version\x18\n \x01(\r\"2\n\x04Seat\x12\x15\n\rexpert_memory\x18\x01 \x01(\x04\x12\x13\n\x0bhost_memory\x18\x02 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65xpertd_protos/model.proto\x12\nexpertd.v1\x1a\x1b\x65xpertd_protos/layers.proto\"u\n\x06Region\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06\x66ormat\x18\x04 \x01(\t\x12\x0f\n\x07strides\x18\x05 \x03(\x04\x12\r\n\x05\x62lock\x18\x06 \x03(\r\x12\x0e\n\x06layout\x18\x07 \x01(\t\"\xe0\x04\n\rExpertRegions\x12 \n\x04gate\x18\x01 \x01(\x0b\x32\x12.expertd.v1.Region\x12\x1e\n\x02up\x18\x02 \x01(\x0b\x32\x12.expertd.v1.Region\x12 \n\x04\x64own\x18\x03 \x01(\x0b\x32\x12.expertd.v1.Region\x12%\n\tgate_bias\x18\x04 \x01(\x0b\x32\x12.expertd.v1.Region\x12#\n\x07up_bias\x18\x05 \x01(\x0b\x32\x12.expertd.v1.Region\x12%\n\tdown_bias\x18\x06 \x01(\x0b\x32\x12.expertd.v1.Region\x12\'\n\x0bgate_scales\x18\x07 \x01(\x0b\x32\x12.expertd.v1.Region\x12%\n\tup_scales\x18\x08 \x01(\x0b\x32\x12.expertd.v1.Region\x12\'\n\x0b\x64own_scales\x18\t \x01(\x0b\x32\x12.expertd.v1.Region\x12&\n\ngate_zeros\x18\n \x01(\x0b\x32\x12.expertd.v1.Region\x12$\n\x08up_zeros\x18\x0b \x01(\x0b\x32\x12.expertd.v1.Region\x12&\n\ndown_zeros\x18\x0c \x01(\x0b\x32\x12.expertd.v1.Region\x12-\n\x11gate_global_scale\x18\r \x01(\x0b\x32\x12.expertd.v1.Region\x12+\n\x0fup_global_scale\x18\x0e \x01(\x0b\x32\x12.expertd.v1.Region\x12-\n\x11\x64own_global_scale\x18\x0f \x01(\x0b\x32\x12.expertd.v1.Region\"\\\n\x0b\x45xpertLayer\x12\x12\n\nactivation\x18\x01 \x01(\t\x12*\n\x07\x65xperts\x18\x02 \x03(\x0b\x32\x19.expertd.v1.ExpertRegions\x12\r\n\x05\x63lamp\x18\x03 \x03(\x01\"V\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x11\n\tprecision\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08settings\x18\x04 \x01(\t\"\x82\x02\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12&\n\x08identity\x18\x04 \x01(\x0b\x32\x14.expertd.v1.Identity\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x16\n\x0eworker_scratch\x18\x07 \x01(\x04\x12\x1f\n\x05seats\x18\x08 \x03(\x0b\x32\x10.expertd.v1.Seat\x12!\n\x06layers\x18\t \x03(\x0b\x32\x11.expertd.v1.Layer\x12\x1a\n\x12generation_version\x18\n \x01(\r\"2\n\x04Seat\x12\x15\n\rexpert_memory\x18\x01 \x01(\x04\x12\x13\n\x0bhost_memory\x18\x02 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'expertd_protos.model_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REGION']._serialized_start=71
-  _globals['_REGION']._serialized_end=172
-  _globals['_EXPERTREGIONS']._serialized_start=175
-  _globals['_EXPERTREGIONS']._serialized_end=526
-  _globals['_EXPERTLAYER']._serialized_start=528
-  _globals['_EXPERTLAYER']._serialized_end=620
-  _globals['_IDENTITY']._serialized_start=622
-  _globals['_IDENTITY']._serialized_end=708
-  _globals['_MODEL']._serialized_start=711
-  _globals['_MODEL']._serialized_end=969
-  _globals['_SEAT']._serialized_start=971
-  _globals['_SEAT']._serialized_end=1021
+  _globals['_REGION']._serialized_end=188
+  _globals['_EXPERTREGIONS']._serialized_start=191
+  _globals['_EXPERTREGIONS']._serialized_end=799
+  _globals['_EXPERTLAYER']._serialized_start=801
+  _globals['_EXPERTLAYER']._serialized_end=893
+  _globals['_IDENTITY']._serialized_start=895
+  _globals['_IDENTITY']._serialized_end=981
+  _globals['_MODEL']._serialized_start=984
+  _globals['_MODEL']._serialized_end=1242
+  _globals['_SEAT']._serialized_start=1244
+  _globals['_SEAT']._serialized_end=1294
 # @@protoc_insertion_point(module_scope)

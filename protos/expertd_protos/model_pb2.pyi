@@ -31,16 +31,19 @@ class Region(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     STRIDES_FIELD_NUMBER: _builtins.int
     BLOCK_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
     file: _builtins.int
     """an index into the checkpoint's files, sorted by name"""
     offset: _builtins.int
     format: _builtins.str
-    """float32, float16, bfloat16, float8_e4m3fn, mxfp4 (two an item) or float8_e8m0fnu"""
+    """a value of expertd_kernels.Format. The shape counts its stored items."""
+    layout: _builtins.str
+    """the name of another arrangement in the file, such as AWQ's"""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def strides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """in values; none if it is row-major"""
+        """in items; none if it is row-major"""
 
     @_builtins.property
     def block(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -55,10 +58,11 @@ class Region(_message.Message):
         format: _builtins.str = ...,
         strides: _abc.Iterable[_builtins.int] | None = ...,
         block: _abc.Iterable[_builtins.int] | None = ...,
+        layout: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "file", b"file", "format", b"format", "offset", b"offset", "shape", b"shape", "strides", b"strides"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "file", b"file", "format", b"format", "layout", b"layout", "offset", b"offset", "shape", b"shape", "strides", b"strides"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -77,6 +81,12 @@ class ExpertRegions(_message.Message):
     GATE_SCALES_FIELD_NUMBER: _builtins.int
     UP_SCALES_FIELD_NUMBER: _builtins.int
     DOWN_SCALES_FIELD_NUMBER: _builtins.int
+    GATE_ZEROS_FIELD_NUMBER: _builtins.int
+    UP_ZEROS_FIELD_NUMBER: _builtins.int
+    DOWN_ZEROS_FIELD_NUMBER: _builtins.int
+    GATE_GLOBAL_SCALE_FIELD_NUMBER: _builtins.int
+    UP_GLOBAL_SCALE_FIELD_NUMBER: _builtins.int
+    DOWN_GLOBAL_SCALE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def gate(self) -> Global___Region:
         """absent in an expert without one"""
@@ -99,6 +109,18 @@ class ExpertRegions(_message.Message):
     def up_scales(self) -> Global___Region: ...
     @_builtins.property
     def down_scales(self) -> Global___Region: ...
+    @_builtins.property
+    def gate_zeros(self) -> Global___Region: ...
+    @_builtins.property
+    def up_zeros(self) -> Global___Region: ...
+    @_builtins.property
+    def down_zeros(self) -> Global___Region: ...
+    @_builtins.property
+    def gate_global_scale(self) -> Global___Region: ...
+    @_builtins.property
+    def up_global_scale(self) -> Global___Region: ...
+    @_builtins.property
+    def down_global_scale(self) -> Global___Region: ...
     def __init__(
         self,
         *,
@@ -111,10 +133,16 @@ class ExpertRegions(_message.Message):
         gate_scales: Global___Region | None = ...,
         up_scales: Global___Region | None = ...,
         down_scales: Global___Region | None = ...,
+        gate_zeros: Global___Region | None = ...,
+        up_zeros: Global___Region | None = ...,
+        down_zeros: Global___Region | None = ...,
+        gate_global_scale: Global___Region | None = ...,
+        up_global_scale: Global___Region | None = ...,
+        down_global_scale: Global___Region | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "down_scales", b"down_scales", "gate", b"gate", "gate_bias", b"gate_bias", "gate_scales", b"gate_scales", "up", b"up", "up_bias", b"up_bias", "up_scales", b"up_scales"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "down_global_scale", b"down_global_scale", "down_scales", b"down_scales", "down_zeros", b"down_zeros", "gate", b"gate", "gate_bias", b"gate_bias", "gate_global_scale", b"gate_global_scale", "gate_scales", b"gate_scales", "gate_zeros", b"gate_zeros", "up", b"up", "up_bias", b"up_bias", "up_global_scale", b"up_global_scale", "up_scales", b"up_scales", "up_zeros", b"up_zeros"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "down_scales", b"down_scales", "gate", b"gate", "gate_bias", b"gate_bias", "gate_scales", b"gate_scales", "up", b"up", "up_bias", b"up_bias", "up_scales", b"up_scales"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "down_bias", b"down_bias", "down_global_scale", b"down_global_scale", "down_scales", b"down_scales", "down_zeros", b"down_zeros", "gate", b"gate", "gate_bias", b"gate_bias", "gate_global_scale", b"gate_global_scale", "gate_scales", b"gate_scales", "gate_zeros", b"gate_zeros", "up", b"up", "up_bias", b"up_bias", "up_global_scale", b"up_global_scale", "up_scales", b"up_scales", "up_zeros", b"up_zeros"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

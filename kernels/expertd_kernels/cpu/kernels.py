@@ -25,7 +25,7 @@ from expertd_kernels.interface import (
     Share,
 )
 from expertd_kernels.memory import reserve
-from expertd_kernels.weights import Format, Host, InFile, Weight
+from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight, encodings_of
 
 F32 = np.dtype(np.float32)
 
@@ -151,8 +151,8 @@ class CpuKernels:
         shares, slots = _native.split(x, ids, owners.table, chosen, workers)
         return list(starmap(Share, shares)), slots
 
-    def expert_table(self, shape: ExpertShape, format: Format) -> Table:
-        return Table(shape, format)
+    def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
+        return Table(shape, encodings_of(format, shape.block)[1].format)
 
     def experts(self, share: AnyShare, table: ExpertTable, out: Host | None = None) -> Host:
         assert isinstance(table, Table)

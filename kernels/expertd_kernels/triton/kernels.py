@@ -26,7 +26,7 @@ from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.dense import Dense, normalize
 from expertd_kernels.triton.dense_int8 import DenseInt8
 from expertd_kernels.triton.experts import Table
-from expertd_kernels.weights import Format, Host, Weight
+from expertd_kernels.weights import Encoding, Format, Host, Weight, encodings_of
 
 
 def _kv_dtype(weights: Format) -> torch.dtype:
@@ -120,8 +120,8 @@ class TritonKernels:
             return routing.keep_whole(x, ids, len(owners.table))
         return routing.deal(x, ids, owners, workers, on_host)
 
-    def expert_table(self, shape: ExpertShape, format: Format) -> Table:
-        return Table(shape, format, self._device)
+    def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
+        return Table(shape, encodings_of(format, shape.block)[1].format, self._device)
 
     def experts(self, share: AnyShare[Tensor], table: ExpertTable, out: Host | None = None) -> Tensor:
         assert isinstance(table, Table)

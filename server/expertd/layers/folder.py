@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -44,12 +43,14 @@ class Entry:
             (intermediate_size,),
             (output_size,),
         ]
-        names = [f"{self.name}/experts/{role}" for role in _ROLES]
-        regions: list[Any] = [
-            checkpoint.region(name, count, *shape) if name in checkpoint else None
-            for name, shape in zip(names, shapes, strict=True)
-        ]
-        experts = (ExpertRegions(*(region and region.item(n) for region in regions)) for n in range(count))
+        stacks = {
+            role: checkpoint.region(name, count, *shape)
+            for role, shape in zip(_ROLES, shapes, strict=True)
+            if (name := f"{self.name}/experts/{role}") in checkpoint
+        }
+        experts = (
+            ExpertRegions.of({role: one.item(n) for role, one in stacks.items()}) for n in range(count)
+        )
         return ExpertLayer(Activation(self.settings["activation"]), tuple(experts))
 
     def router_names(self, checkpoint: Checkpoint) -> dict[str, str]:

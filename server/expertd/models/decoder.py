@@ -29,9 +29,10 @@ class DenseExpert:
 
     def __init__(self, spec: ModelSpec, found: LayerTensors, load: DenseLoader) -> None:
         self._kernels = load.kernels
-        expert = Expert(*(load.weight(found.matrices[f"{name}_proj"]) for name in Expert._fields))
+        weights = [load.weight(found.matrices[f"{name}_proj"]) for name in Expert._fields]
+        expert = Expert(*weights)
         shape = ExpertShape(1, spec.hidden_size, expert.up.shape[0], spec.hidden_size, True, spec.activation)
-        self._table = load.kernels.expert_table(shape, expert.up.format)
+        self._table = load.kernels.expert_table(shape, [weight.encoding for weight in weights])
         self._table.put(0, expert)
         self._table.warm_up()
         self._gate = load.matrix(found.matrices["dense_gate"]) if "dense_gate" in found.matrices else None

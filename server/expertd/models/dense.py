@@ -1,42 +1,70 @@
 """Loads the weights that the router holds, which is all but the routed experts, and says what they take."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from expertd.models.tensor_map import Projection, StoredMatrix
-from expertd.weights.checkpoint import Checkpoint, Region
-from expertd_kernels import Array, Format, Host, Kernels, Matrix, Norm, Scaling, Weight, integers
+from expertd.models.tensor_map import Projection
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.regions import Region, StoredMatrix
+from expertd_kernels import PLAIN, Array, Format, Host, Kernels, Matrix, Norm, Weight, integers
 from expertd_kernels.memory import reserve
 
 _WIDENED_ROWS = 512
 
 
+class Run(NamedTuple):
+    """Neighbouring parts of a projection that are held as one matrix."""
+
+    format: Format
+    parts: list[StoredMatrix]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """In stored items."""
+        return sum(part.shape[0] for part in self.parts), self.format.row_items(self.parts[0].shape[1])
+
+    @property
+    def has_bias(self) -> bool:
+        return any(part.bias for part in self.parts)
+
+    @property
+    def nbytes(self) -> int:
+        rows, items = self.shape
+        apart = self.parts[0][2:] if self.format.traits.scales else ()
+        values = rows * (items * self.format.storage.itemsize + 4 * self.has_bias)
+        return values + sum(region.nbytes for region in apart if region)
+
+
 class DenseFormats(NamedTuple):
     """Decides each dense matrix's format in memory. The memory plan and the loader both ask it."""
 
-    decoded: Format  # for matrices that the checkpoint has quantised
+    decoded: Format  # for a quantised matrix that has to be plain
     int8: bool = False  # whether large matrices are quantised as they load
 
-    def plain(self, projection: Projection) -> Format:
-        formats = {self.decoded if part.scales else part.values.format for part in projection.parts}
-        return formats.pop() if len(formats) == 1 else Format.FLOAT32
-
-    def is_int8(self, projection: Projection) -> bool:
-        return self.int8 and projection.quantizable
+    def runs(self, projection: Projection) -> list[Run]:
+        runs: list[Run] = []
+        for part in projection.parts:
+            format = self._held(projection, part)
+            if runs and runs[-1].format is format and not format.traits.scales:
+                runs[-1].parts.append(part)
+            else:
+                runs.append(Run(format, [part]))
+        return runs
 
     def nbytes(self, tensor: Region | Projection) -> int:
         """Vectors and biases are held in float32."""
         if isinstance(tensor, Region):
             return 4 * math.prod(tensor.shape)
-        rows, columns = tensor.shape
-        row = (
-            integers.row_bytes(8, columns)
-            if self.is_int8(tensor)
-            else columns * self.plain(tensor).storage.itemsize
-        )
-        return rows * (row + 4 if any(part.bias for part in tensor.parts) else row)
+        return sum(run.nbytes for run in self.runs(tensor))
+
+    def _held(self, projection: Projection, part: StoredMatrix) -> Format:
+        stored = part.values.format
+        if projection.quantizable:
+            return Format.INT8 if self.int8 else stored
+        return stored if stored in PLAIN else self.decoded
 
 
 class DenseLoader:
@@ -52,39 +80,45 @@ class DenseLoader:
         return Norm(self.vector(region), eps or self._eps)
 
     def matrix(self, projection: Projection) -> Matrix:
-        return self.kernels.matrix(self.weight(projection))
+        return self.kernels.matrix(*map(self._load, self._formats.runs(projection)))
 
     def weight(self, projection: Projection) -> Weight:
-        """Loads it on the host."""
-        weight = self._plain(projection)
-        if not self._formats.is_int8(projection):
-            return weight
-        rows, columns = weight.shape
-        stored = reserve(rows * integers.row_bytes(8, columns), huge_pages=True).reshape(rows, -1)
-        for first in range(0, rows, _WIDENED_ROWS):
-            some = slice(first, first + _WIDENED_ROWS)
-            stored[some] = integers.quantise(weight.format.widen(weight.values[some]), 8)
-        return Weight(stored, Format.INT8, weight.bias, columns=columns)
+        """Loads a single matrix on the host."""
+        (run,) = self._formats.runs(projection)
+        return self._load(run)
 
-    def _plain(self, projection: Projection) -> Weight:
-        parts, format = projection.parts, self._formats.plain(projection)
-        memory = reserve(math.prod(projection.shape) * format.storage.itemsize, huge_pages=True)
-        values = memory.view(format.storage).reshape(projection.shape)
-        rows = [part.values.shape[0] for part in parts]
+    def _load(self, run: Run) -> Weight:
+        format, parts = run
+        if format.traits.scales:
+            return parts[0].bind(self._read, self._checkpoint.read)
+        values, rows = _reserved(run.shape, format), [part.shape[0] for part in parts]
         for part, target in zip(parts, np.split(values, np.cumsum(rows)[:-1]), strict=True):
-            if part.values.format is format:
-                self._checkpoint.read(part.values, target.reshape(-1).view(np.uint8))
-            else:
-                target[:] = format.narrow(self._widened(part))
-        if not any(part.bias for part in parts):
-            return Weight(values, format)
+            self._fill(target, format, part)
+        weight = Weight(values, format, columns=parts[0].shape[1] if format.bits else 0)
+        if not run.has_bias:
+            return weight
         biases = [
             self._checkpoint.read_floats(part.bias) if part.bias else np.zeros(count, np.float32)
             for part, count in zip(parts, rows, strict=True)
         ]
-        return Weight(values, format, np.concatenate(biases))
+        return replace(weight, bias=np.concatenate(biases))
 
-    def _widened(self, part: StoredMatrix) -> Host:
-        scales = part.scales
-        scaling = Scaling(self._checkpoint.read_floats(scales), scales.block) if scales else None
-        return Weight(self._checkpoint.read(part.values), part.values.format, None, scaling).widened()
+    def _fill(self, target: Host, format: Format, part: StoredMatrix) -> None:
+        if part.values.format is format:
+            self._checkpoint.read(part.values, target.reshape(-1).view(np.uint8))
+            return
+        stored = part.bind(self._read, self._checkpoint.read)
+        if not format.bits:
+            target[:] = format.narrow(stored.widened())
+            return
+        for first in range(0, len(target), _WIDENED_ROWS):
+            some = slice(first, first + _WIDENED_ROWS)
+            target[some] = integers.quantise(stored.format.widen(stored.values[some]), format.bits)
+
+    def _read(self, region: Region) -> Host:
+        return self._checkpoint.read(region, reserve(region.nbytes, huge_pages=True))
+
+
+def _reserved(shape: tuple[int, int], format: Format) -> Host:
+    memory = reserve(math.prod(shape) * format.storage.itemsize, huge_pages=True)
+    return memory.view(format.storage).reshape(shape)

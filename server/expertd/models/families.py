@@ -197,5 +197,5 @@ def family_of(folder: Path) -> Family:
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
         raise ExpertdError(f"cannot serve a model of type {model_type}; the types are {', '.join(FAMILIES)}")
-    quantization_of(config)
+    quantization_of(folder)
     return FAMILIES[model_type]

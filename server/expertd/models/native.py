@@ -9,9 +9,10 @@ from expertd.models.decoder import Decoder
 from expertd.models.dense import DenseFormats, DenseLoader
 from expertd.models.source import LoadedModel, ModelSource, Scratch, worker_scratch
 from expertd.models.spec import read_spec
-from expertd.models.tensor_map import ImpliedTensors, ModelTensors, find_tensors
+from expertd.models.tensor_map import ModelTensors, find_tensors
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import ExpertLayer
+from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
 from expertd_kernels import Format, Kernels
 
 
@@ -27,12 +28,15 @@ class NativeSource(ModelSource):
         self.precision = expert_format or spec.format
         if stored := spec.quantization:
             if expert_format:
-                raise ExpertdError(f"this checkpoint is already in {stored.format}; leave out --quantize")
-            self.precision += f" with experts in {stored.format}"
+                raise ExpertdError(f"this checkpoint is already in {stored.name}; leave out --quantize")
+            self.precision += f" with experts in {stored.name}"
 
     @cached_property
     def tensors(self) -> ModelTensors:
-        return find_tensors(self.spec, self.checkpoint if self.has_weights else ImpliedTensors(self.spec))
+        spec = self.spec
+        if not self.has_weights:
+            return find_tensors(spec, ImpliedIndex(spec.format, spec.quantization))
+        return find_tensors(spec, SafetensorsIndex(self.checkpoint, spec.quantization))
 
     @cached_property
     def _formats(self) -> DenseFormats:

@@ -97,7 +97,7 @@ def read_spec(folder: Path) -> ModelSpec:
             shared if shared and shared.intermediate_size else None,
         )
 
-    quantization = quantization_of(read_json(folder / "config.json"))
+    quantization = quantization_of(folder)
     layers = tuple(map(layer, range(config.num_hidden_layers)))
     if not any(one.experts for one in layers):
         raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")

@@ -1,42 +1,23 @@
 """Finds every tensor that a model needs in its checkpoint, and reads none of them."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from expertd.models.families import Interleaved, PerExpert
 from expertd.models.spec import LayerSpec, ModelSpec
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import Region
 from expertd.weights.experts import ExpertLayer, ExpertRegions
-from expertd_kernels import ExpertShape, Format
-
-
-class StoredMatrix(NamedTuple):
-    """A matrix, with what goes with it."""
-
-    values: Region
-    bias: Region | None = None
-    scales: Region | None = None
-
-    def item(self, index: int) -> "StoredMatrix":
-        return StoredMatrix(self.values.item(index), *(part and part.item(index) for part in self[1:]))
-
-    def rows(self, start: int, count: int, every: int = 1) -> "StoredMatrix":
-        values, bias = (part and part.rows(start, count, every) for part in (self.values, self.bias))
-        assert values
-        if not self.scales:
-            return StoredMatrix(values, bias)
-        height = self.scales.block[0]
-        if start % height or (every > 1 and height > 1):
-            raise ExpertdError("cannot serve experts whose gate and up rows share a block of scales")
-        return StoredMatrix(values, bias, self.scales.rows(start // height, -(-count // height), every))
+from expertd.weights.regions import Region, StoredMatrix
+from expertd.weights.tensor_index import TensorIndex
+from expertd_kernels import PLAIN, ExpertShape, Format
 
 
 class Projection(NamedTuple):
-    """Matrices that read the same input, to be stacked into one."""
+    """Matrices that read the same input, to be multiplied as one."""
 
     parts: tuple[StoredMatrix, ...]
-    quantizable: bool = True  # a gate is not: it is small, and rounding would change which experts win
+    # A gate is not, and is held in a plain format: it is small, and rounding would change which experts win.
+    quantizable: bool = True
 
     @classmethod
     def of(cls, *parts: StoredMatrix, quantizable: bool = True) -> Self:
@@ -44,7 +25,7 @@ class Projection(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return sum(part.values.shape[0] for part in self.parts), self.parts[0].values.shape[1]
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
 
 
 @dataclass(frozen=True)
@@ -69,9 +50,11 @@ class ModelTensors:
 
     @property
     def format(self) -> Format:
-        """The format of the dense weights, and the one that quantised ones among them are decoded to."""
-        first = self.layers[0].matrices["qkv"].parts[0]
-        return (self.matrices["embedding"].parts[0] if first.scales else first).values.format
+        """The plain format that sets the precision of the KV cache, and of what has to be decoded."""
+        stored = (
+            one.parts[0].values.format for one in (self.layers[0].matrices["qkv"], self.matrices["embedding"])
+        )
+        return next((format for format in stored if format in PLAIN), Format.FLOAT16)
 
     def dense(self) -> dict[str, Region | Projection]:
         """Every tensor that the router loads."""
@@ -79,36 +62,6 @@ class ModelTensors:
         for number, layer in enumerate(self.layers):
             named |= {f"{number}.{name}": one for name, one in (layer.vectors | layer.matrices).items()}
         return named
-
-
-class TensorIndex(Protocol):
-    """A checkpoint's headers, or what a config implies of them."""
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def is_float8(self, name: str) -> bool: ...
-
-    def region(self, name: str, *shape: int, format: Format | None = None) -> Region: ...
-
-
-class ImpliedTensors:
-    """Stands in for the headers of a checkpoint that is not here. Its regions have sizes, and no place."""
-
-    def __init__(self, spec: ModelSpec) -> None:
-        self._format = spec.format
-        self._quantized = spec.quantization.format if spec.quantization else None
-
-    def __contains__(self, name: str) -> bool:
-        """Only optional tensors are asked for."""
-        return name.endswith("_blocks") and self._quantized is Format.MXFP4
-
-    def is_float8(self, name: str) -> bool:
-        return ".experts." in name  # the others are decoded as they load, so their size is the same
-
-    def region(self, name: str, *shape: int, format: Format | None = None) -> Region:
-        return Region(
-            0, 0, shape, format or (Format.FLOAT32 if name.endswith("_scale_inv") else self._format)
-        )
 
 
 def find_tensors(spec: ModelSpec, index: TensorIndex) -> ModelTensors:
@@ -211,9 +164,9 @@ class _Finder:
                 strict=True,
             )
             each = [[*(both.rows(*half) for half in halves), down] for both, down in pairs]
-        experts = tuple(
-            ExpertRegions(*(part for kind in zip(*three, strict=True) for part in kind)) for three in each
-        )
+        experts = tuple(ExpertRegions(*three) for three in each)
+        if any(expert.encodings != experts[0].encodings for expert in experts):
+            raise ExpertdError(f"the experts of {self._prefix[:-1]} are stored in several formats")
         return ExpertLayer(shape.activation, experts, shape.clamp)
 
     def _stacked(self, name: str, count: int, rows: int, columns: int) -> list[StoredMatrix]:
@@ -221,28 +174,16 @@ class _Finder:
 
     def _interleaved(self, name: str, count: int, rows: int, columns: int) -> list[StoredMatrix]:
         bias = self._region(f"{name}_bias", count, rows)
-        if not self._has(f"{name}_blocks"):
-            values = self._region(name, count, columns, rows)
-            return [StoredMatrix(values.item(n).transposed(), bias.item(n)) for n in range(count)]
-        blocks = self._region(f"{name}_blocks", count, rows, columns // 32, 16, format=Format.MXFP4)
-        scales = self._region(f"{name}_scales", count, rows, columns // 32, format=Format.POWER)
-        stacked = StoredMatrix(
-            replace(blocks, shape=(count, rows, columns // 2)), bias, replace(scales, block=(1, 32))
-        )
-        return list(map(stacked.item, range(count)))
+        if self._index.is_quantized(self._prefix + name):
+            return list(map(self._matrix(name, count, rows, columns)._replace(bias=bias).item, range(count)))
+        values = self._region(name, count, columns, rows)
+        return [StoredMatrix(values.item(n).transposed(), bias.item(n)) for n in range(count)]
 
     def _matrix(self, name: str, *shape: int) -> StoredMatrix:
-        """A quantised checkpoint leaves some as they were."""
-        how = self._spec.quantization
-        if not (how and how.format is Format.FLOAT8 and self._index.is_float8(self._prefix + name)):
-            return StoredMatrix(self._region(name, *shape))
-        scales = self._region(f"{name}_scale_inv", *shape[:-2], *how.grid(*shape[-2:]))
-        return StoredMatrix(
-            self._region(name, *shape, format=Format.FLOAT8), None, replace(scales, block=how.block)
-        )
+        return self._index.matrix(self._prefix + name, *shape)
 
     def _has(self, name: str) -> bool:
         return self._prefix + name in self._index
 
-    def _region(self, name: str, *shape: int, format: Format | None = None) -> Region:
-        return self._index.region(self._prefix + name, *shape, format=format)
+    def _region(self, name: str, *shape: int) -> Region:
+        return self._index.region(self._prefix + name, *shape)

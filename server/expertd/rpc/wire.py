@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 
 from expertd.rpc.stats import WorkerStats
-from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions
+from expertd.weights.regions import Region
 from expertd_kernels import Activation, Clamp, Format
 from expertd_protos import model_pb2, worker_pb2
 
@@ -44,11 +45,17 @@ def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | 
 def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
     def region(r: Region) -> model_pb2.Region:
         return model_pb2.Region(
-            file=r.file, offset=r.offset, shape=r.shape, format=r.format, strides=r.strides, block=r.block
+            file=r.file,
+            offset=r.offset,
+            shape=r.shape,
+            format=r.format,
+            strides=r.strides,
+            block=r.block,
+            layout=r.layout,
         )
 
     def expert(e: ExpertRegions) -> model_pb2.ExpertRegions:
-        return model_pb2.ExpertRegions(**{role: region(r) for role, r in e._asdict().items() if r})
+        return model_pb2.ExpertRegions(**{role: region(r) for role, r in e.parts.items()})
 
     return [
         model_pb2.ExpertLayer(
@@ -60,13 +67,11 @@ def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
 
 def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
     def region(r: model_pb2.Region) -> Region:
-        return Region(
-            r.file, r.offset, tuple(r.shape), Format(r.format), tuple(r.strides), (r.block[0], r.block[1])
-        )
+        place = r.file, r.offset, tuple(r.shape), Format(r.format), tuple(r.strides)
+        return Region(*place, (r.block[0], r.block[1]), layout=r.layout)
 
     def expert(e: model_pb2.ExpertRegions) -> ExpertRegions:
-        regions = {field.name: region(r) for field, r in e.ListFields()}
-        return ExpertRegions(regions.pop("gate", None), **regions)
+        return ExpertRegions.of({field.name: region(r) for field, r in e.ListFields()})
 
     return [
         ExpertLayer(

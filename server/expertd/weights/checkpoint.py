@@ -9,8 +9,7 @@ import math
 import os
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,66 +17,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expertd.runtime.errors import ExpertdError
+from expertd.weights.layouts import LAYOUTS
+from expertd.weights.regions import Region
 from expertd_kernels import Format, Host
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
-_QUANTISED = {
-    Format.FLOAT8: "F8_E4M3",
-    Format.MXFP4: "U8",
-    Format.POWER: "U8",
-    Format.INT8: "U8",
-    Format.INT4: "U8",
-}
 _MAX_HEADER = 100 << 20
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
 
 
-@dataclass(frozen=True, slots=True)
-class Region:
-    """Where a tensor lies in a checkpoint. It is always read into memory row-major."""
-
-    file: int
-    offset: int
-    shape: tuple[int, ...]
-    format: Format
-    strides: tuple[int, ...] = ()  # in values; none if it is row-major in the file too
-    block: tuple[int, int] = (1, 1)  # of scales: the rows and columns that each is for
-    columns: int = 0  # of a matrix in an integer format, whose shape counts bytes
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.format.storage.itemsize
-
-    @property
-    def steps(self) -> tuple[int, ...]:
-        """Its strides, whether or not it is row-major."""
-        return self.strides or _packed(self.shape)
-
-    def rows(self, start: int, count: int, every: int = 1) -> "Region":
-        first, *rest = self.steps
-        return self._part(start * first, (count, *self.shape[1:]), (first * every, *rest))
-
-    def item(self, index: int) -> "Region":
-        return self._part(index * self.steps[0], self.shape[1:], self.steps[1:])
-
-    def transposed(self) -> "Region":
-        return self._part(0, self.shape[::-1], self.steps[::-1])
-
-    def _part(self, skipped: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Region":
-        offset = self.offset + skipped * self.format.storage.itemsize
-        return replace(self, offset=offset, shape=shape, strides=() if strides == _packed(shape) else strides)
-
-    def view(self, memory: Host) -> Host:
-        """The first bytes of `memory`, with this tensor's shape and storage type."""
-        return memory[: self.nbytes].view(self.format.storage).reshape(self.shape)
-
-
-def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-class _Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     file: int
     offset: int
     nbytes: int
@@ -142,7 +92,7 @@ class Shard:
         if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
             raise ExpertdError(f"{self.path} changed while it was being served; restart the server")
 
-    def entries(self, file: int) -> dict[str, _Entry]:
+    def entries(self, file: int) -> dict[str, TensorEntry]:
         prefix = np.zeros(8, np.uint8)
         self.read(0, prefix)
         start = 8 + int.from_bytes(prefix.tobytes(), "little")
@@ -157,7 +107,7 @@ class Shard:
             for name, tensor in json.loads(header.tobytes()).items():
                 if name != "__metadata__":
                     begin, end = tensor["data_offsets"]
-                    entries[name] = _Entry(
+                    entries[name] = TensorEntry(
                         file, start + begin, end - begin, tensor["dtype"], tuple(tensor["shape"])
                     )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -172,7 +122,7 @@ class Checkpoint:
         """A `disposable` one may be deleted meanwhile, since its open files stay readable."""
         self.folder = folder
         self.shards = [Shard(folder / name, disposable) for name in weight_files(folder)]
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, TensorEntry] = {}
         for file, shard in enumerate(self.shards):
             self._entries |= shard.entries(file)
         if not self._entries:
@@ -185,8 +135,10 @@ class Checkpoint:
     def names(self) -> Iterable[str]:
         return self._entries.keys()
 
-    def is_float8(self, name: str) -> bool:
-        return name in self and self._entries[name].dtype == _QUANTISED[Format.FLOAT8]
+    def describe(self, name: str) -> TensorEntry:
+        if name not in self:
+            raise ExpertdError(f"the checkpoint in {self.folder} has no tensor {name}")
+        return self._entries[name]
 
     def whole(self, name: str, dimensions: int | None = None) -> Region:
         """The tensor of that name, whatever its sizes."""
@@ -197,12 +149,9 @@ class Checkpoint:
         for shard in self.shards:
             shard.check_unchanged()
 
-    def region(self, name: str, *shape: int, format: Format | None = None) -> Region:
-        """The tensor of that name, which must have that shape, and be plain or in that quantised format."""
-        if name not in self:
-            raise ExpertdError(f"the checkpoint in {self.folder} has no tensor {name}")
-        entry = self._entries[name]
-        formats = {_QUANTISED[format]: format} if format else FORMATS
+    def region(self, name: str, *shape: int, formats: Mapping[str, Format] = FORMATS) -> Region:
+        """The tensor of that name, which must have that shape, and one of the types that `formats` maps."""
+        entry = self.describe(name)
         if entry.dtype not in formats:
             raise ExpertdError(
                 f"{name} is stored as {entry.dtype}, but config.json implies {' or '.join(formats)}"
@@ -216,15 +165,22 @@ class Checkpoint:
 
     def read(self, region: Region, into: Host | None = None) -> Host:
         """The tensor as stored, in the byte array `into` if that is given."""
-        memory = np.empty(region.nbytes, np.uint8) if into is None else into
-        if not region.strides:
-            self.shards[region.file].read(region.offset, memory[: region.nbytes])
-            return region.view(memory)
-        dtype, strides = region.format.storage, np.array(region.strides) * region.format.storage.itemsize
-        span = np.empty(strides @ (np.array(region.shape) - 1) + dtype.itemsize, np.uint8)
-        self.shards[region.file].read(region.offset, span)
-        region.view(memory)[:] = np.ndarray(region.shape, dtype, span, strides=strides.tolist())
-        return region.view(memory)
+        memory, shard = np.empty(region.nbytes, np.uint8) if into is None else into, self.shards[region.file]
+        tensor = region.view(memory)
+
+        def span(size: int) -> Host:
+            shard.read(region.offset, stored := np.empty(size, np.uint8))
+            return stored
+
+        if region.is_contiguous:
+            shard.read(region.offset, memory[: region.nbytes])
+        elif region.layout:
+            LAYOUTS[region.layout](region, span, tensor)
+        else:
+            dtype, strides = region.format.storage, np.array(region.strides) * region.format.storage.itemsize
+            stored = span(strides @ (np.array(region.shape) - 1) + dtype.itemsize)
+            tensor[:] = np.ndarray(region.shape, dtype, stored, strides=strides.tolist())
+        return tensor
 
     def read_floats(self, region: Region) -> Host:
         return region.format.widen(self.read(region))

@@ -1,55 +1,60 @@
 """Where each expert's tensors lie in a checkpoint. This is all that a worker knows of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from expertd.weights.checkpoint import Region
-from expertd_kernels import Activation, Clamp, Expert, ExpertShape, Format, Scaling, Weight
+from expertd.weights.regions import Region, StoredMatrix
+from expertd_kernels import Activation, Clamp, Encoding, Expert, ExpertShape
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
 # The most bytes of offloaded experts that are computed at once, unless one alone is larger.
 WAVE_BYTES = 48 << 20
+_PARTS = StoredMatrix._fields[1:]
 
 
 class ExpertRegions(NamedTuple):
-    gate: Region | None
-    up: Region
-    down: Region
-    gate_bias: Region | None = None
-    up_bias: Region | None = None
-    down_bias: Region | None = None
-    gate_scales: Region | None = None
-    up_scales: Region | None = None
-    down_scales: Region | None = None
+    gate: StoredMatrix | None
+    up: StoredMatrix
+    down: StoredMatrix
 
-    def bind(self, matrix: Callable[[Region], Any], small: Callable[[Region], Any]) -> Expert:
-        """`matrix` gives a matrix's values, and `small` those of a bias or of scales, as stored."""
+    @classmethod
+    def of(cls, parts: Mapping[str, Region]) -> "ExpertRegions":
+        """The inverse of `parts`."""
 
-        def usable(region: Region) -> Any:
-            values = small(region)
-            narrow = isinstance(values, np.ndarray) and region.format in (Format.FLOAT16, Format.BFLOAT16)
-            return region.format.widen(values) if narrow else values
+        def matrix(role: str) -> StoredMatrix:
+            return StoredMatrix(parts[role], *(parts.get(f"{role}_{part}") for part in _PARTS))
 
-        def weight(values: Region, bias: Region | None, scales: Region | None) -> Weight:
-            scaling = Scaling(usable(scales), scales.block) if scales else None
-            return Weight(
-                matrix(values), values.format, usable(bias) if bias else None, scaling, values.columns
-            )
+        return cls(matrix("gate") if "gate" in parts else None, matrix("up"), matrix("down"))
 
-        return Expert(
-            weight(self.gate, self.gate_bias, self.gate_scales) if self.gate else None,
-            weight(self.up, self.up_bias, self.up_scales),
-            weight(self.down, self.down_bias, self.down_scales),
-        )
+    @property
+    def parts(self) -> dict[str, Region]:
+        """Each region, under a name such as `up` or `up_scales`. The matrices' values come first."""
+        matrices = {role: matrix for role, matrix in zip(self._fields, self, strict=True) if matrix}
+        return {role: matrix.values for role, matrix in matrices.items()} | {
+            f"{role}_{part}": region
+            for part in _PARTS
+            for role, matrix in matrices.items()
+            if (region := getattr(matrix, part))
+        }
+
+    @property
+    def regions(self) -> list[Region]:
+        return [region for matrix in self if matrix for region in matrix if region]
 
     @property
     def nbytes(self) -> int:
-        return sum(region.nbytes for region in self if region)
+        return sum(region.nbytes for region in self.regions)
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [(matrix or self.up).encoding for matrix in self]
+
+    def bind(self, large: Callable[[Region], Any], small: Callable[[Region], Any]) -> Expert:
+        gate = self.gate.bind(large, small) if self.gate else None
+        return Expert(gate, self.up.bind(large, small), self.down.bind(large, small))
 
 
 @dataclass(frozen=True)
@@ -61,26 +66,26 @@ class ExpertLayer:
     clamp: Clamp | None = None
 
     @property
-    def format(self) -> Format:
-        return self.experts[0].up.format
+    def encodings(self) -> list[Encoding]:
+        return self.experts[0].encodings
 
     @cached_property
     def readable_in_place(self) -> bool:
         """Whether the CPU kernels can compute an expert straight from its file."""
-        return not any(region and region.strides for expert in self.experts for region in expert[:3])
+        return all(
+            matrix.values.is_contiguous
+            and not matrix.zeros
+            and (matrix.scales or matrix.values).is_contiguous
+            for expert in self.experts
+            for matrix in filter(None, expert)
+        )
 
     @cached_property
     def shape(self) -> ExpertShape:
-        gate, up, down, *_ = self.experts[0]
-        intermediate_size, hidden_size, scales = (
-            up.shape[0],
-            up.columns or up.shape[1] * up.format.packing,
-            self.experts[0].up_scales,
-        )
+        gate, up, down = self.experts[0]
+        intermediate_size, hidden_size = up.shape
         sizes = len(self.experts), hidden_size, intermediate_size, down.shape[0]
-        return ExpertShape(
-            *sizes, gate is not None, self.activation, self.clamp, scales.block if scales else None
-        )
+        return ExpertShape(*sizes, gate is not None, self.activation, self.clamp)
 
 
 def aligned(size: int) -> int:
@@ -89,7 +94,7 @@ def aligned(size: int) -> int:
 
 def slot_bytes(layers: Sequence[ExpertLayer]) -> int:
     """The size of a slot that holds any of these experts."""
-    return max(sum(aligned(r.nbytes) for r in expert if r) for layer in layers for expert in layer.experts)
+    return max(sum(aligned(r.nbytes) for r in expert.regions) for layer in layers for expert in layer.experts)
 
 
 def expert_ids(counts: Sequence[int]) -> list[ExpertId]:

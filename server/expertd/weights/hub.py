@@ -21,6 +21,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+_CONFIGS = "config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 
 
@@ -43,7 +44,7 @@ def locate(
         )
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ExpertdError(f"{model} does not exist")
-    small = [*TOKENIZER_FILES, INDEX] if weights else ["config.json"]
+    small = [*TOKENIZER_FILES, *_CONFIGS, INDEX] if weights else [*_CONFIGS]
     folder = _download(model, revision, small, progress=False)
     if not (folder / "config.json").exists():
         raise _lacking(model, folder, "config.json")

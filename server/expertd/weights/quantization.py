@@ -1,8 +1,10 @@
 """The quantised formats that checkpoints are published in."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import read_json
 from expertd_kernels import Format
 
 
@@ -10,13 +12,19 @@ class Quantization(NamedTuple):
     format: Format
     block: tuple[int, int]  # the rows and columns that share a scale
 
+    @property
+    def name(self) -> str:
+        """For people."""
+        return self.format
+
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of a matrix's scales."""
         return -(-rows // self.block[0]), -(-columns // self.block[1])
 
 
-def quantization_of(config: dict[str, Any]) -> Quantization | None:
-    """Reads a raw config.json. Raises for one that cannot be served."""
+def quantization_of(folder: Path) -> Quantization | None:
+    """Reads no weights, so that a checkpoint that cannot be served is refused before they download."""
+    config = read_json(folder / "config.json")
     if not (given := config.get("quantization_config") or config.get("quantization")):  # the second is MLX's
         return None
     method, block = (

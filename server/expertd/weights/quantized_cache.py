@@ -14,8 +14,9 @@ from typing import NamedTuple
 from expertd.hardware.host import usable_cores
 from expertd.runtime.errors import ExpertdError
 from expertd.weights import derived
-from expertd.weights.checkpoint import SINGLE_FILE, Checkpoint, Region
+from expertd.weights.checkpoint import FORMATS, SINGLE_FILE, Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions, aligned
+from expertd.weights.regions import Region
 from expertd_kernels import Format, integers
 
 log = logging.getLogger("expertd")
@@ -62,7 +63,9 @@ def open_quantized(
     def opened() -> tuple[Checkpoint, Sequence[ExpertLayer]]:
         def found(stack: _Stack) -> Region:
             expected = stack.region
-            stored = copy.region(stack.name, *expected.shape, format=format if expected.columns else None)
+            stored = copy.region(
+                stack.name, *expected.shape, formats={"U8": format} if expected.columns else FORMATS
+            )
             return replace(stored, columns=expected.columns)
 
         copy = Checkpoint(folder, disposable=True)
@@ -85,9 +88,9 @@ def open_quantized(
 
 def _stacks(layers: Sequence[ExpertLayer], format: Format) -> Iterator[_Stack]:
     for number, layer in enumerate(layers):
-        for role, regions in zip(ExpertRegions._fields, zip(*layer.experts, strict=True), strict=True):
-            if regions[0]:
-                yield _Stack(number, role, list(regions), format)
+        experts = [expert.parts for expert in layer.experts]
+        for role in experts[0]:
+            yield _Stack(number, role, [parts[role] for parts in experts], format)
 
 
 def _layers(
@@ -99,9 +102,7 @@ def _layers(
         items = (
             {role: one.item(index) for role, one in whole.items()} for index in range(len(layer.experts))
         )
-        result.append(
-            replace(layer, experts=tuple(ExpertRegions(one.pop("gate", None), **one) for one in items))
-        )
+        result.append(replace(layer, experts=tuple(map(ExpertRegions.of, items))))
     return result
 
 

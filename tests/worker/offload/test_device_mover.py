@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from expertd.planner.plan import WorkerLimits
-from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions, slot_bytes
+from expertd.weights.regions import Region, StoredMatrix
 from expertd.worker.offload import device_mover
 from expertd.worker.worker import Worker
 from expertd_kernels import Activation, Format, Owners, Share
@@ -91,7 +92,10 @@ def test_200_pinned_experts_of_2_1_mib_take_what_their_budget_says(tmp_path):
 
     save_file({"all": torch.ones(1 << 20)}, tmp_path / "model.safetensors")
     up, down = (Region(0, 1024, shape, Format.FLOAT16) for shape in [(700, 524), (524, 700)])
-    layers, kernels = [ExpertLayer(Activation.SILU, (ExpertRegions(up, up, down),) * 200)], triton_kernels()
+    layers, kernels = (
+        [ExpertLayer(Activation.SILU, (ExpertRegions(*map(StoredMatrix, (up, up, down))),) * 200)],
+        triton_kernels(),
+    )
     budget = 202 * slot_bytes(layers)
     device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, 1, 0)  # compiles the kernels
     before = resident()

@@ -8,8 +8,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from expertd.models.hf.meta_model import ExpertsModule, MetaModel
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions
+from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import Format
 
 # One expert's part of a stacked tensor: pieces that follow each other along its rows.
@@ -59,7 +60,7 @@ def find_experts(meta: MetaModel, checkpoint: Checkpoint) -> CheckpointLayout:
             _expert(block, {name: parts[index] for name, parts in tensors.items()})
             for index in range(block.shape.experts)
         )
-        if len({region.format for expert in experts for region in expert[:3] if region}) > 1:
+        if len({one.format for expert in experts for one in expert.encodings}) > 1:
             raise ExpertdError(f"the experts of {block.name} are stored in several formats")
         return ExpertLayer(block.shape.activation, experts)
 
@@ -108,12 +109,12 @@ def _expert(block: ExpertsModule, tensors: dict[str, Pieces]) -> ExpertRegions:
         apart = len(pieces) == 2 and pieces[0].shape == pieces[1].shape and not block.function.interleaved
         return pieces if apart else _halves(_whole(pieces), block.function.interleaved)
 
-    down, down_bias = _whole(tensors["down_proj"]), one("down_proj_bias")
+    down = StoredMatrix(_whole(tensors["down_proj"]), one("down_proj_bias"))
     if not block.shape.gated:
-        return ExpertRegions(None, _whole(tensors["up_proj"]), down, None, one("up_proj_bias"), down_bias)
+        return ExpertRegions(None, StoredMatrix(_whole(tensors["up_proj"]), one("up_proj_bias")), down)
     gate, up = two(tensors["gate_up_proj"])
     gate_bias, up_bias = two(tensors["gate_up_proj_bias"]) if "gate_up_proj_bias" in tensors else (None, None)
-    return ExpertRegions(gate, up, down, gate_bias, up_bias, down_bias)
+    return ExpertRegions(StoredMatrix(gate, gate_bias), StoredMatrix(up, up_bias), down)
 
 
 def _halves(region: Region, interleaved: bool) -> Pieces:

@@ -9,8 +9,9 @@ import resource
 from collections.abc import Sequence
 
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import WAVE_BYTES, ExpertId, ExpertLayer, slot_bytes
+from expertd.weights.regions import Region
 from expertd_kernels import Expert, ExpertTable, Host, InFile, Kernels, Share
 
 _READ_AHEAD_BYTES = 1 << 20  # Linux cuts a longer request short
@@ -29,10 +30,10 @@ class ColdExperts:
         """A CPU worker gives the `tables` of its resident experts, and calls `forget` when one leaves."""
         self.bytes_computed = 0
         self._checkpoint, self._layers, self._kernels = checkpoint, layers, kernels
-        self._tables = tables or [kernels.expert_table(layer.shape, layer.format) for layer in layers]
+        self._tables = tables or [kernels.expert_table(layer.shape, layer.encodings) for layer in layers]
         self._sizes = [layer.experts[0].nbytes for layer in layers]
         self._shards = [
-            {checkpoint.shards[region.file] for expert in layer.experts for region in expert if region}
+            {checkpoint.shards[region.file] for expert in layer.experts for region in expert.regions}
             for layer in layers
         ]
         self._wave = max(WAVE_BYTES // slot_bytes(layers), 1)
@@ -94,7 +95,7 @@ class ColdExperts:
 
     def _on_disk(self, keys: Sequence[ExpertId]) -> list[Region]:
         experts = (self._layers[key[0]].experts[key[1]] for key in keys if key not in self._in_memory)
-        return [region for regions in experts for region in regions if region]
+        return [region for regions in experts for region in regions.regions]
 
     def _bind(self, key: ExpertId) -> None:
         def in_file(region: Region) -> InFile:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
+from expertd.weights.regions import Region
 from expertd.worker.offload.cold import ColdExperts
 from expertd.worker.offload.mover import LOADERS, TableMover
 from expertd.worker.offload.slots import expert_in, read_into

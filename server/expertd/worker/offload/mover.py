@@ -21,7 +21,7 @@ class TableMover(ABC):
     cold: ColdExperts | None = None
 
     def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels) -> None:
-        self.tables = [kernels.expert_table(layer.shape, layer.format) for layer in layers]
+        self.tables = [kernels.expert_table(layer.shape, layer.encodings) for layer in layers]
         for table in self.tables:
             table.warm_up()
         self.pinned: dict[ExpertId, Host] = {}

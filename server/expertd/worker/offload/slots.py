@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from expertd.weights.checkpoint import Checkpoint, Region
+from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertRegions, aligned
+from expertd.weights.regions import Region
 from expertd_kernels import Expert, Host
 
 
 def _offsets(regions: ExpertRegions) -> Iterator[tuple[Region, int]]:
     offset = 0
-    for region in filter(None, regions):
+    for region in regions.regions:
         yield region, offset
         offset += aligned(region.nbytes)
 
