@@ -53,7 +53,10 @@ class LayerConfig:
 class ModelConfig(LayerConfig):
     model: Annotated[
         str,
-        Option("A hub id, a folder, a checkpoint file, or a quoted pattern of rank files.", positional=True),
+        Option(
+            "A hub id, REPO:QUANT, a folder, a GGUF or checkpoint file, or a quoted pattern of rank files.",
+            positional=True,
+        ),
     ]
     revision: Annotated[
         str | None, Option("A hub model's branch, tag or commit. Default: main.", metavar="NAME")
@@ -154,7 +157,9 @@ class NodeConfig(ComputeConfig):
     claim_gpu: Annotated[
         Path | None, Option("Take a GPU that no other process has claimed in this folder.", limits=_FOLDER)
     ] = None
-    model_path: Annotated[Path | None, Option("The model's folder on this host.", limits=_FOLDER)] = None
+    model_path: Annotated[
+        Path | None, Option("The model's folder or GGUF file on this host.", limits={"exists": True})
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,6 +36,14 @@ class Interleaved(NamedTuple):
     down: str
 
 
+class Separate(NamedTuple):
+    """A stack `[E, out, in]` for each role. One named `.weight` may have a `.bias` beside it."""
+
+    gate: str
+    up: str
+    down: str
+
+
 class PerExpert(NamedTuple):
     """Three tensors an expert. `{}` stands for its index."""
 
@@ -62,6 +70,7 @@ class Attention(NamedTuple):
     clip: float | None = None
     sinks: bool = False
     latent: Latent | None = None
+    rope_interleave: bool = False  # whether the stored rows of a rotated pair are neighbours
 
 
 class DenseMlp(NamedTuple):
@@ -81,7 +90,7 @@ def _window_by_type(config: Any, layer: int) -> int | None:
     return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
 
 
-_PER_EXPERT = PerExpert(*(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")))
+PER_EXPERT = PerExpert(*(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")))
 _STACKED = Stacked("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 
 
@@ -91,7 +100,7 @@ class Family:
 
     block: str = "mlp"  # the module with the gate and the experts, as transformers now names it
     gates: tuple[str, ...] = ("mlp.gate",)
-    experts: tuple[Stacked | Interleaved | PerExpert, ...] = (_PER_EXPERT, _STACKED)
+    experts: tuple[Stacked | Interleaved | Separate | PerExpert, ...] = (PER_EXPERT, _STACKED)
     num_experts: str = "num_local_experts"  # the config's names
     intermediate_size: str = "intermediate_size"
     gate_bias: bool = False

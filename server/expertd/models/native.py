@@ -1,5 +1,7 @@
 """A language model of a family that our own decoder runs."""
 
+import logging
+from abc import abstractmethod
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -8,35 +10,40 @@ from expertd.layers.layer import LayerRequest, MoeLayer, Routed
 from expertd.models.decoder import Decoder
 from expertd.models.dense import DenseFormats, DenseLoader
 from expertd.models.source import LoadedModel, ModelSource, Scratch, worker_scratch
-from expertd.models.spec import read_spec
+from expertd.models.spec import ModelSpec, read_spec
 from expertd.models.tensor_map import ModelTensors, find_tensors
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import ExpertLayer
 from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
 from expertd_kernels import Format, Kernels
 
+log = logging.getLogger("expertd.router")
 
-class NativeSource(ModelSource):
+
+class DecoderSource(ModelSource):
+    """All that does not depend on the kind of file."""
+
     def __init__(
-        self, folder: Path, expert_format: Format | None = None, *, has_weights: bool = True
+        self, path: Path, spec: ModelSpec, expert_format: Format | None, *, has_weights: bool
     ) -> None:
         """With an `expert_format`, the other large weights become int8."""
-        super().__init__(folder, has_weights=has_weights)
-        spec = self.spec = read_spec(folder)
+        super().__init__(path, has_weights=has_weights)
+        self.spec, self.expert_format = spec, expert_format
         self.vocab_size, self.end_tokens, self.context = spec.vocab_size, spec.end_tokens, spec.context
-        self.expert_format = expert_format
-        self.precision = expert_format or spec.format
-        if stored := spec.quantization:
-            if expert_format:
-                raise ExpertdError(f"this checkpoint is already in {stored.name}; leave out --quantize")
-            self.precision += f" with experts in {stored.name}"
 
     @cached_property
-    def tensors(self) -> ModelTensors:
-        spec = self.spec
-        if not self.has_weights:
-            return find_tensors(spec, ImpliedIndex(spec.format, spec.quantization))
-        return find_tensors(spec, SafetensorsIndex(self.checkpoint, spec.quantization))
+    @abstractmethod
+    def tensors(self) -> ModelTensors: ...
+
+    @property
+    def precision(self) -> str:
+        if self.expert_format:
+            return self.expert_format
+        dense, experts = self.tensors.formats(experts=False), self.tensors.formats(dense=False)
+        if set(dense) == set(experts):
+            return _names(self.tensors.formats())
+        stored = self.spec.quantization
+        return f"{_names(dense)} with experts in {stored.name if stored else _names(experts)}"
 
     @cached_property
     def _formats(self) -> DenseFormats:
@@ -67,9 +74,33 @@ class NativeSource(ModelSource):
         return Scratch(router, worker_scratch(spec.experts, pairs, hidden_size))
 
     def load(self, kernels: Kernels) -> LoadedModel:
+        if slow := [format for format in self.tensors.formats() if format.traits.codebook]:
+            log.warning("weights in %s take a slower path than those of the other types", _names(slow))
         loader = DenseLoader(self.checkpoint, kernels, self._formats, self.spec.norm_eps)
         decoder = Decoder(self.spec, self.tensors, loader)
         return LoadedModel(_moe_blocks(decoder), decoder)
+
+
+class NativeSource(DecoderSource):
+    """A folder that transformers saved."""
+
+    def __init__(
+        self, folder: Path, expert_format: Format | None = None, *, has_weights: bool = True
+    ) -> None:
+        super().__init__(folder, read_spec(folder), expert_format, has_weights=has_weights)
+        if expert_format and (stored := self.spec.quantization):
+            raise ExpertdError(f"this checkpoint is already in {stored.name}; leave out --quantize")
+
+    @cached_property
+    def tensors(self) -> ModelTensors:
+        spec = self.spec
+        if not self.has_weights:
+            return find_tensors(spec, ImpliedIndex(spec.format, spec.quantization))
+        return find_tensors(spec, SafetensorsIndex(self.checkpoint, spec.quantization))
+
+
+def _names(formats: list[Format]) -> str:
+    return " + ".join(format.traits.gguf or format for format in formats)
 
 
 def _moe_blocks(decoder: Decoder) -> list[MoeLayer]:

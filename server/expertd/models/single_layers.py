@@ -21,7 +21,6 @@ class LayersSource(ModelSource):
         super().__init__(folder, has_weights=True)
         self._entries = settled(folder, overrides)
         self._experts = [entry.experts(self.checkpoint) for entry in self._entries]
-        self.precision = self.checkpoint.precision
         text = json.dumps([vars(entry) for entry in self._entries], sort_keys=True)
         self.settings_digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 

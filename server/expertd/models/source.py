@@ -10,6 +10,8 @@ from expertd.layers.layer import MoeLayer
 from expertd.models.decoder import Decoder
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import WAVE_BYTES, ExpertLayer
+from expertd.weights.gguf.container import open_checkpoint
+from expertd.weights.hub import read_tokenizer_files
 from expertd_kernels import ExpertShape, Format, Kernels
 
 if TYPE_CHECKING:
@@ -34,7 +36,6 @@ class ModelSource(ABC):
     It lists its tensors from the checkpoint's headers, or without a checkpoint from the config alone.
     """
 
-    precision: str  # for people
     settings_digest = ""  # of single layers' settings
     expert_format: Format | None = None  # what workers quantise the experts to
 
@@ -43,12 +44,22 @@ class ModelSource(ABC):
     end_tokens: frozenset[int] = frozenset()
     context = 0
 
-    def __init__(self, folder: Path, *, has_weights: bool) -> None:
-        self.folder, self.has_weights = folder, has_weights
+    def __init__(self, path: Path, *, has_weights: bool) -> None:
+        """`path` is a folder, or the first file of a GGUF model."""
+        self.path, self.has_weights = path, has_weights
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.folder)
+        return open_checkpoint(self.path)
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """A language model's, as transformers saves them."""
+        return read_tokenizer_files(self.path)
+
+    @property
+    def precision(self) -> str:
+        """For people."""
+        return self.checkpoint.precision
 
     @abstractmethod
     def experts(self) -> list[ExpertLayer]:

@@ -59,11 +59,23 @@ class ModelSpec:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    family, config = family_of(folder), _read_config(folder)
+    family, content = family_of(folder), read_json(folder / "config.json")
+    return spec_of(family, content, "config.json", quantization_of(folder), end_tokens(folder))
+
+
+def spec_of(
+    family: Family,
+    content: dict[str, Any],
+    origin: str,
+    quantization: Quantization | None = None,
+    more_end_tokens: frozenset[int] = frozenset(),
+) -> ModelSpec:
+    """`content` is that of a config.json, and `origin` is what errors call it."""
+    config = _parse_config(content, origin)
     for name in _POSITIVE:
         value = config.rope_parameters.get(name, getattr(config, name, None))
         if value is not None and not (isinstance(value, int | float) and value > 0):
-            raise ExpertdError(f"{name} in config.json must be a positive number, not {value!r}")
+            raise ExpertdError(f"{name} in {origin} must be a positive number, not {value!r}")
     hidden_size, heads = config.hidden_size, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or hidden_size // heads
     if config.hidden_act not in _ACTIVATIONS:
@@ -76,12 +88,12 @@ def read_spec(folder: Path) -> ModelSpec:
     experts = ExpertShape(
         count, hidden_size, intermediate_size, hidden_size, True, activation, family.clamp(config)
     )
-    _check_choice(count, config.num_experts_per_tok, scoring)
+    _check_choice(count, config.num_experts_per_tok, scoring, origin)
 
     def layer(index: int) -> LayerSpec:
         window, latent = family.window(config, index), attention.latent
         if window is not None and window < 1:
-            raise ExpertdError(f"sliding_window in config.json must be a positive number, not {window}")
+            raise ExpertdError(f"sliding_window in {origin} must be a positive number, not {window}")
         kv = (
             KVShape(1, latent.qk_rope_head_dim + latent.kv_lora_rank)
             if latent
@@ -97,10 +109,9 @@ def read_spec(folder: Path) -> ModelSpec:
             shared if shared and shared.intermediate_size else None,
         )
 
-    quantization = quantization_of(folder)
     layers = tuple(map(layer, range(config.num_hidden_layers)))
     if not any(one.experts for one in layers):
-        raise ExpertdError("config.json makes every layer dense; expertd serves only models with experts")
+        raise ExpertdError(f"{origin} makes every layer dense; expertd serves only models with experts")
     return ModelSpec(
         family=family,
         format=_format(config, quantised=quantization is not None),
@@ -116,7 +127,7 @@ def read_spec(folder: Path) -> ModelSpec:
         scoring=scoring,
         activation=activation,
         quantization=quantization,
-        end_tokens=end_tokens(folder, config.eos_token_id),
+        end_tokens=more_end_tokens | _token_set(config.eos_token_id),
     )
 
 
@@ -126,32 +137,30 @@ def _format(config: Any, *, quantised: bool) -> Format:
     return next((format for format in PLAIN if format == declared), usual)
 
 
-def _check_choice(experts: int, top_k: int | None, scoring: Scoring) -> None:
+def _check_choice(experts: int, top_k: int | None, scoring: Scoring, origin: str) -> None:
     size, rest = divmod(experts, scoring.groups)
     if rest or scoring.top_groups > scoring.groups or (size < 2 and scoring.top_groups < scoring.groups):
-        raise ExpertdError(f"n_group and topk_group in config.json do not fit its {experts} experts")
+        raise ExpertdError(f"n_group and topk_group in {origin} do not fit its {experts} experts")
     if not 1 <= (top_k or 0) <= size * scoring.top_groups:
-        raise ExpertdError(
-            f"num_experts_per_tok in config.json must be from 1 to {size * scoring.top_groups}"
-        )
+        raise ExpertdError(f"num_experts_per_tok in {origin} must be from 1 to {size * scoring.top_groups}")
 
 
-def _read_config(folder: Path) -> Any:
+def _parse_config(content: dict[str, Any], origin: str) -> Any:
     """transformers supplies each family's defaults, and reads the spellings of its older versions."""
-    content = read_json(folder / "config.json")
     with contextlib.nullcontext() if may_be_scaled(content) else torch_hidden():
         from transformers import AutoConfig
     try:
         return AutoConfig.for_model(**content)
     except Exception as error:  # its validators raise several unrelated types
-        raise ExpertdError(
-            f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}"
-        ) from error
+        raise ExpertdError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
 
 
 def end_tokens(folder: Path, *configured: Any) -> frozenset[int]:
     """Joins those of generation_config.json to the config's own, each an id, a list of ids, or None."""
     path = folder / "generation_config.json"
-    declared = [*configured, read_json(path).get("eos_token_id") if path.exists() else None]
+    return _token_set(*configured, read_json(path).get("eos_token_id") if path.exists() else None)
+
+
+def _token_set(*declared: Any) -> frozenset[int]:
     lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]
     return frozenset(token for ids in lists for token in ids)

@@ -1,9 +1,10 @@
 """Finds every tensor that a model needs in its checkpoint, and reads none of them."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from expertd.models.families import Interleaved, PerExpert
+from expertd.models.families import Interleaved, PerExpert, Separate
 from expertd.models.spec import LayerSpec, ModelSpec
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import ExpertLayer, ExpertRegions
@@ -56,6 +57,17 @@ class ModelTensors:
         )
         return next((format for format in stored if format in PLAIN), Format.FLOAT16)
 
+    def formats(self, *, dense: bool = True, experts: bool = True) -> list[Format]:
+        """Those that the large matrices are stored in, the one with the most bytes first."""
+        sizes: Counter[Format] = Counter()
+        for tensor in self.dense().values() if dense else ():
+            for part in tensor.parts if isinstance(tensor, Projection) and tensor.quantizable else ():
+                sizes[part.values.format] += part.values.nbytes
+        for layer in self.experts if experts else ():
+            for matrix in filter(None, layer.experts[0]):
+                sizes[matrix.values.format] += matrix.values.nbytes * len(layer.experts)
+        return [format for format, _ in sizes.most_common()]
+
     def dense(self) -> dict[str, Region | Projection]:
         """Every tensor that the router loads."""
         named: dict[str, Region | Projection] = {**self.vectors, **self.matrices}
@@ -72,6 +84,12 @@ def find_tensors(spec: ModelSpec, index: TensorIndex) -> ModelTensors:
     if not spec.tied_head or "lm_head.weight" in index:
         matrices["head"] = Projection.of(finder.linear("lm_head", *shape))
     return ModelTensors(vectors, matrices, layers)
+
+
+def _rotary_halves(matrix: StoredMatrix, head_dim: int) -> list[StoredMatrix]:
+    """Each head's even rows and then its odd ones, since the kernels pair dimension d with d + half."""
+    heads = range(0, matrix.shape[0], head_dim)
+    return [matrix.rows(head + odd, head_dim // 2, every=2) for head in heads for odd in (0, 1)]
 
 
 class _Finder:
@@ -115,6 +133,8 @@ class _Finder:
             self.linear(f"self_attn.{name}_proj", size, hidden_size, bias=how.qkv_bias)
             for name, size in sizes.items()
         ]
+        if how.rope_interleave:
+            qkv[:2] = [half for matrix in qkv[:2] for half in _rotary_halves(matrix, dim)]
         out = self.linear("self_attn.o_proj", hidden_size, sizes["q"], bias=how.out_bias)
         return vectors, {"qkv": Projection.of(*qkv), "out": Projection.of(out)}
 
@@ -123,9 +143,14 @@ class _Finder:
         assert how.latent
         q_lora_rank, kv_lora_rank, nope_dim, rope_dim, v_head_dim, _ = how.latent
         vectors = {"kv_norm": self._region("self_attn.kv_a_layernorm.weight", kv_lora_rank)}
-        kv_up = self.linear("self_attn.kv_b_proj", heads * (nope_dim + v_head_dim), kv_lora_rank)
         out = self.linear("self_attn.o_proj", hidden_size, heads * v_head_dim, bias=how.out_bias)
-        matrices = {"kv_up": Projection.of(kv_up, quantizable=False), "out": Projection.of(out)}
+        matrices = {"out": Projection.of(out)}
+        if self._has("self_attn.k_b_proj.weight") and not self._has("self_attn.kv_b_proj.weight"):
+            matrices["k_up"] = self._per_head("self_attn.k_b_proj.weight", heads, kv_lora_rank, nope_dim)
+            matrices["v_up"] = self._per_head("self_attn.v_b_proj.weight", heads, v_head_dim, kv_lora_rank)
+        else:
+            kv_up = self.linear("self_attn.kv_b_proj", heads * (nope_dim + v_head_dim), kv_lora_rank)
+            matrices["kv_up"] = Projection.of(kv_up, quantizable=False)
         query_size = heads * (nope_dim + rope_dim)
         if q_lora_rank:
             queries = self.linear("self_attn.q_a_proj", q_lora_rank, hidden_size, bias=how.qkv_bias)
@@ -139,13 +164,22 @@ class _Finder:
         matrices["qkv"] = Projection.of(queries, kv)
         return vectors, matrices
 
+    def _per_head(self, name: str, heads: int, rows: int, columns: int) -> Projection:
+        stack = self._matrix(name, heads, rows, columns).values
+        return Projection.of(
+            StoredMatrix(replace(stack, shape=(heads * rows, stack.shape[-1]))), quantizable=False
+        )
+
     def _experts(self, shape: ExpertShape) -> ExpertLayer:
         forms = self._spec.family.experts
         count, hidden_size, intermediate_size = shape.experts, shape.hidden_size, shape.intermediate_size
         names = next((form for form in forms if any(self._has(name.format(0)) for name in form)), forms[0])
-        if isinstance(names, PerExpert):
-            up = intermediate_size, hidden_size
-            sizes = up, up, up[::-1]
+        up = intermediate_size, hidden_size
+        sizes = up, up, up[::-1]
+        if isinstance(names, Separate):
+            stacks = [self._separate(name, count, *size) for name, size in zip(names, sizes, strict=True)]
+            each = [[stack.item(n) for stack in stacks] for n in range(count)]
+        elif isinstance(names, PerExpert):
             each = [
                 [self._matrix(name.format(n), *size) for name, size in zip(names, sizes, strict=True)]
                 for n in range(count)
@@ -171,6 +205,10 @@ class _Finder:
 
     def _stacked(self, name: str, count: int, rows: int, columns: int) -> list[StoredMatrix]:
         return list(map(self._matrix(name, count, rows, columns).item, range(count)))
+
+    def _separate(self, name: str, count: int, rows: int, columns: int) -> StoredMatrix:
+        stack, bias = self._matrix(name, count, rows, columns), name.replace(".weight", ".bias")
+        return stack._replace(bias=self._region(bias, count, rows)) if self._has(bias) else stack
 
     def _interleaved(self, name: str, count: int, rows: int, columns: int) -> list[StoredMatrix]:
         bias = self._region(f"{name}_bias", count, rows)

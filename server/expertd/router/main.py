@@ -15,7 +15,7 @@ from expertd.hardware.devices import Device, free_memory
 from expertd.hardware.topology import HostState, Location, has_local_worker, worker_name
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
-from expertd.models.locate import locate, open_source
+from expertd.models.locate import locate, open_source, within
 from expertd.planner.plan import MemoryPlan, Role, WorkerLimits, plan, roles_of
 from expertd.planner.requirements import Requirements, requirements_of
 from expertd.router.cluster.admission import Admission
@@ -53,7 +53,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     remote_workers = int(device.name == "cpu") if config.workers is None else config.workers
     local_workers = int(has_local_worker(device.name, remote_workers))
 
-    source = open_source(config.model_path or locate(config), config)
+    source = open_source(within(config.model_path, config) if config.model_path else locate(config), config)
     checkpoint, layers = source.checkpoint, source.experts()
     requirements = requirements_of(source, config.max_batch_tokens)
     (own, *others), kv = _plan_memory(config, requirements, device.name, remote_workers)
@@ -66,7 +66,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     placer = Placer(membership, dispatcher, PlacerConfig(id, requirements.slot, config.replicas))
     batcher = LayerBatcher(dispatcher, loop.wake)
 
-    tokenizer = hub.read_tokenizer_files(source.folder) if kv else {}
+    tokenizer = source.tokenizer_files() if kv else {}
     loaded, language = source.load(kernels), None
     if loaded.language and kv:
         engine = make_engine(loaded.language, dispatcher, kv, config.max_batch_tokens, loop.wake)
@@ -84,8 +84,8 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
 
     model = model_pb2.Model(
         name=config.model,
-        revision=hub.revision_of(source.folder),
-        folder=str(source.folder.resolve()),
+        revision=hub.revision_of(source.path),
+        folder=str(source.path.resolve() if source.path.is_dir() else source.path),
         identity=wire.identity(checkpoint, source.settings_digest, source.expert_format),
         vocab_size=source.vocab_size,
         max_model_len=kv.max_model_len if kv else 0,

@@ -14,12 +14,14 @@ from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
 from expertd.supervisor.survey import survey
 from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.gguf.container import is_gguf
+from expertd.weights.gguf.download import is_incomplete
 
 
 def print_plan(config: ServeConfig) -> None:
     layout, free = survey(config)
-    folder = locate(config, weights=False)
-    source = open_source(folder, config, has_weights=_has_weights(folder))
+    path = locate(config, weights=False)
+    source = open_source(path, config, has_weights=_has_weights(path))
     model = requirements_of(source, config.max_batch_tokens)
     experts = (
         f"{model.experts} experts of {format_size(model.slot)} ({format_size(model.experts * model.slot)})"
@@ -49,10 +51,12 @@ def print_plan(config: ServeConfig) -> None:
     print(f"It fits {how}." + (f" A request may have {kv.max_model_len} tokens." if kv else ""))
 
 
-def _has_weights(folder: Path) -> bool:
+def _has_weights(path: Path) -> bool:
     """They may be yet to download, or be Git LFS pointers. The plan then rests on the config alone."""
+    if is_gguf(path):
+        return not is_incomplete(path)
     try:
-        Checkpoint(folder)
+        Checkpoint(path)
     except ExpertdError:
         return False
     return True

@@ -56,9 +56,9 @@ def main(config: ServeConfig) -> None:
         workers: list[Child] = []
         stack.callback(stop, workers)
         stack.callback(stop, [front])
-        folder = locate(config)
+        path = locate(config)
         began = time.monotonic()
-        router = Child("the router", "router", _router_config(shared, host, listen, folder))
+        router = Child("the router", "router", _router_config(shared, host, listen, path))
         stack.callback(stop, [router])  # before the workers, whose loss it would report
         for worker in _worker_configs(shared, host.layout, listen):
             workers.append(Child("a worker", "worker", worker))
@@ -71,8 +71,8 @@ def main(config: ServeConfig) -> None:
         cluster = _wait_until_ready(client, [front, router, *workers])
         seconds = time.monotonic() - began
         print(f"expertd is ready at {url} ({config.model}, {_describe_workers(cluster)}, {seconds:.0f} s)")
-        if is_converted(folder):
-            for entry in read_manifest(folder):
+        if is_converted(path):
+            for entry in read_manifest(path):
                 print(f"  {url}/v2/models/{entry.name} ({entry.kind})")
         if config.listen:
             print(f"Add a worker with: {_join_command(listen, token, config)}")
@@ -102,7 +102,7 @@ def _wait_until_ready(client: expertd_client.Client, children: Sequence[Child]) 
             time.sleep(POLL_SECONDS)
 
 
-def _router_config(config: ServeConfig, host: HostState, listen: Address, folder: Path) -> RouterConfig:
+def _router_config(config: ServeConfig, host: HostState, listen: Address, path: Path) -> RouterConfig:
     device, workers = host.layout
     return derive(
         RouterConfig,
@@ -111,7 +111,7 @@ def _router_config(config: ServeConfig, host: HostState, listen: Address, folder
         host_state=str(host),
         device=device,
         workers=len(workers),
-        model_path=folder,
+        model_path=path,
     )
 
 

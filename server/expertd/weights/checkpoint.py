@@ -118,15 +118,19 @@ class Shard:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, *, disposable: bool = False) -> None:
+    def __init__(self, path: Path, *, disposable: bool = False) -> None:
         """A `disposable` one may be deleted meanwhile, since its open files stay readable."""
-        self.folder = folder
-        self.shards = [Shard(folder / name, disposable) for name in weight_files(folder)]
-        self._entries: dict[str, TensorEntry] = {}
-        for file, shard in enumerate(self.shards):
-            self._entries |= shard.entries(file)
+        self.path = path
+        self.shards, self._entries = self._open(disposable)
         if not self._entries:
-            raise ExpertdError(f"the checkpoint in {folder} holds no tensors")
+            raise ExpertdError(f"the checkpoint in {path} holds no tensors")
+
+    def _open(self, disposable: bool) -> tuple[list[Shard], dict[str, TensorEntry]]:
+        shards = [Shard(self.path / name, disposable) for name in weight_files(self.path)]
+        entries: dict[str, TensorEntry] = {}
+        for file, shard in enumerate(shards):
+            entries |= shard.entries(file)
+        return shards, entries
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -137,7 +141,7 @@ class Checkpoint:
 
     def describe(self, name: str) -> TensorEntry:
         if name not in self:
-            raise ExpertdError(f"the checkpoint in {self.folder} has no tensor {name}")
+            raise ExpertdError(f"the checkpoint in {self.path} has no tensor {name}")
         return self._entries[name]
 
     def whole(self, name: str, dimensions: int | None = None) -> Region:

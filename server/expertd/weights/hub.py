@@ -1,10 +1,12 @@
 """Finds a language model's folder, downloading from the Hugging Face hub only what is needed."""
 
 import contextlib
+import glob
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import INDEX, SINGLE_FILE, weight_files
@@ -23,6 +25,23 @@ TOKENIZER_FILES = (
 )
 _CONFIGS = "config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+
+
+class Snapshot(NamedTuple):
+    """One commit of a repository."""
+
+    repository: str
+    folder: Path  # in the hub's cache, where it may not exist yet
+    files: list[str]
+    listed: bool  # if the hub could not be asked, `files` has only those in the cache
+
+
+class Origin(NamedTuple):
+    """Where a file in the hub's cache is from."""
+
+    repository: str
+    commit: str
+    name: str
 
 
 def locate(
@@ -45,35 +64,58 @@ def locate(
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ExpertdError(f"{model} does not exist")
     small = [*TOKENIZER_FILES, *_CONFIGS, INDEX] if weights else [*_CONFIGS]
-    folder = _download(model, revision, small, progress=False)
+    folder = download(model, revision, small, progress=False)
     if not (folder / "config.json").exists():
-        raise _lacking(model, folder, "config.json")
+        raise _lacking(model, "config.json")
     if weights and (missing := missing_weights(folder)):
         check(folder)
         if not any((folder / name).exists() for name in _VOCABULARIES):
-            raise _lacking(model, folder, "tokenizer.json")
+            raise _lacking(model, "tokenizer.json")
         if _offline():
             raise _not_cached(model, revision)
         print(f"Downloading {model}", file=sys.stderr)
-        _download(model, revision_of(folder), missing, progress=True)
+        download(model, revision_of(folder), missing, progress=True)
         if missing := missing_weights(folder):
-            raise _lacking(model, folder, missing[0])
+            raise _lacking(model, missing[0])
     return folder
 
 
-def gguf_refusal(model: str) -> ExpertdError:
-    return ExpertdError(
-        f"{model} is GGUF, which cannot be served; give the safetensors model it was made from"
-    )
+def snapshot_of(repository: str, revision: str | None) -> Snapshot:
+    """Downloads nothing."""
+    from huggingface_hub import constants, list_repo_files, resolve_revision
+
+    with explained(repository, revision):
+        commit = resolve_revision(repository, revision=revision, local_files_only=_offline()).resolved
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    folder = cache / f"models--{repository.replace('/', '--')}" / "snapshots" / commit
+    try:
+        with explained(repository, revision):
+            return Snapshot(repository, folder, list_repo_files(repository, revision=commit), listed=True)
+    except ExpertdError:
+        if not folder.is_dir():
+            raise
+    cached = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+    return Snapshot(repository, folder, cached, listed=False)
+
+
+def origin_of(path: Path) -> Origin | None:
+    """Reads only the path, which may be another host's."""
+    for folder in (path, *path.parents):
+        kind, _, repository = folder.parent.parent.name.partition("--")
+        if folder.parent.name == "snapshots" and kind == "models":
+            return Origin(repository.replace("--", "/"), folder.name, str(path.relative_to(folder)))
+    return None
 
 
 def missing_weights(folder: Path) -> list[str]:
     return [name for name in weight_files(folder) if not (folder / name).exists()]
 
 
-def revision_of(folder: Path) -> str:
-    """The commit of a folder in the hub's cache, and nothing for any other folder."""
-    return folder.name if folder.parent.name == "snapshots" else ""
+def revision_of(path: Path) -> str:
+    """The commit of a folder or a file in the hub's cache, and nothing for any other."""
+    if path.parent.name == "snapshots":
+        return path.name
+    return origin.commit if (origin := origin_of(path)) else ""
 
 
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
@@ -96,26 +138,34 @@ def _not_cached(model: str, revision: str | None) -> ExpertdError:
     return ExpertdError(f"{name} is not wholly in the hub's cache; unset HF_HUB_OFFLINE to download it")
 
 
-def _lacking(model: str, folder: Path, name: str) -> ExpertdError:
-    from huggingface_hub import list_repo_files
-
-    with contextlib.suppress(Exception):  # the list only makes the message better
-        if any(file.endswith(".gguf") for file in list_repo_files(model, revision=revision_of(folder))):
-            return gguf_refusal(model)
-    return ExpertdError(f"{model} has no {name}; give a model that transformers saved as safetensors")
+def unreachable(model: str, cache_holds: str) -> ExpertdError:
+    remedy = "unset HF_HUB_OFFLINE to download it" if _offline() else "the hub cannot be reached"
+    return ExpertdError(f"{model} is not wholly in the hub's cache ({cache_holds}); {remedy}")
 
 
-def _download(model: str, revision: str | None, files: list[str], *, progress: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _lacking(model: str, name: str) -> ExpertdError:
+    return ExpertdError(f"{model} has no {name}; give a model in safetensors or GGUF files")
+
+
+def download(model: str, revision: str | None, files: list[str], *, progress: bool) -> Path:
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    with explained(model, revision), contextlib.nullcontext() if progress else disable_progress_bars():
+        # On a thread, because an interrupted `snapshot_download` waits for its files to finish.
+        started = ThreadPoolExecutor(1).submit(
+            snapshot_download, model, revision=revision, allow_patterns=list(map(glob.escape, files))
+        )
+        return Path(started.result())
+
+
+@contextlib.contextmanager
+def explained(model: str, revision: str | None) -> Iterator[None]:
+    """Turns the errors of the hub's client into one line."""
+    from huggingface_hub import errors
+
     try:
-        with contextlib.nullcontext() if progress else disable_progress_bars():
-            # On a thread, because an interrupted `snapshot_download` waits for its files to finish.
-            download = ThreadPoolExecutor(1).submit(
-                snapshot_download, model, revision=revision, allow_patterns=files
-            )
-            return Path(download.result())
+        yield
     except errors.GatedRepoError as error:
         raise ExpertdError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:

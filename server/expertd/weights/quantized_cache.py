@@ -57,7 +57,7 @@ def open_quantized(
     if format is None:
         return source, layers
     states = [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in source.shards)]
-    family = derived.root("experts") / f"{derived.digest(source.folder.resolve())}-{format}"
+    family = derived.root("experts") / f"{derived.digest(source.path.resolve())}-{format}"
     folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, states, layers])}"
 
     def opened() -> tuple[Checkpoint, Sequence[ExpertLayer]]:

@@ -42,6 +42,10 @@ class Region:
         first, *rest = self.steps
         return self._part(start * first, (count, *self.shape[1:]), (first * every, *rest))
 
+    def narrowed(self, axis: int, start: int, count: int) -> "Region":
+        shape = *self.shape[:axis], count, *self.shape[axis + 1 :]
+        return self._part(start * self.steps[axis], shape, self.steps)
+
     def item(self, index: int) -> "Region":
         return self._part(index * self.steps[0], self.shape[1:], self.steps[1:])
 

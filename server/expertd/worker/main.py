@@ -25,8 +25,9 @@ from expertd.runtime.addresses import Address, bind, own_host_towards
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.process import DRAIN_SECONDS, Terminated
 from expertd.weights import hub
-from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, slot_bytes
+from expertd.weights.gguf import download
+from expertd.weights.gguf.container import first_part, is_gguf, open_checkpoint
 from expertd.weights.quantized_cache import open_quantized
 from expertd.worker.registration import learn_model, stay_member
 from expertd.worker.service import WorkerService
@@ -45,7 +46,7 @@ def main(config: WorkerConfig) -> None:
     server = RpcServer(own, _SERVICE, auth) if (own := config.bind or config.advertise) else None
     first, model, layers = learn_model(config.join, auth)
     server = server or RpcServer(Address(_own_host(first, config.join), 0), _SERVICE, auth)
-    checkpoint = Checkpoint(_find_folder(model, config.model_path))
+    checkpoint = open_checkpoint(_find_model(model, config.model_path))
     format = wire.expert_format_of(model.identity)  # it takes this, and its activations, from the router
     identity = wire.identity(checkpoint, model.identity.settings, format)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
@@ -139,7 +140,11 @@ def _limits(
     return WorkerLimits(own.experts, own.pinned, config.idle_offload)
 
 
-def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:
+def _find_model(model: model_pb2.Model, given: Path | None) -> Path:
+    if given and not given.is_dir():
+        return first_part(given)
+    if is_gguf(Path(model.folder)):
+        return _find_gguf(Path(model.folder), given)
     if given:
         return given
     # A hub folder by the router's name may be this host's own download, and unfinished.
@@ -150,3 +155,16 @@ def _find_folder(model: model_pb2.Model, given: Path | None) -> Path:
     raise ExpertdError(
         f"the router's folder {model.folder} is missing; restore it, or give `expertd worker` --model-path"
     )
+
+
+def _find_gguf(routers: Path, folder: Path | None) -> Path:
+    if folder:
+        nested = folder / routers.parent.name / routers.name
+        return nested if nested.exists() else folder / routers.name
+    if download.is_incomplete(routers):
+        return download.fetch(routers)
+    if not routers.exists():
+        raise ExpertdError(
+            f"the router's file {routers} is missing; restore it, or give `expertd worker` --model-path"
+        )
+    return routers

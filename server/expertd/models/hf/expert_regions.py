@@ -43,7 +43,7 @@ def find_experts(meta: MetaModel, checkpoint: Checkpoint) -> CheckpointLayout:
 
     def stacked(target: str, shape: tuple[int, ...]) -> list[Pieces]:
         if not (found := sources[target]):
-            raise ExpertdError(f"the checkpoint in {checkpoint.folder} has no tensor for {target}")
+            raise ExpertdError(f"the checkpoint in {checkpoint.path} has no tensor for {target}")
         converter = by_pattern.get(next(iter(found)))
         patterns = converter.source_patterns if converter else [None]
         groups = [[checkpoint.whole(name) for name in found[one]] for one in patterns if one in found]

@@ -130,4 +130,4 @@ def _load(model: Any, checkpoint: Checkpoint, names: set[str], device: str) -> N
     for name in sorted(report.conversion_errors):
         raise ExpertdError(f"the tensors for {name} do not fit config.json")
     for name in transformers_private.finalize_loading(model, settings, report):
-        raise ExpertdError(f"the checkpoint in {checkpoint.folder} has no tensor for {name}")
+        raise ExpertdError(f"the checkpoint in {checkpoint.path} has no tensor for {name}")

@@ -23,7 +23,10 @@ class TransformersSource(ModelSource):
         meta = self.meta = MetaModel(folder)
         self.vocab_size, self.end_tokens = meta.vocab_size, meta.end_tokens
         self.context = meta.largest("max_position_embeddings") or _UNLIMITED_CONTEXT
-        self.precision = f"{meta.format}, through transformers"
+
+    @property
+    def precision(self) -> str:
+        return f"{self.checkpoint.precision if self.has_weights else self.meta.format}, through transformers"
 
     @cached_property
     def _layout(self) -> CheckpointLayout:

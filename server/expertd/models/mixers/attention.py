@@ -49,6 +49,9 @@ class LatentAttention:
         self._q_up = None
         if sizes.q_lora_rank:
             self._q_up = load.matrix(matrices["q_up"]), load.norm(vectors["q_norm"], _LATENT_EPS)
+        if "kv_up" not in matrices:
+            self._keys, self._values = load.matrix(matrices["k_up"]), load.matrix(matrices["v_up"])
+            return
         up = load.weight(matrices["kv_up"])
         per_head = up.values.reshape(layer.heads, -1, sizes.kv_lora_rank)
         keys, values = np.split(per_head, [sizes.qk_nope_head_dim], axis=1)

@@ -82,7 +82,7 @@ class ColdExperts:
                 kernels.experts(Share(kernels.upload(share.x), share.pairs), self._tables[layer], out)
             )
         except RuntimeError as error:
-            raise ExpertdError(f"cannot read the checkpoint in {self._checkpoint.folder}: {error}") from error
+            raise ExpertdError(f"cannot read the checkpoint in {self._checkpoint.path}: {error}") from error
         finally:  # afterwards, so that a change during the read is seen too
             for shard in self._shards[layer]:
                 shard.check_unchanged()

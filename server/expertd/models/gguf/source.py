@@ -1,0 +1,49 @@
+"""A language model in a GGUF file or split set."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from expertd.models.families import FAMILIES
+from expertd.models.gguf.architectures import architecture_of, config_of
+from expertd.models.gguf.tensor_names import ROPE_FACTORS, GgufIndex, as_converted
+from expertd.models.native import DecoderSource
+from expertd.models.source import LoadedModel
+from expertd.models.spec import spec_of
+from expertd.models.tensor_map import ModelTensors, find_tensors
+from expertd.runtime.errors import ExpertdError
+from expertd.weights import gguf_tokenizer
+from expertd.weights.gguf.container import read_headers
+from expertd.weights.gguf.download import open_on_hub
+from expertd_kernels import PLAIN, Format, Kernels
+
+
+class GgufSource(DecoderSource):
+    def __init__(self, path: Path, expert_format: Format | None = None, *, has_weights: bool = True) -> None:
+        """Without weights, the parts that are yet to download have their headers read on the hub."""
+        header, name = read_headers(path, None if has_weights else open_on_hub, vocabulary=True), path.name
+        architecture = architecture_of(header, name)
+        family = as_converted(FAMILIES[architecture.model_type], rope_interleave=architecture.rope_interleave)
+        spec = spec_of(family, config_of(header, name), name)
+        index = GgufIndex(header, name, len(spec.layers))
+        self._tensors = find_tensors(spec, index)
+        index.check_all_used()
+        self._tokenizer = gguf_tokenizer.tokenizer_files(header.metadata)
+        spec = replace(spec, end_tokens=gguf_tokenizer.end_tokens(header.metadata))
+        super().__init__(path, spec, expert_format, has_weights=has_weights)
+        if expert_format and (stored := [format for format in self.tensors.formats() if format not in PLAIN]):
+            raise ExpertdError(f"{name} is already in {stored[0].traits.gguf}; leave out --quantize")
+
+    @cached_property
+    def tensors(self) -> ModelTensors:
+        return self._tensors
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return self._tokenizer
+
+    def load(self, kernels: Kernels) -> LoadedModel:
+        if ROPE_FACTORS in self.checkpoint:  # Llama 3's scaling, as a divisor for each frequency
+            rope = self.spec.rope
+            factors = self.checkpoint.read_floats(self.checkpoint.region(ROPE_FACTORS, len(rope.frequencies)))
+            self.spec = replace(self.spec, rope=rope._replace(frequencies=rope.frequencies / factors))
+        return super().load(kernels)

@@ -1,0 +1,1 @@
+"""GGUF files: their names, their headers and their tensors."""
