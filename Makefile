@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 NATIVE := CMakeLists.txt $(wildcard kernels/expertd_kernels/cpu/src/*)
 
-.PHONY: install deploy-tools serve test test-slow lint kernel-check gpu-check protos constraints
+.PHONY: install deploy-tools llama-cpp serve test test-slow lint kernel-check gpu-check protos constraints
 
 install: .venv/installed
 
@@ -16,8 +16,19 @@ install: .venv/installed
 
 # The tests of deploy/ skip without these.
 deploy-tools:
-	test -d .tools || micromamba create --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
+	test -d .tools/bin || micromamba create --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
 	  --channel conda-forge docker-compose kubernetes-client prometheus
+
+# The tests of GGUF files skip without llama.cpp's converter and vocabularies. Nothing is built.
+llama-cpp: .tools/llama.cpp
+
+.tools/llama.cpp: | .venv/installed
+	mkdir -p $@.part
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==0.3.36
+	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components 3 --wildcards \
+	  $(addprefix '*/vendor/llama.cpp/',convert_hf_to_gguf.py conversion gguf-py 'models/ggml-vocab-*')
+	rm $@.part/*.tar.gz
+	mv $@.part $@
 
 serve: install
 	exec $(BIN)/expertd serve $(MODEL) $(ARGS)

@@ -4,6 +4,7 @@ import numpy as np
 
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
+from expertd.models.gguf.source import GgufSource
 from expertd.models.native import NativeSource
 from expertd.planner.requirements import requirements_of
 from expertd.router.cluster.member import Member
@@ -55,7 +56,8 @@ class Loaded:
 
 class Parts(Loaded):
     def __init__(self, folder, kernels=None, workers=1, limits=None, quantize=None):
-        super().__init__(NativeSource(folder, quantize), kernels, workers, limits)
+        source = NativeSource if folder.is_dir() else GgufSource
+        super().__init__(source(folder, quantize), kernels, workers, limits)
         self.spec, self.decoder = self.source.spec, self.loaded.language
 
     def logits(self, tokens):

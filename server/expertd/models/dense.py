@@ -15,7 +15,7 @@ from expertd_kernels.memory import reserve
 _WIDENED_ROWS = 512
 
 
-class Run(NamedTuple):
+class PartRun(NamedTuple):
     """Neighbouring parts of a projection that are held as one matrix."""
 
     format: Format
@@ -44,14 +44,14 @@ class DenseFormats(NamedTuple):
     decoded: Format  # for a quantised matrix that has to be plain
     int8: bool = False  # whether large matrices are quantised as they load
 
-    def runs(self, projection: Projection) -> list[Run]:
-        runs: list[Run] = []
+    def runs(self, projection: Projection) -> list[PartRun]:
+        runs: list[PartRun] = []
         for part in projection.parts:
             format = self._held(projection, part)
             if runs and runs[-1].format is format and not format.traits.scales:
                 runs[-1].parts.append(part)
             else:
-                runs.append(Run(format, [part]))
+                runs.append(PartRun(format, [part]))
         return runs
 
     def nbytes(self, tensor: Region | Projection) -> int:
@@ -87,7 +87,7 @@ class DenseLoader:
         (run,) = self._formats.runs(projection)
         return self._load(run)
 
-    def _load(self, run: Run) -> Weight:
+    def _load(self, run: PartRun) -> Weight:
         format, parts = run
         if format.traits.scales:
             return parts[0].bind(self._read, self._checkpoint.read)

@@ -60,7 +60,7 @@ class GgufIndex:
         format, whole = TYPES[entry.dtype], list(shape)
         axis = len(shape) - (2 if stored.endswith(".weight") else 1)
         if position is not None and len(entry.shape) == len(shape):
-            whole[axis] = max(entry.shape[axis], 2 * shape[axis])
+            whole[axis] = max(entry.shape[axis], max(-position, 1) * shape[axis])
         if [n for n in entry.shape if n != 1] != [n for n in whole if n != 1]:  # some writers drop a 1
             raise ExpertdError(
                 f"{stored} in {self._name} has shape {list(entry.shape)}, but its metadata implies {whole}"

@@ -70,7 +70,7 @@ class _HubFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         (repository, commit, name), start = self._origin, self._position
         url, end = hf_hub_url(repository, name, revision=commit), start + len(buffer)
