@@ -144,6 +144,7 @@ FAMILIES = {
         experts=(
             Stacked("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
             Stacked("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
+            PerExpert(*(name.replace("mlp", "block_sparse_moe") for name in PER_EXPERT)),
         ),
         scales=lambda c: Scales(
             c.embedding_multiplier, c.attention_multiplier, c.residual_multiplier, 1 / c.logits_scaling
