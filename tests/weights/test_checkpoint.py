@@ -102,8 +102,8 @@ DAMAGE = {
     "logits_scaling .* positive": config(logits_scaling=0),
     "rope_theta .* positive": config(rope_parameters={"rope_type": "default", "rope_theta": "1e4"}),
     "type llama": config(model_type="llama"),
-    "quantised": config(quantization_config={"quant_method": "awq"}),
-    "quantised by an unnamed": config(quantization={"bits": 4}),
+    "quantised by hqq": config(quantization_config={"quant_method": "hqq"}),
+    "quantised by MLX": config(quantization={"bits": 4}),
     "RoPE type spiral": config(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}),
     "activation tanh": config(hidden_act="tanh"),
 }

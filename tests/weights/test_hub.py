@@ -33,7 +33,9 @@ def hub(tiny, tmp_path):
         "gated": whole,
         "dense": configured(model_type="llama"),
         "custom": configured(model_type="own", auto_map={"AutoConfig": "own.Config"}),
-        "awq": configured(model_type="mixtral", quantization_config={"quant_method": "awq"}),
+        "awq": configured(model_type="mixtral", quantization_config={"quant_method": "awq", "bits": 3}),
+        "modelopt": configured(model_type="qwen3_next")
+        | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
         "fp8": configured(model_type="qwen3_next", quantization_config={"quant_method": "fp8"}),
         "llamacpp": {"model-Q4.gguf": b"GGUF"},
         "llamacpp-with-config": {"model-Q4.gguf": b"GGUF", "config.json": whole["config.json"]},
@@ -139,7 +141,8 @@ def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(h
     expected = {
         ("some/dense", None): "it is dense",
         ("some/custom", None): "own code is never run",
-        ("some/awq", None): "quantis",
+        ("some/awq", None): "quantised by awq with 3-bit weights",
+        ("some/modelopt", None): "quantised checkpoints do not run through transformers",
         ("some/fp8", None): "quantised checkpoints do not run through transformers",
         ("some/model", None, "transformers", "int8"): "--quantize is for",
         ("some/llamacpp", None): "is GGUF",

@@ -1,10 +1,12 @@
 """Finds a model's tensors by the names that transformers gives them, however they are stored."""
 
-from dataclasses import replace
 from typing import Protocol
 
-from expertd.weights.checkpoint import Checkpoint
+from expertd.runtime.errors import ExpertdError
+from expertd.weights.checkpoint import FORMATS, Checkpoint
 from expertd.weights.quantization import Quantization
+from expertd.weights.quantization.matrices import MatrixFinder, packed_name
+from expertd.weights.quantization.schemes import Scheme, column_multiple, grid
 from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import Format
 
@@ -27,7 +29,7 @@ class SafetensorsIndex:
         self._checkpoint, self._how = checkpoint, quantization
 
     def __contains__(self, name: str) -> bool:
-        return name in self._checkpoint or f"{name}_blocks" in self._checkpoint
+        return name in self._checkpoint or bool(packed_name(self._checkpoint, name))
 
     def region(self, name: str, *shape: int) -> Region:
         return self._checkpoint.region(name, *shape)
@@ -35,20 +37,15 @@ class SafetensorsIndex:
     def is_quantized(self, name: str) -> bool:
         if name not in self._checkpoint:
             return name in self
-        return bool(self._how) and self._checkpoint.describe(name).dtype == "F8_E4M3"
+        return bool(self._how) and self._checkpoint.describe(name).dtype not in FORMATS
 
     def matrix(self, name: str, *shape: int) -> StoredMatrix:
-        if not (self._how and self.is_quantized(name)):
+        if not self.is_quantized(name):
             return StoredMatrix(self.region(name, *shape))
-        find, (*rows, columns) = self._checkpoint.region, shape
-        if self._how.format is Format.MXFP4:
-            blocks = find(f"{name}_blocks", *rows, columns // 32, 16, formats={"U8": Format.MXFP4})
-            values = replace(blocks, shape=(*rows, columns // 2))
-            scales = find(f"{name}_scales", *rows, columns // 32, formats={"U8": Format.POWER})
-        else:
-            values = find(name, *shape, formats={"F8_E4M3": Format.FLOAT8})
-            scales = find(f"{name}_scale_inv", *shape[:-2], *self._how.grid(*shape[-2:]))
-        return StoredMatrix(values, None, replace(scales, block=self._how.block))
+        if not self._how:
+            packed = packed_name(self._checkpoint, name)
+            raise ExpertdError(f"{packed} is quantised, but config.json has no quantization_config")
+        return MatrixFinder(self._checkpoint, self._how, name, shape).find()
 
 
 class ImpliedIndex:
@@ -58,21 +55,27 @@ class ImpliedIndex:
         self._format, self._how = format, quantization
 
     def __contains__(self, name: str) -> bool:
-        """Only optional tensors are asked for."""
-        return False
+        """Only optional tensors are asked for. Quantising tools store experts one by one."""
+        return bool(self._how) and ".experts.0." in name
 
     def region(self, name: str, *shape: int) -> Region:
         return Region(0, 0, shape, self._format)
 
     def is_quantized(self, name: str) -> bool:
-        if not self._how:
-            return False
-        return ".experts." in name or (self._how.format is Format.FLOAT8 and "_proj" in name)
+        return self._scheme(name) is not None
 
     def matrix(self, name: str, *shape: int) -> StoredMatrix:
-        if not (self._how and self.is_quantized(name)):
+        scheme, (*stack, rows, columns) = self._scheme(name), shape
+        if not scheme or columns % column_multiple(scheme.format):
             return StoredMatrix(self.region(name, *shape))
-        format, block = self._how
-        values = Region(0, 0, (*shape[:-1], format.row_items(shape[-1])), format)
-        grid = *shape[:-2], *self._how.grid(*shape[-2:])
-        return StoredMatrix(values, None, Region(0, 0, grid, format.traits.scales[0], block=block))
+        format, block = scheme.format, scheme.block
+        sides = *stack, *grid(block, rows, columns)
+        return StoredMatrix(
+            Region(0, 0, (*stack, rows, format.row_items(columns)), format),
+            scales=Region(0, 0, sides, scheme.scales or self._format, block=block),
+            zeros=Region(0, 0, sides, Format.UINT8, block=block) if scheme.zeros else None,
+            global_scale=Region(0, 0, (*stack, 1), Format.FLOAT32) if format is Format.NVFP4 else None,
+        )
+
+    def _scheme(self, name: str) -> Scheme | None:
+        return self._how.scheme_of(name.removesuffix(".weight")) if self._how else None

@@ -14,6 +14,7 @@ from expertd.models.hf.activation import ExpertFunction, identify_function
 from expertd.models.spec import end_tokens
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import read_json
+from expertd.weights.quantization import declared_quantization
 from expertd_kernels import ExpertShape, Format
 
 _IMPLEMENTATION = "expertd"
@@ -75,7 +76,7 @@ def _build(folder: Path, content: dict[str, Any]) -> Any:
             f"transformers {transformers.__version__} does not know it, and a repository's own code is never "
             "run; try a newer transformers"
         )
-    if any(part.get("quantization_config") for part in (content, content.get("text_config") or {})):
+    if declared_quantization(folder):
         raise ExpertdError(
             "quantised checkpoints do not run through transformers; use one in bfloat16, float16 or float32"
         )
