@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from expertd.router.engine.sequence import EngineRequest
-from expertd_kernels import Activation, Batch, ExpertShape, Format, KVShape, Share
+from expertd_kernels import Activation, Batch, DeviceShare, ExpertShape, Format, KVShape, Share
 from expertd_kernels.triton import device, experts, tiles
 from tests.support import kernels as support
 from tests.support import models
@@ -81,6 +81,19 @@ def test_an_expert_can_move_and_an_absent_one_is_refused(kernels):
     ]:
         with pytest.raises(ValueError, match=message):
             run(*pair)
+
+
+@pytest.mark.parametrize("kind", [Share, DeviceShare])
+def test_pairs_on_the_device_are_counted_there_and_never_fetched(kernels, monkeypatch, kind):
+    rng, shape = np.random.default_rng(0), ExpertShape(2, 8, 8, 8, True, Activation.SILU)
+    weights, x, pairs = support.experts(rng, shape), floats(rng, 2, 8), np.int32([[0, 1, 1], [1, 1, -1]])
+    table = table_of(kernels, shape, weights)
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "to_host", lambda _: pytest.fail("the host waited for the device"))
+        y = kernels.experts(kind(kernels.upload(x), kernels.upload(pairs)), table)
+    expected = run_experts(REFERENCE, shape, weights, x, pairs)
+    np.testing.assert_allclose(kernels.download(y), expected, atol=1e-5)
+    assert table.tally().tolist() == [[0, 0], [1, 2]]
 
 
 @pytest.mark.parametrize("window", [None, 100])

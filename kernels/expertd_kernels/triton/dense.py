@@ -1,8 +1,8 @@
-"""Dense projections, by torch, and the norm before them."""
+"""Dense projections, by torch where they are plain, and the norm before them."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import TypeAlias
 
 import torch
 import triton
@@ -11,28 +11,15 @@ from torch import Tensor
 
 from expertd_kernels.interface import Norm
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.weights import Format, Weight
+from expertd_kernels.triton.dense_quantised import DenseQuantised
+from expertd_kernels.triton.matrix import DeviceMatrix
+from expertd_kernels.weights import PLAIN, Weight
 
 
 @dataclass(frozen=True)
 class Dense:
     values: Tensor  # [out, in]
     bias: Tensor | None
-    scales: Tensor | None = None  # of a quantised expert's matrix, which only the experts' kernels read
-
-    @classmethod
-    def of(cls, weight: Weight, device: torch.device) -> Self:
-        """Values that are already on the device are not copied."""
-        dtype = gpu.DTYPES[weight.format]
-
-        def moved(values: Any) -> Tensor:
-            return (values if isinstance(values, Tensor) else torch.tensor(values)).to(device)
-
-        bias = None if weight.bias is None else moved(weight.bias).float()
-        scales = moved(weight.scaling.values).contiguous() if weight.scaling else None
-        if scales is not None and weight.format is Format.FLOAT8:
-            scales = scales.float()
-        return cls(gpu.packed(moved(weight.values).view(dtype), dtype), bias, scales)
 
     @cached_property
     def widened(self) -> "Dense":
@@ -46,9 +33,6 @@ class Dense:
     def rows(self, tokens: Tensor) -> Tensor:
         return self.values.index_select(0, tokens).float()
 
-    def addresses(self) -> list[int]:
-        return [0 if part is None else part.data_ptr() for part in (self.values, self.bias, self.scales)]
-
     def __call__(self, x: Tensor) -> Tensor:
         """Rounds `x` to the weights' format, and gives the float32 sums."""
         x, weights = gpu.packed(x, self.values.dtype), self.values.T
@@ -58,6 +42,29 @@ class Dense:
         else:
             torch.mm(x, weights, out_dtype=torch.float32, out=y)
         return y if self.bias is None else y.add_(self.bias)
+
+
+class Stack:
+    """Matrices one above another, each in its own format."""
+
+    def __init__(self, parts: list[Dense | DenseQuantised]) -> None:
+        self.parts = parts
+        dtypes = {part.dtype for part in parts}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = gpu.packed(x, self.dtype)
+        return torch.cat([part(x) for part in self.parts], dim=1)
+
+
+Projection: TypeAlias = Dense | DenseQuantised | Stack
+
+
+def bind(weight: Weight, device: torch.device) -> Dense | DenseQuantised:
+    if weight.format not in PLAIN:
+        return DenseQuantised(weight, device)
+    parts = DeviceMatrix.of(weight, device)
+    return Dense(parts.values, parts.bias)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from torch import Tensor
 from expertd_kernels.weights import Format, Host
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-_WIDEN_PRODUCTS = tl.constexpr(INTERPRETED)  # the interpreter multiplies bfloat16 wrongly
+_EMULATE_BFLOAT16 = tl.constexpr(INTERPRETED)  # the interpreter truncates it, and multiplies it wrongly
 DTYPES = {Format.FLOAT32: torch.float32, Format.FLOAT16: torch.float16, Format.BFLOAT16: torch.bfloat16}
 DTYPES |= {format: torch.uint8 for format in Format if format not in DTYPES}
 
@@ -57,8 +57,17 @@ def shared_memory(device: torch.device) -> int:
 
 
 @triton.jit
+def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """To the nearest, with ties to even."""
+    if _EMULATE_BFLOAT16 and DTYPE.is_bf16() and not values.dtype.is_bf16():
+        bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
+        values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    return values.to(DTYPE)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b` in float32. float32 inputs keep all their bits."""
-    if _WIDEN_PRODUCTS:
+    if _EMULATE_BFLOAT16:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")

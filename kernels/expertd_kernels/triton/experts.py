@@ -5,6 +5,8 @@ pairs, and finds that expert's weights through a table of addresses. Bucket 0 ho
 bucket e + 1 those of expert e.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import triton
@@ -13,14 +15,20 @@ from torch import Tensor
 
 from expertd_kernels.interface import Expert, ExpertShape
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.triton.dense import Dense
-from expertd_kernels.triton.device import DTYPES, dot
-from expertd_kernels.triton.quantised import float8_tile, integer_tile, mxfp4_tile
+from expertd_kernels.triton.matrix import (
+    ENTRY,
+    DeviceMatrix,
+    find_rows,
+    load_bias,
+    load_inputs,
+    matrix_type,
+    multiply,
+)
 from expertd_kernels.triton.tiles import ExpertTile, expert_tile, expert_tiles
-from expertd_kernels.weights import PLAIN, Format, Host
+from expertd_kernels.weights import PLAIN, Encoding, Host
 
-# A bucket's entry in the table: each matrix's address, then its bias's and its scales', or 0.
-_GATE, _UP, _DOWN, _ENTRY = tl.constexpr(0), tl.constexpr(3), tl.constexpr(6), tl.constexpr(9)
+# A bucket's row of the table has an entry for each of its three matrices.
+_GATE, _UP, _DOWN, _TABLE_ROW = (tl.constexpr(place * ENTRY.value) for place in range(4))
 _TILES_TOGETHER = tl.constexpr(8)  # row tiles that run side by side, and so share weights in the L2 cache
 _SCANNED = 1024
 
@@ -74,57 +82,6 @@ def _find_tile(
 
 
 @triton.jit
-def _weights(
-    entry: tl.tensor, like: tl.tensor, columns: tl.tensor, inputs: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Pointers `[inputs, columns]` into a row-major matrix."""
-    matrix = tl.multiple_of(tl.load(entry).to(tl.pointer_type(like.dtype.element_ty)), 16)
-    return matrix + columns[None, :].to(tl.int64) * WIDTH + inputs[:, None]
-
-
-@triton.jit
-def _bias(entry: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    address = tl.load(entry + 1)
-    return tl.load(
-        address.to(tl.pointer_type(tl.float32)) + columns, (columns >= 0) & (address != 0), other=0.0
-    )[None, :]
-
-
-@triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers) if WHOLE else tl.load(pointers, inside, other=0.0)
-
-
-@triton.jit
-def _tile(
-    entry: tl.tensor,
-    pointers: tl.tensor,
-    columns: tl.tensor,
-    k: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-    FORMAT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """A matrix's `[DEPTH, columns]` from input k on. `pointers` are those of a plain one's first tile."""
-    if FORMAT == "float8_e4m3fn":
-        tile = float8_tile(entry, columns, k, WIDTH, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS).to(
-            pointers.dtype.element_ty
-        )
-    elif FORMAT == "mxfp4":
-        tile = mxfp4_tile(entry, columns, k, WIDTH, DEPTH).to(pointers.dtype.element_ty)
-    elif FORMAT == "int8" or FORMAT == "int4":
-        matrix = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.uint8)), 16)
-        tile = integer_tile(matrix, columns, k, WIDTH, DEPTH, 8 if FORMAT == "int8" else 4).to(
-            pointers.dtype.element_ty
-        )
-    else:
-        tile = _load(pointers + k, (tl.arange(0, DEPTH) < WIDTH - k)[:, None], WIDTH % DEPTH == 0)
-    return tile
-
-
-@triton.jit
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
@@ -150,9 +107,9 @@ def experts_up(
     counts: tl.tensor,
     table: tl.tensor,
     hidden: tl.tensor,
-    WIDTH: tl.constexpr,
+    GATE: tl.constexpr,
+    UP: tl.constexpr,
     INTERMEDIATE: tl.constexpr,
-    GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -161,9 +118,6 @@ def experts_up(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    FORMAT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """`hidden = activation(gate x) * up x`, in sorted order. Rows of `x` are gathered as they are read."""
     bucket, first, last, across = _find_tile(
@@ -172,48 +126,34 @@ def experts_up(
     if (bucket == 0) | (bucket >= BUCKETS):
         return
     # Spare rows and columns repeat real ones, so only the last step along the inputs needs a mask.
-    places, columns, inputs = (
-        first + tl.arange(0, ROWS),
-        across * COLUMNS + tl.arange(0, COLUMNS),
-        tl.arange(0, DEPTH),
-    )
+    places, columns = first + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
     rows = tl.load(row_of + tl.load(order + tl.minimum(places, last))).to(tl.int64)
-    entry, wrapped = table + bucket * _ENTRY, columns % INTERMEDIATE
-    xs, ups = x + rows[:, None] * WIDTH + inputs[None, :], _weights(entry + _UP, x, wrapped, inputs, WIDTH)
+    entries, wrapped = table + bucket * _TABLE_ROW, columns % INTERMEDIATE
+    xs = x + rows[:, None] * UP.columns
+    ups = find_rows(entries + _UP, wrapped, UP)
     up = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if GATED:
-        gates, gate = (
-            _weights(entry + _GATE, x, wrapped, inputs, WIDTH),
-            tl.zeros((ROWS, COLUMNS), tl.float32),
-        )
-    for k in range(0, WIDTH, DEPTH):
-        inside = inputs < WIDTH - k
-        values = _load(xs + k, inside[None, :], WIDTH % DEPTH == 0)
-        up = dot(
-            values, _tile(entry + _UP, ups, wrapped, k, WIDTH, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS), up
-        )
-        if GATED:
-            gate = dot(
-                values,
-                _tile(entry + _GATE, gates, wrapped, k, WIDTH, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS),
-                gate,
-            )
-    up += _bias(entry + _UP, wrapped)
-    if not GATED:
+    if GATE is not None:
+        gates = find_rows(entries + _GATE, wrapped, GATE)
+        gate = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, UP.columns, DEPTH):
+        values = load_inputs(xs, k, UP.columns, DEPTH)
+        up = multiply(values, ups, k, up, UP)
+        if GATE is not None:
+            gate = multiply(values, gates, k, gate, GATE)
+    up += load_bias(entries + _UP, wrapped)
+    if GATE is None:
         y = _activate(up, ACTIVATION)
     elif LIMIT > 0:
-        gate += _bias(entry + _GATE, wrapped)
-        gate, up = (
-            tl.where(gate > LIMIT, LIMIT, gate),
-            tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)),
-        )
+        gate += load_bias(entries + _GATE, wrapped)
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
         y = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
     else:
-        y = _activate(gate + _bias(entry + _GATE, wrapped), ACTIVATION) * up
+        y = _activate(gate + load_bias(entries + _GATE, wrapped), ACTIVATION) * up
     real = (places <= last)[:, None] & (columns < INTERMEDIATE)[None, :]
     tl.store(
         hidden + places[:, None].to(tl.int64) * INTERMEDIATE + columns[None, :],
-        y.to(hidden.dtype.element_ty),
+        gpu.rounded(y, hidden.dtype.element_ty),
         real,
     )
 
@@ -225,16 +165,13 @@ def experts_down(
     counts: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
-    INTERMEDIATE: tl.constexpr,
+    DOWN: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     BUCKETS: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    FORMAT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """`out = down hidden`, scattered back to the pairs' own order."""
     bucket, first, last, across = _find_tile(
@@ -242,24 +179,23 @@ def experts_down(
     )
     if bucket >= BUCKETS:
         return
-    places, columns, inputs = (
-        first + tl.arange(0, ROWS),
-        across * COLUMNS + tl.arange(0, COLUMNS),
-        tl.arange(0, DEPTH),
-    )
-    entry, wrapped = table + bucket * _ENTRY + _DOWN, columns % OUT_WIDTH
-    xs = hidden + tl.minimum(places, last)[:, None].to(tl.int64) * INTERMEDIATE + inputs[None, :]
-    downs = _weights(entry, hidden, wrapped, inputs, INTERMEDIATE)
+    places, columns = first + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
+    entry, wrapped = table + bucket * _TABLE_ROW + _DOWN, columns % OUT_WIDTH
+    xs = hidden + tl.minimum(places, last)[:, None].to(tl.int64) * DOWN.columns
+    downs = find_rows(entry, wrapped, DOWN)
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, tl.where(bucket == 0, 0, INTERMEDIATE), DEPTH):
-        inside = inputs < INTERMEDIATE - k
-        values = _load(xs + k, inside[None, :], INTERMEDIATE % DEPTH == 0)
-        y = dot(
-            values, _tile(entry, downs, wrapped, k, INTERMEDIATE, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS), y
-        )
+    for k in range(0, tl.where(bucket == 0, 0, DOWN.columns), DEPTH):
+        y = multiply(load_inputs(xs, k, DOWN.columns, DEPTH), downs, k, y, DOWN)
     pairs = tl.load(order + tl.minimum(places, last)).to(tl.int64)
     real = (places <= last)[:, None] & (columns < OUT_WIDTH)[None, :]
-    tl.store(out + pairs[:, None] * OUT_WIDTH + columns[None, :], y + _bias(entry, wrapped), real)
+    tl.store(out + pairs[:, None] * OUT_WIDTH + columns[None, :], y + load_bias(entry, wrapped), real)
+
+
+def _product_dtype(encodings: Sequence[Encoding]) -> torch.dtype:
+    first, *others = formats = {encoding.format for encoding in encodings}
+    if not formats.issubset(PLAIN):
+        return torch.bfloat16
+    return torch.float32 if others else gpu.DTYPES[first]
 
 
 class Table:
@@ -267,12 +203,19 @@ class Table:
 
     reading_seconds = 0.0
 
-    def __init__(self, shape: ExpertShape, format: Format, device: torch.device) -> None:
-        self.shape, self._format, self._device = shape, format, device
-        self._dtype = DTYPES[format] if format in PLAIN else torch.bfloat16  # of the products
-        self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device), quantised=format not in PLAIN)
-        self._held: dict[int, list[Dense | None]] = {}
-        self._entries = np.zeros((shape.experts + 1, _ENTRY.value), np.int64)
+    def __init__(self, shape: ExpertShape, encodings: Sequence[Encoding], device: torch.device) -> None:
+        self.shape, self._device = shape, device
+        gate, up, down = encodings
+        self._encodings = [gate if shape.gated else None, up, down]
+        self._gate = matrix_type(gate, shape.hidden_size) if shape.gated else None
+        self._up = matrix_type(up, shape.hidden_size)
+        self._down = matrix_type(down, shape.intermediate_size)
+        used = [encoding for encoding in self._encodings if encoding]
+        self._dtype = _product_dtype(used)
+        quantised = any(encoding.format not in PLAIN for encoding in used)
+        self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device), quantised=quantised)
+        self._held: dict[int, list[DeviceMatrix | None]] = {}
+        self._entries = np.zeros((shape.experts + 1, 3, ENTRY.value), np.int64)
         self._uploaded: Tensor | None = None
         self._tally = torch.zeros(shape.experts + 1, 2, dtype=torch.int64, device=device)
 
@@ -284,16 +227,12 @@ class Table:
         expected = sizes if shape.gated else [None, *sizes[1:]]
         if not 0 <= index < shape.experts or [w and w.shape for w in expert] != expected:
             raise ValueError(f"expert {index} does not fit {shape}")
-        if any(
-            w and (w.format, w.scaling and w.scaling.block) != (self._format, shape.block) for w in expert
-        ):
-            raise ValueError(
-                f"on a GPU, all of a layer's experts must be {self._format}, in blocks of {shape.block}"
-            )
-        held = self._held[index] = [Dense.of(weight, self._device) if weight else None for weight in expert]
-        self._entries[index + 1] = [
-            address for matrix in held for address in (matrix.addresses() if matrix else (0, 0, 0))
-        ]
+        for weight, encoding in zip(expert, self._encodings, strict=True):
+            if weight and weight.encoding != encoding:
+                raise ValueError(f"expert {index} has {weight.encoding} where its layer has {encoding}")
+        held = self._held[index] = [DeviceMatrix.of(w, self._device) if w else None for w in expert]
+        for entry, matrix in zip(self._entries[index + 1], held, strict=True):
+            entry[:] = matrix.addresses() if matrix else 0
         self._uploaded = None
 
     def drop(self, index: int) -> None:
@@ -347,46 +286,13 @@ class Table:
 
         tiles = (count + min(buckets, count) * (tile.rows - 1)) // tile.rows  # the most that there can be
         where = order, counts, self._uploaded
-        tiling = (
-            buckets,
-            triton.next_power_of_2(buckets),
-            tile.rows,
-            tile.depth,
-            self._format.value,
-            *(shape.block or (1, 1)),
-        )
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        tiling = buckets, triton.next_power_of_2(buckets), tile.rows, tile.depth
         columns = tile.columns // 2 if shape.gated else tile.columns
-        sizes = (
-            shape.hidden_size,
-            shape.intermediate_size,
-            shape.gated,
-            shape.activation.value,
-            *(shape.clamp or (0.0, 0.0)),
-            columns,
-        )
-        gpu.launch(
-            experts_up,
-            (tiles * triton.cdiv(shape.intermediate_size, columns),),
-            x,
-            rows,
-            *where,
-            hidden,
-            *sizes,
-            *tiling,
-            **options,
-        )
+        grid = (tiles * triton.cdiv(shape.intermediate_size, columns),)
+        activation = shape.activation.value, *(shape.clamp or (0.0, 0.0))
+        up = self._gate, self._up, shape.intermediate_size, *activation, columns
+        gpu.launch(experts_up, grid, x, rows, *where, hidden, *up, *tiling, **tile.options)
         grid = (tiles * triton.cdiv(shape.output_size, tile.columns),)
-        gpu.launch(
-            experts_down,
-            grid,
-            hidden,
-            *where,
-            out,
-            shape.intermediate_size,
-            shape.output_size,
-            tile.columns,
-            *tiling,
-            **options,
-        )
+        down = self._down, shape.output_size, tile.columns
+        gpu.launch(experts_down, grid, hidden, *where, out, *down, *tiling, **tile.options)
         return out

@@ -23,8 +23,7 @@ from expertd_kernels.interface import (
 )
 from expertd_kernels.triton import attention, routing, sampling
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.triton.dense import Dense, normalize
-from expertd_kernels.triton.dense_int8 import DenseInt8
+from expertd_kernels.triton.dense import Dense, Projection, Stack, bind, normalize
 from expertd_kernels.triton.experts import Table
 from expertd_kernels.weights import Encoding, Format, Host, Weight, encodings_of
 
@@ -33,8 +32,17 @@ def _kv_dtype(weights: Format) -> torch.dtype:
     return torch.float32 if weights is Format.FLOAT32 else torch.float16
 
 
+def _plain(weight: Projection) -> Dense:
+    if not isinstance(weight, Dense):
+        raise ValueError("a gate, or a matrix for each head, must be a single plain matrix")
+    return weight
+
+
 class TritonKernels:
-    """A product's input is rounded to the weights' format. Sums, and all results, are float32."""
+    """A product's input is rounded to the weights' format, or to bfloat16 if they are quantised.
+
+    Sums, and all results, are float32.
+    """
 
     host_weights = False
 
@@ -55,31 +63,31 @@ class TritonKernels:
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
 
-    def matrix(self, weight: Weight) -> Dense:
-        dense = Dense.of(weight, self._device)
-        return (
-            DenseInt8(dense.values, dense.bias, width=weight.columns)
-            if weight.format is Format.INT8
-            else dense
-        )
+    def matrix(self, weight: Weight, *below: Weight) -> Projection:
+        if any(other.shape[1] != weight.shape[1] for other in below):
+            raise ValueError("stacked matrices must have the same number of columns")
+        parts = [bind(part, self._device) for part in (weight, *below)]
+        return Stack(parts) if below else parts[0]
 
-    def embed(self, table: Dense, tokens: Tensor, scale: float) -> Tensor:
+    def embed(self, table: Projection, tokens: Tensor, scale: float) -> Tensor:
+        if isinstance(table, Stack):
+            raise ValueError("an embedding table must be a single matrix")
         return table.rows(tokens) * scale
 
     def linear(
-        self, x: Tensor, weight: Dense, norm: Norm[Tensor] | None = None, scale: float = 1.0
+        self, x: Tensor, weight: Projection, norm: Norm[Tensor] | None = None, scale: float = 1.0
     ) -> Tensor:
         y = weight(normalize(x, norm, weight.dtype) if norm else x)
         return y if scale == 1 else y.mul_(scale)
 
-    def linear_heads(self, x: Tensor, weight: Dense) -> Tensor:
-        matrices = weight.values.unflatten(0, (x.shape[1], -1)).mT
+    def linear_heads(self, x: Tensor, weight: Projection) -> Tensor:
+        matrices = _plain(weight).values.unflatten(0, (x.shape[1], -1)).mT
         return torch.bmm(x.transpose(0, 1).to(matrices.dtype), matrices).transpose(0, 1).float()
 
     def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return normalize(x.reshape(-1, len(norm.weight)), norm, torch.float32).view(x.shape)
 
-    def linear_add(self, hidden: Tensor, x: Tensor, weight: Dense, scale: float) -> None:
+    def linear_add(self, hidden: Tensor, x: Tensor, weight: Projection, scale: float) -> None:
         hidden.add_(weight(x), alpha=scale)
 
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
@@ -102,15 +110,14 @@ class TritonKernels:
     def gate(
         self,
         hidden: Tensor,
-        weight: Dense,
+        weight: Projection,
         norm: Norm[Tensor] | None,
         top_k: int,
         scoring: Scoring[Tensor] = SOFTMAX,
     ) -> tuple[Tensor, Tensor, Tensor]:
         x = normalize(hidden, norm, torch.float32) if norm else gpu.packed(hidden, torch.float32)
-        return x, *routing.choose(
-            weight.widened(x), top_k, scoring
-        )  # rounding would change which experts win
+        logits = _plain(weight).widened(x)  # rounding would change which experts win
+        return x, *routing.choose(logits, top_k, scoring)
 
     def split(
         self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()
@@ -121,14 +128,14 @@ class TritonKernels:
         return routing.deal(x, ids, owners, workers, on_host)
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
-        return Table(shape, encodings_of(format, shape.block)[1].format, self._device)
+        return Table(shape, encodings_of(format, shape.block), self._device)
 
     def experts(self, share: AnyShare[Tensor], table: ExpertTable, out: Host | None = None) -> Tensor:
         assert isinstance(table, Table)
-        if share.on_device:
+        if isinstance(share.pairs, Tensor):  # a `Share` may have its pairs on the device too
             y = table.run_unchecked(share.x, share.pairs)
         else:
-            y = table.run(share.x, self.download(share.pairs))
+            y = table.run(share.x, share.pairs)
         if out is not None:
             out[:] = self.download(y)
         return y

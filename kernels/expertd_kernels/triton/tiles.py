@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from expertd_kernels.triton.decoders import DEPTH
+
 _ROOMY_BYTES = 200 << 10  # sm_90 and sm_100 have 227 KiB of shared memory; sm_86 and sm_89 have 99
 
 
@@ -14,6 +16,10 @@ class ExpertTile(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
 
 class AttentionTile(NamedTuple):
     queries: int
@@ -22,6 +28,8 @@ class AttentionTile(NamedTuple):
 
 
 _DECODE, _BATCH = ExpertTile(16, 64, 128, 4, 4), ExpertTile(64, 128, 64, 4, 4)
+# Those of a quantised dense matrix, which is as one expert that gets every row.
+DENSE_TILES = ExpertTile(16, 32, DEPTH.value, 4, 3), ExpertTile(64, 64, DEPTH.value, 8, 2)
 
 
 def expert_tiles(
@@ -31,7 +39,7 @@ def expert_tiles(
     if dtype is torch.float32:  # no tensor cores, so the registers bound a tile
         return ExpertTile(16, 64, 32, 4, 3), ExpertTile(64, 64, 16, 8, 3)
     if quantised:  # a tile is decoded in registers
-        return ExpertTile(16, 64, 64, 4, 3), ExpertTile(64, 64, 64, 4, 3)
+        return ExpertTile(16, 64, DEPTH.value, 4, 3), ExpertTile(64, 64, DEPTH.value, 8, 2)
     return (
         _DECODE,
         _BATCH,

@@ -15,7 +15,7 @@ from expertd.router.engine.sequence import EngineRequest, Sequence
 from expertd.router.engine.step import StepLimits
 from expertd.router.engine.warmup import run_steps
 from expertd_kernels.triton import TritonKernels, device
-from expertd_kernels.triton.dense import Dense
+from expertd_kernels.triton.matrix import DeviceMatrix
 from tests.support import models
 from tests.support.engines import Parts
 
@@ -54,7 +54,7 @@ def waits(monkeypatch):
         device, "launch", lambda kernel, grid, *values, **_: require_device(kernel.fn.__name__, values)
     )
     monkeypatch.setattr(
-        Dense, "addresses", lambda dense: require_device("a table", [dense.values]) or (16, 0, 0)
+        DeviceMatrix, "addresses", lambda parts: require_device("a table", parts) or [16] * len(parts)
     )
     return seen
 
