@@ -234,6 +234,7 @@ def test_hf_quant_config_alone_refuses_transformers_and_a_second_quantisation(tm
         MetaModel(packed)
     with pytest.raises(ExpertdError, match="already in float8_e4m3fn and nvfp4"):
         NativeSource(packed, Format.INT8)
+    assert NativeSource(packed).precision.endswith("with experts in float32 + nvfp4")
 
 
 MISMATCHES = {

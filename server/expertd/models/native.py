@@ -42,8 +42,7 @@ class DecoderSource(ModelSource):
         dense, experts = self.tensors.formats(experts=False), self.tensors.formats(dense=False)
         if set(dense) == set(experts):
             return _names(self.tensors.formats())
-        stored = self.spec.quantization
-        return f"{_names(dense)} with experts in {stored.name if stored else _names(experts)}"
+        return f"{_names(dense)} with experts in {_names(experts)}"
 
     @cached_property
     def _formats(self) -> DenseFormats:
