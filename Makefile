@@ -16,7 +16,8 @@ install: .venv/installed
 
 # The tests of deploy/ skip without these.
 deploy-tools:
-	test -d .tools/bin || micromamba create --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
+	mkdir -p .tools/conda-meta
+	test -d .tools/bin || micromamba install --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
 	  --channel conda-forge docker-compose kubernetes-client prometheus
 
 # The tests of GGUF files skip without llama.cpp's converter and vocabularies. Nothing is built.
