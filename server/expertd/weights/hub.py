@@ -82,7 +82,7 @@ def locate(
 
 def snapshot_of(repository: str, revision: str | None) -> Snapshot:
     """Downloads nothing."""
-    from huggingface_hub import constants, list_repo_files, resolve_revision
+    from huggingface_hub import constants, model_info, resolve_revision
 
     with explained(repository, revision):
         commit = resolve_revision(repository, revision=revision, local_files_only=_offline()).resolved
@@ -90,7 +90,9 @@ def snapshot_of(repository: str, revision: str | None) -> Snapshot:
     folder = cache / f"models--{repository.replace('/', '--')}" / "snapshots" / commit
     try:
         with explained(repository, revision):
-            return Snapshot(repository, folder, list_repo_files(repository, revision=commit), listed=True)
+            # `list_repo_files` would keep trying an unreachable hub for 23 s.
+            files = model_info(repository, revision=commit).siblings or []
+        return Snapshot(repository, folder, [file.rfilename for file in files], listed=True)
     except ExpertdError:
         if not folder.is_dir():
             raise
