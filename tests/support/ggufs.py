@@ -55,7 +55,7 @@ def convert(jobs):
 
 
 def write(path, metadata, tensors, **options):
-    """A tensor is an array, or its stored bytes and their type. A value of None leaves a key or tensor out."""
+    """A tensor is an array, or its stored bytes and their type. None leaves a key or a tensor out."""
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if value is not None and key != "general.architecture":
@@ -86,7 +86,7 @@ def decoded(tensors):
 def granite(formats=None, width=256):
     """The metadata and tensors of a seeded model. `formats` is by the ends of names; the rest is float32."""
     rng, sizes = np.random.default_rng(0), {"embedding_length": width, "feed_forward_length": width}
-    sizes |= {"block_count": 2, "context_length": 512, "expert_count": 4, "expert_used_count": 2}
+    sizes |= {"block_count": 2, "context_length": 2048, "expert_count": 4, "expert_used_count": 2}
     sizes |= {"attention.head_count": 4, "attention.head_count_kv": 2, "logit_scale": 1.0}
     sizes |= {"attention.layer_norm_rms_epsilon": 1e-6}
     tokens = [*models.SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]

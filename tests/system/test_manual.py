@@ -27,7 +27,7 @@ NOT_RUN = {
     "^(WORKERS=. )?docker |^kubectl ": "needs an engine or a cluster; tests/deploy checks the files",
     r"10\.0\.0\.": "other hosts; test_cluster.py has these commands on loopback",
     "nccl": "needs GPUs",
-    "some/gated-model|swin_moe_small": "the user's own model",
+    "some/gated-model|swin_moe_small|some/repo-GGUF|granite-Q4_K_M": "the user's own model",
     "^lm_eval ": "the user's own task; test_clients.py has one",
     r"python benchmarks/": "takes minutes",
     r"^pip install \./client": "tests/sdk does, in a venv of its own",

@@ -1,18 +1,24 @@
 """Downloads, from a stand-in for the hub on loopback."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 
-from tests.support.servers import Command, Server, alive
+from tests.support import ggufs
+from tests.support.servers import Command, Server, alive, free_port
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -20,9 +26,31 @@ pytestmark = pytest.mark.slow
 COMMIT, TOKEN = "a" * 40, "hf_of_this_test"
 
 
+@pytest.fixture(scope="module")
+def quants(tmp_path_factory):
+    """A repository of GGUF files. The default's header takes several ranges, and its tensors several more."""
+    folder, (metadata, tensors) = tmp_path_factory.mktemp("quants"), ggufs.granite(width=32)
+    (folder / "UD-Q2_K_XL").mkdir()
+    ggufs.write(folder / "UD-Q2_K_XL/m-UD-Q2_K_XL.gguf", metadata, tensors, split_max_tensors=12)
+    ggufs.write(folder / "m-Q8_0.gguf", metadata | {"general.architecture": "arctic"}, tensors)
+    ternary = np.zeros((1, 54), np.uint8), gguf.GGMLQuantizationType.TQ1_0
+    ggufs.write(folder / "m-TQ1_0.gguf", metadata, tensors | {"output.weight": ternary})
+    metadata, tensors = ggufs.granite()
+    ggufs.write(folder / "m-Q4_K_M.gguf", metadata | {"general.description": "long " * (1 << 19)}, tensors)
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
+    return files | {
+        "mmproj-F16.gguf": b"GGUF",
+        "imatrix.gguf": b"GGUF",
+        "m-Q6_K-00001-of-00002.gguf": b"GGUF",
+    }
+
+
 @pytest.fixture
-def hub(tiny, tmp_path):
-    """The weights of `some/model` never finish arriving. `some/gated` needs TOKEN, and has only `v2`."""
+def hub(tiny, quants, tmp_path):
+    """The weights of `some/model` never finish arriving. `some/gated` needs TOKEN, and has only `v2`.
+
+    `some/mirrored` ignores ranges. The list has each name that was fetched, and a slice for each range.
+    """
     whole = {path.name: path.read_bytes() for path in tiny.iterdir()} | {"pytorch_model.bin": b"unwanted"}
 
     def configured(**config):
@@ -37,8 +65,9 @@ def hub(tiny, tmp_path):
         "modelopt": configured(model_type="qwen3_next")
         | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
         "fp8": configured(model_type="qwen3_next", quantization_config={"quant_method": "fp8"}),
-        "llamacpp": {"model-Q4.gguf": b"GGUF"},
-        "llamacpp-with-config": {"model-Q4.gguf": b"GGUF", "config.json": whole["config.json"]},
+        "llamacpp": quants | {"config.json": whole["config.json"]},
+        "mirrored": quants,
+        "both": whole | quants,
         "pickled": {name: whole[name] for name in ("config.json", "tokenizer.json", "pytorch_model.bin")},
         "untokenized": {name: whole[name] for name in ("config.json", "model.safetensors")},
     }
@@ -46,7 +75,7 @@ def hub(tiny, tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            name = self.path.rpartition("/")[2]
+            name = self.path.split("/", 5)[-1]
             repository, revision = re.search(r"/some/([^/?]+)(?:/\w+/([^/?]+))?", self.path).groups()
             files, gated, error = repositories.get(repository), repository == "gated", None
             if files is None:
@@ -70,6 +99,9 @@ def hub(tiny, tmp_path):
                 status, body = 200, json.dumps(model).encode()
             else:
                 status, body = 200, files[name]
+                if (span := self.headers["Range"]) and repository != "mirrored":
+                    first, last = map(int, re.findall(r"\d+", span))
+                    status, body, name = 206, body[first : last + 1], slice(first, last + 1)
             self.send_response(status)
             headers = {
                 "Content-Length": len(body),
@@ -85,7 +117,8 @@ def hub(tiny, tmp_path):
             name, body = self.do_HEAD()
             fetched.append(name)
             endless = name == "model.safetensors" and "/some/model/" in self.path
-            over.wait() if endless else self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):  # a reader of headers hangs up
+                over.wait() if endless else self.wfile.write(body)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
@@ -137,6 +170,10 @@ for model, revision, *options in {models}:
     return run.stdout.splitlines()
 
 
+def downloaded(fetched, *suffixes):
+    return sorted(name for name in fetched if isinstance(name, str) and name.endswith(suffixes))
+
+
 def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(hub):
     expected = {
         ("some/dense", None): "it is dense",
@@ -145,9 +182,12 @@ def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(h
         ("some/modelopt", None): "quantised checkpoints do not run through transformers",
         ("some/fp8", None): "quantised checkpoints do not run through transformers",
         ("some/model", None, "transformers", "int8"): "--quantize is for",
-        ("some/llamacpp", None): "is GGUF",
-        ("some/llamacpp-with-config", None): "is GGUF",
-        ("some/llamacpp/model-Q4.gguf", None): "is GGUF",
+        ("some/llamacpp:Q3_K", None): "has no Q3_K; it has UD-Q2_K_XL, Q4_K_M, Q6_K, Q8_0, TQ1_0",
+        ("some/llamacpp:Q6_K", None): "lacks m-Q6_K-00002-of-00002.gguf",
+        ("some/llamacpp:TQ1_0", None): "has output.weight in TQ1_0",
+        ("some/llamacpp/m-Q8_0.gguf", None): "architecture is arctic",
+        ("some/llamacpp", None, "transformers"): "not for GGUF files",
+        ("some/model:Q4_K_M", None): "has no GGUF model",
         ("some/pickled", None): "has no model.safetensors",
         ("some/untokenized", None): "has no tokenizer.json",
         ("some/gated", "v2"): "is gated",
@@ -156,7 +196,7 @@ def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(h
     }
     for line, words in zip(located(hub[0], *expected), expected.values(), strict=True):
         assert words in line
-    assert not [name for name in hub[1] if name.endswith((".safetensors", ".bin", ".gguf", ".py"))]
+    assert not downloaded(hub[1], ".safetensors", ".bin", ".gguf", ".py")
 
 
 def test_a_token_and_a_revision_fetch_a_model_that_then_serves_offline(hub):
@@ -170,3 +210,60 @@ def test_a_token_and_a_revision_fetch_a_model_that_then_serves_offline(hub):
     with Command("serve", "some/gated", "--revision=v2", "--dry-run", env=offline) as command:
         assert command.process.wait(60) == 0 and "It fits" in command.output
     assert not fetched
+
+
+def test_a_quant_downloads_only_its_own_files_and_is_then_found_offline(hub, quants):
+    environment, fetched = hub
+    first, safetensors = located(environment, ("some/llamacpp:q2_k_xl", None), ("some/both", None))
+    assert (
+        first.endswith(f"{COMMIT}/UD-Q2_K_XL/m-UD-Q2_K_XL-00001-of-00002.gguf") and Path(first).is_symlink()
+    )
+    assert safetensors.endswith(COMMIT)
+    assert downloaded(fetched, ".gguf") == sorted(name for name in quants if "Q2_K_XL" in name)
+    assert [path.name for path in Path(first).parents[1].iterdir()] == ["UD-Q2_K_XL"]
+
+    fetched.clear()
+    asked = [(f"some/llamacpp{quant}", None) for quant in (":UD-Q2_K_XL", "", ":Q4_K_M")]
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        for cut_off, remedy in [
+            ({"HF_HUB_OFFLINE": "1"}, "unset HF_HUB_OFFLINE"),
+            ({"HF_ENDPOINT": f"http://127.0.0.1:{refusing.getsockname()[1]}"}, "the hub cannot be reached"),
+        ]:
+            named, bare, absent = located(environment | cut_off, *asked)
+            assert named == bare == first and remedy in absent
+    assert not fetched
+
+
+def test_a_dry_run_reads_only_the_header_of_the_default_quant(hub, quants, tmp_path):
+    environment, fetched = hub
+    for repository in ("llamacpp", "mirrored"):
+        with Command("serve", f"some/{repository}", "--dry-run", env=environment) as command:
+            assert command.process.wait(60) == 0, command.output
+            assert "Using m-Q4_K_M.gguf" in command.output and "It fits whole" in command.output
+    ranges = [one for one in fetched if isinstance(one, slice)]
+    assert len(ranges) > 1 and ranges[-1].stop < len(quants["m-Q4_K_M.gguf"]) / 2
+    assert not list(tmp_path.rglob("*.gguf"))
+
+
+def test_a_worker_on_another_host_downloads_the_routers_quant(hub, tmp_path):
+    environment, fetched = hub
+    address, elsewhere = f"127.0.0.1:{free_port()}", tmp_path / "elsewhere"
+    with Server("some/llamacpp:UD-Q2_K_XL", "--workers=0", f"--listen={address}", env=environment) as server:
+        sdk = server.ready().sdk
+        assert sdk.complete("ab", max_tokens=2).model == "some/llamacpp:UD-Q2_K_XL"
+        # The router's files must stay, so the worker is shown a host that lacks their path.
+        script = f"""
+import pathlib, sys
+from expertd.cli import main
+del sys.argv[1]
+exists = pathlib.Path.exists
+pathlib.Path.exists = lambda path: exists(path) and not str(path).startswith({str(tmp_path / "models--")!r})
+main()
+"""
+        fetched.clear()
+        own_cache = environment | {"HF_HUB_CACHE": str(elsewhere)}
+        launcher = sys.executable, "-c", script
+        with Command("worker", f"--join={address}", env=own_cache, prefix=launcher):
+            wait_for(lambda: [worker.state for worker in sdk.cluster().workers] == ["ready"] * 2)
+            assert len(downloaded(fetched, ".gguf")) == len(list(elsewhere.rglob("*Q2_K_XL*.gguf"))) == 2
