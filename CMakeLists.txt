@@ -11,7 +11,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # Results must not depend on where the compiler would choose to fuse a multiply and an add.
-set(OPTIONS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+set(OPTIONS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 set(SOURCE kernels/expertd_kernels/cpu/src)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCE}/module.cpp ${SOURCE}/team.cpp ${SOURCE}/files.cpp)
@@ -30,8 +30,8 @@ endfunction()
 add_build(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_build(avx2 -mavx2 -mfma -mf16c)
-  add_build(avx512 -mavx512f -mavx512bw -mavx2 -mfma -mf16c)
-  add_build(avx512_vnni -mavx512vnni -mavx512f -mavx512bw -mavx2 -mfma -mf16c)
+  add_build(avx512 -mavx512f -mavx512bw -mavx512vl -mavx2 -mfma -mf16c)
+  add_build(avx512_vnni -mavx512vnni -mavx512f -mavx512bw -mavx512vl -mavx2 -mfma -mf16c)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION expertd_kernels/cpu)

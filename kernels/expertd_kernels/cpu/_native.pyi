@@ -1,18 +1,15 @@
 from collections.abc import Sequence
 from enum import Enum
-from typing import overload
+from typing import TypeAlias
 
 from expertd_kernels.interface import Array, Batch, Norm, Scoring
 from expertd_kernels.weights import Host
 
+# In memory, or a file's descriptor, an offset, and the rows and bytes of each.
+_Part: TypeAlias = Host | tuple[int, int, int, int]
+
 class Format(Enum):
-    float32 = 0
-    float16 = 1
-    bfloat16 = 2
-    float8_e4m3fn = 3
-    mxfp4 = 4
-    int8 = 5
-    int4 = 6
+    float32 = 0  # and each other value of `expertd_kernels.Format`
 
 class Activation(Enum):
     silu = 0
@@ -25,13 +22,12 @@ class Activation(Enum):
 class Matrix:
     rows: int
     cols: int
-    @overload
-    def __init__(
-        self, fd: int, offset: int, rows: int, cols: int, format: Format, bias: Host | None
+    def __init__(self, values: _Part, cols: int, format: Format, bias: Host | None) -> None: ...
+    def scale_by(
+        self, scales: _Part, format: Format, block_rows: int, block_cols: int, global_scale: float, zeros: Host | None
     ) -> None: ...
-    @overload
-    def __init__(self, values: Host, cols: int, format: Format, bias: Host | None) -> None: ...
-    def scale_by(self, scales: Host, block_rows: int, block_cols: int) -> None: ...
+    def use_codebook(self, entries: Host) -> None: ...
+    def append(self, more: Matrix, /) -> None: ...
 
 class Table:
     def __init__(
@@ -44,7 +40,7 @@ class Table:
         activation: Activation,
         limit: float,
         alpha: float,
-        format: Format,
+        formats: Sequence[Format],
         /,
     ) -> None: ...
     def put(self, expert: int, gate: Matrix | None, up: Matrix, down: Matrix) -> None: ...

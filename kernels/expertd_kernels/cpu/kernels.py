@@ -30,14 +30,27 @@ from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight, enco
 F32 = np.dtype(np.float32)
 
 
+def _part(values: Host | InFile, format: Format) -> Host | tuple[int, int, int, int]:
+    if not isinstance(values, InFile):
+        return np.ascontiguousarray(values)
+    rows, items = values.shape
+    return values.fd, values.offset, rows, items * format.storage.itemsize
+
+
 def _bind(weight: Weight) -> _native.Matrix:
-    format, bias = _native.Format[weight.format], weight.bias
-    if isinstance(weight.values, InFile):
-        matrix = _native.Matrix(weight.values.fd, weight.values.offset, *weight.shape, format, bias)
-    else:
-        matrix = _native.Matrix(np.ascontiguousarray(weight.values), weight.shape[1], format, bias)
+    format, scales = weight.format, weight.encoding.scales
+    matrix = _native.Matrix(_part(weight.values, format), weight.shape[1], _native.Format[format], weight.bias)
     if weight.scaling:
-        matrix.scale_by(np.ascontiguousarray(weight.scaling.values), *weight.scaling.block)
+        scales = scales or Format.FLOAT32  # a format that takes none is refused
+        matrix.scale_by(
+            _part(weight.scaling.values, scales),
+            _native.Format[scales],
+            *weight.scaling.block,
+            1.0 if weight.global_scale is None else weight.global_scale.item(),
+            None if weight.zeros is None else np.ascontiguousarray(weight.zeros),
+        )
+    if format.traits.codebook:
+        matrix.use_codebook(format.traits.codebook())
     return matrix
 
 
@@ -50,7 +63,7 @@ def _kv_layout(shape: KVShape, weights: Format) -> tuple[tuple[int, int, int], n
 class Table:
     """Refers to each expert's memory without copying it."""
 
-    def __init__(self, shape: ExpertShape, format: Format) -> None:
+    def __init__(self, shape: ExpertShape, encodings: Sequence[Encoding]) -> None:
         self.shape, self.reading_seconds = shape, 0.0
         activation = _native.Activation[shape.activation]
         self.native = _native.Table(
@@ -61,7 +74,7 @@ class Table:
             shape.gated,
             activation,
             *(shape.clamp or (0.0, 0.0)),
-            _native.Format[format],
+            [_native.Format[one.format] for one in encodings],
         )
 
     def put(self, index: int, expert: Expert) -> None:
@@ -102,8 +115,11 @@ class CpuKernels:
             np.asarray(parts[0]) if len(parts) == 1 else np.concatenate([np.asarray(part) for part in parts])
         )
 
-    def matrix(self, weight: Weight) -> _native.Matrix:
-        return _bind(weight)
+    def matrix(self, weight: Weight, *below: Weight) -> _native.Matrix:
+        matrix = _bind(weight)
+        for more in below:
+            matrix.append(_bind(more))
+        return matrix
 
     def embed(self, table: _native.Matrix, tokens: Array, scale: float) -> Host:
         return self._cpu.embed(table, tokens, scale)
@@ -152,7 +168,7 @@ class CpuKernels:
         return list(starmap(Share, shares)), slots
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
-        return Table(shape, encodings_of(format, shape.block)[1].format)
+        return Table(shape, encodings_of(format, shape.block))
 
     def experts(self, share: AnyShare, table: ExpertTable, out: Host | None = None) -> Host:
         assert isinstance(table, Table)

@@ -3,7 +3,6 @@
 
 #include "files.h"
 #include "matmul.h"
-#include "quantised.h"
 
 namespace expertd {
 namespace {
@@ -46,19 +45,18 @@ EXPERTD_INLINE Floats apply_gate(const ExpertsJob& job, Floats gate, Floats up) 
 // Rows [first, first + count) of a matrix. From a file, a task reads just its own: they are still in the
 // cache when it multiplies them, and no page of the file is ever mapped.
 Matrix rows_of(const Matrix& w, int64_t first, int64_t count, Scratch buffer, const ExpertsJob& job) {
-  const int64_t row = row_bytes(w);
   Matrix part = chunk_of(w, first, count);
-  if (!w.data) {
-    char* copy = reinterpret_cast<char*>(scratch(w.scales ? Scratch::stored : buffer, pieces(count * row, sizeof(float))));
-    __atomic_fetch_add(job.reading, read_exactly(w.fd, w.offset + first * row, count * row, copy), __ATOMIC_RELAXED);
-    part.data = copy;
-  }
-  if (w.scales) {
-    float* decoded = scratch(buffer, count * w.cols);
-    decode_rows(w, part.data, first, count, decoded);
-    part.data = reinterpret_cast<const char*>(decoded);
-    part.format = Format::float32;
-  }
+  Place& scales = part.scaling.place;
+  const int64_t value_bytes = part.data ? 0 : count * row_bytes(w), scale_bytes = scales.fd < 0 ? 0 : count * scale_row_bytes(w.scaling);
+  if (value_bytes + scale_bytes == 0) return part;
+  char* copy = reinterpret_cast<char*>(scratch(buffer, pieces(value_bytes + scale_bytes, sizeof(float))));
+  const auto read = [&](Place& place, int64_t bytes, char* to) {
+    if (bytes == 0) return;
+    __atomic_fetch_add(job.reading, read_exactly(place.fd, place.offset, bytes, to), __ATOMIC_RELAXED);
+    place.data = to;
+  };
+  read(part, value_bytes, copy);
+  read(scales, scale_bytes, copy + value_bytes);
   return part;
 }
 
@@ -66,9 +64,12 @@ void experts(Team& team, const ExpertsJob& job) {
   const Expert& shape = job.groups[0].expert;
   const Group& last = job.groups[job.group_count - 1];
   const int64_t width = shape.up.cols, intermediate = shape.up.rows, out_width = shape.down.rows;
-  const bool integer = is_integer(shape.up.format);
+  const Input up_input = traits(shape.up.format).input, down_input = traits(shape.down.format).input;
+  const Input gate_input = shape.gate.rows ? traits(shape.gate.format).input : up_input;
+  const bool integer = down_input != Input::floats;
   const int64_t pairs = last.first + last.count, hidden_stride = integer ? intermediate : packed_stride(intermediate);
-  const Packed packed = pack_rows(team, job.x, job.x_rows, width, Norm{}, shape.up.format);
+  const Packed packed = pack_rows(team, job.x, job.x_rows, width, Norm{}, up_input);
+  const Packed for_gate = gate_input == up_input ? packed : pack_rows(team, job.x, job.x_rows, width, Norm{}, gate_input, Scratch::packed_for_gate);
   float* hidden = scratch(Scratch::hidden, pairs * hidden_stride);
 
   // hidden = activation(gate x) * up x. Rows are gathered by address, not copied.
@@ -80,9 +81,14 @@ void experts(Team& team, const ExpertsJob& job) {
     const Matrix gates = gated ? rows_of(group.expert.gate, first, count, Scratch::gate, job) : Matrix{};
     const Matrix ups = rows_of(group.expert.up, first, count, Scratch::task, job);
     const auto row = [&](int64_t i) { return packed[job.rows[group.first + i]]; };
-    each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
+    each_panel(group.count, row, [&](int64_t at, const Panel& x) {
       Products gate, up;
-      if (gated) multiply(x, gates, ups.data, gate);
+      if (gated) {
+        Panel own;
+        own.count = x.count;
+        for (int64_t r = 0; r < x.count; ++r) own.rows[r] = for_gate[job.rows[group.first + at + r]];
+        multiply(own, gates, ups.data, gate);
+      }
       multiply(x, ups, end_of(gated ? gates : ups), up);
       for (int64_t r = 0; r < x.count; ++r) {
         for (int64_t n = 0; n < count; n += kLanes) {
@@ -97,14 +103,14 @@ void experts(Team& team, const ExpertsJob& job) {
   });
 
   // out = down hidden
-  const Packed inputs = integer ? pack_rows(team, hidden, pairs, intermediate, Norm{}, shape.up.format) : Packed{hidden, hidden_stride};
+  const Packed inputs = integer ? pack_rows(team, hidden, pairs, intermediate, Norm{}, down_input) : Packed{hidden, hidden_stride};
   const int64_t out_chunks = pieces(out_width, kChunk);
   team.each(job.group_count * out_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / out_chunks];
     const int64_t first = task % out_chunks * kChunk, count = least(kChunk, out_width - first);
     const Matrix downs = rows_of(group.expert.down, first, count, Scratch::task, job);
     const auto row = [&](int64_t i) { return inputs[group.first + i]; };
-    each_tile(group.count, row, [&](int64_t at, const RowTile& x) {
+    each_panel(group.count, row, [&](int64_t at, const Panel& x) {
       Products y;
       multiply(x, downs, end_of(downs), y);
       for (int64_t r = 0; r < x.count; ++r) {

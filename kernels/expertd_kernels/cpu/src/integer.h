@@ -186,11 +186,13 @@ EXPERTD_INLINE void integer_tile(const char* const* w, const float* const* rows,
   sum_each(acc, out);
 }
 
-void widen_int8_row(const Matrix& w, int64_t row, float scale, float* out) {
-  const char *stored = w.data + row * row_bytes(w), *scales = stored + integer_values(w.format, w.cols);
+template <Format F>
+void widen_integers(const Matrix& w, int64_t row, float* out) {
+  const char *stored = w.data + row * row_bytes(w), *scales = stored + integer_values(F, w.cols);
   for (int64_t k = 0; k < w.cols; ++k) {
     const uint32_t bits = uint32_t{load<uint16_t>(scales + 2 * (k / kSpan * kGroups + k % kRun / 4))} << 16;
-    out[k] = static_cast<int8_t>(stored[k]) * load<float>(&bits) * scale;
+    const int level = F == Format::int8 ? load<int8_t>(stored + k) : (stored[k / (2 * kRun) * kRun + k % kRun] >> k / kRun % 2 * 4 & 15) - 8;
+    out[k] = level * load<float>(&bits);
   }
 }
 

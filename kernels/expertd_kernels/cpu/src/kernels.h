@@ -3,43 +3,14 @@
 
 #include <cstdint>
 
+#include "formats.h"
 #include "team.h"
 
 namespace expertd {
 
-enum class Format { float32, float16, bfloat16, float8_e4m3fn, mxfp4, int8, int4 };
 enum class Activation { silu, gelu, gelu_tanh, relu, relu2, identity };
 
 constexpr int kBlockTokens = 16, kMaxHeadDim = 1024;
-
-// Row-major [rows, cols], as checkpoints store it, at any alignment.
-struct Matrix {
-  const char* data = nullptr;
-  Format format = Format::float32;
-  int64_t rows = 0, cols = 0;
-  const float* bias = nullptr;  // [rows], or null
-  int fd = -1;                  // an expert's matrix may lie in a file instead, with `data` null
-  int64_t offset = 0;
-  // An expert's matrix may be quantised, with a scale for each block: a float, or for mxfp4 an exponent's byte.
-  const void* scales = nullptr;
-  int64_t block_rows = 1, block_cols = 1;
-};
-
-// The layout of int8 and int4 rows: runs of values, and then a bfloat16 scale for each group of each span.
-constexpr int kRun = 64, kSpan = 512, kGroups = 16;
-
-static constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
-
-static constexpr int64_t integer_values(Format format, int64_t cols) {  // bytes of a row's values
-  const int64_t in_a_run = format == Format::int4 ? 2 * kRun : kRun;
-  return (cols + in_a_run - 1) / in_a_run * kRun;
-}
-
-static constexpr int64_t row_bytes(const Matrix& w) {
-  if (is_integer(w.format)) return integer_values(w.format, w.cols) + (w.cols + kSpan - 1) / kSpan * kGroups * 2;
-  if (w.format == Format::mxfp4) return w.cols / 2;
-  return w.cols * (w.format == Format::float32 ? 4 : w.format == Format::float8_e4m3fn ? 1 : 2);
-}
 
 struct Norm {
   const float* weight;  // null: rows pass unchanged
@@ -55,6 +26,7 @@ struct LinearJob {
   float scale;
   bool accumulate;
   float* out;
+  int64_t out_stride;
 };
 
 struct Expert {
@@ -70,7 +42,7 @@ struct Group {
 struct ExpertsJob {
   const float* x;
   int64_t x_rows;
-  const Group* groups;  // at least one, all of one shape
+  const Group* groups;  // at least one, all of one shape and with the same inputs
   int64_t group_count;
   const int32_t* rows;   // the row of x that each entry reads
   const int32_t* pairs;  // the row of out that each entry writes

@@ -1,11 +1,13 @@
 // The kernels' Python bindings. Each function checks shapes and ids, then releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <memory>
@@ -13,6 +15,7 @@
 #include <stdexcept>
 
 #include "arrays.h"
+#include "bound.h"
 #include "kernels.h"
 #include "routing.h"
 
@@ -23,7 +26,6 @@ namespace {
 
 using Rows = Array<const float, 2>;
 using OutRows = Array<float, 2>;
-using Vector = std::optional<Array<const float, 1>>;
 using Ids = Array<const int32_t, 1>;
 using IdRows = Array<const int32_t, 2>;
 using OutIds = Array<int32_t, 2>;
@@ -34,46 +36,6 @@ Norm norm_of(const GivenNorm& norm, int64_t width) {
   require(dim(norm->first, 0) == width, "the norm's width differs from the rows'");
   return {norm->first.data(), norm->second};
 }
-
-bool quantised(Format format) { return format == Format::float8_e4m3fn || format == Format::mxfp4; }
-
-// A matrix that keeps its memory alive.
-struct Bound : Matrix {
-  using Values = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-  Values values;
-  Vector biases;
-  Values factors;
-
-  Bound(Values v, uint32_t cols, Format f, Vector b) : values(v), biases(b) {
-    require(v.itemsize() == (f == Format::float32 ? 4 : quantised(f) || is_integer(f) ? 1 : 2), "the weights' item size does not fit their format");
-    require(v.size() > 0, "a weight matrix cannot be empty");
-    require(!b || dim(*b, 0) == dim(v, 0), "the bias must have one value for each row of the weights");
-    static_cast<Matrix&>(*this) = {static_cast<const char*>(v.data()), f, dim(v, 0), cols, b ? b->data() : nullptr};
-    require(row_bytes(*this) == dim(v, 1) * int64_t(v.itemsize()), "the weights' rows do not hold that many columns");
-  }
-
-  // The file must stay open while the matrix is in use.
-  Bound(int fd, int64_t offset, uint32_t rows, uint32_t cols, Format f, Vector b) : biases(b) {
-    require(rows > 0 && cols > 0 && offset >= 0, "a weight matrix cannot be empty, or start before its file");
-    require(!b || dim(*b, 0) == rows, "the bias must have one value for each row of the weights");
-    static_cast<Matrix&>(*this) = {nullptr, f, rows, cols, b ? b->data() : nullptr, fd, offset};
-  }
-
-  void scale_by(Values given, uint32_t down, uint32_t across) {
-    require(quantised(format) && given.itemsize() == (format == Format::mxfp4 ? 1 : 4), "the scales do not fit the format");
-    require(down > 0 && across > 0 && across % 16 == 0, "a block's columns must be a multiple of 16");
-    require(format != Format::mxfp4 || cols % across == 0, "mxfp4 rows must be whole blocks");
-    require_shape(given, "the scales", (rows + down - 1) / down, (cols + across - 1) / across);
-    factors = given, scales = given.data(), block_rows = down, block_cols = across;
-  }
-
-  int64_t shape(int axis) const { return axis == 0 ? rows : cols; }
-
-  const Matrix& in_memory() const {
-    require(data && !quantised(format) && format != Format::int4, "only an expert's matrices may lie in a file, or have this format");
-    return *this;
-  }
-};
 
 // Where each expert of a layer is now. A running call keeps the entries that it uses.
 struct Table {
@@ -86,21 +48,22 @@ struct Table {
   bool gated;
   Activation activation;
   float limit, alpha;
-  Format format;
+  std::array<Format, 3> formats;  // of the gate, up and down matrices
 
   Table(uint32_t experts, int64_t width, int64_t intermediate, int64_t out_width, bool gated, Activation activation, float limit,
-        float alpha, Format format)
+        float alpha, std::array<Format, 3> formats)
       : entries(experts), width(width), intermediate(intermediate), out_width(out_width), gated(gated), activation(activation),
-        limit(limit), alpha(alpha), format(format) {}
+        limit(limit), alpha(alpha), formats(formats) {}
 
   void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
     require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
     if (gate) require_shape(*gate, "gate", intermediate, width);
     require_shape(up, "up", intermediate, width);
     require_shape(down, "down", out_width, intermediate);
-    for (const Bound* w : {gate ? &*gate : &up, &up, &down}) {
-      require(w->scales || !quantised(w->format), "scales are missing");
-      require(w->format == format || !(is_integer(w->format) || is_integer(format)), "integer experts must all have their layer's format");
+    const Bound* matrices[] = {gate ? &*gate : nullptr, &up, &down};
+    for (int role = !gate; role < 3; ++role) {
+      const Input input = traits(matrices[role]->alone().complete().format).input;
+      require(input == traits(formats[role]).input, "integer experts must all have their layer's format");
     }
     entries.at(expert) = std::make_shared<const Entry>(Entry{gate, up, down});
   }
@@ -111,7 +74,7 @@ std::vector<std::pair<std::string, const Build*>> runnable_builds() {
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C too.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   if (has_avx512 && __builtin_cpu_supports("avx512vnni")) builds.emplace_back("avx512_vnni", &avx512_vnni);
   if (has_avx512) builds.emplace_back("avx512", &avx512);
   if (has_avx2) builds.emplace_back("avx2", &avx2);
@@ -138,18 +101,24 @@ struct Processor {
     const auto rows = in_range(tokens, "token", 0, table.rows);
     OutRows out = OutRows::empty(dim(tokens, 0), table.cols);
     nb::gil_scoped_release release;
-    for (size_t t = 0; t < rows.size(); ++t) build.widen_row(table.in_memory(), rows[t], scale, out.data() + t * table.cols);
+    for (size_t t = 0; t < rows.size(); ++t) build.widen_row(table.alone().in_memory(), rows[t], scale, out.data() + t * table.cols);
     return out;
   }
 
   // Adds to `sum`, if there is one.
   OutRows linear(const Rows& x, const Bound& weight, const GivenNorm& norm, float scale, const std::optional<OutRows>& sum) {
-    OutRows out = sum ? *sum : OutRows::empty(dim(x, 0), weight.rows);
+    const int64_t outputs = weight.stacked_rows();
+    OutRows out = sum ? *sum : OutRows::empty(dim(x, 0), outputs);
     require_shape(x, "x", dim(x, 0), weight.cols);
-    require_shape(out, "out", dim(x, 0), weight.rows);
-    const LinearJob job{x.data(), dim(x, 0), norm_of(norm, weight.cols), weight.in_memory(), scale, sum.has_value(), out.data()};
+    require_shape(out, "out", dim(x, 0), outputs);
+    for (const Bound& more : weight.below) more.in_memory();
+    LinearJob job{x.data(), dim(x, 0), norm_of(norm, weight.cols), weight.in_memory(), scale, sum.has_value(), out.data(), outputs};
     nb::gil_scoped_release release;
     build.linear(team, job);
+    for (const Matrix& more : weight.below) {
+      job.out += job.weight.rows, job.weight = more;
+      build.linear(team, job);
+    }
     return out;
   }
 
@@ -158,13 +127,12 @@ struct Processor {
     const int64_t heads = dim(x, 0), tokens = dim(x, 1), each = dim(out, 2);
     require_shape(out, "out", heads, tokens);
     require_shape(weight, "the weights", heads * each, dim(x, 2));
-    const Matrix& all = weight.in_memory();
+    const Matrix& all = weight.alone().in_memory();
     require(!all.bias, "a product by heads takes no bias");
-    const int64_t bytes = each * row_bytes(all);
     nb::gil_scoped_release release;
     for (int64_t h = 0; h < heads; ++h) {
-      const Matrix own{all.data + h * bytes, all.format, each, all.cols};
-      build.linear(team, {x.data() + h * tokens * all.cols, tokens, Norm{}, own, 1.f, false, out.data() + h * tokens * each});
+      const Matrix own = chunk_of(all, h * each, each);
+      build.linear(team, {x.data() + h * tokens * all.cols, tokens, Norm{}, own, 1.f, false, out.data() + h * tokens * each, each});
     }
   }
 
@@ -201,7 +169,7 @@ struct Processor {
       if (checked.weight) build.normalize(hidden.data() + t * width, width, checked, x.data() + t * width);
       else std::copy_n(hidden.data() + t * width, width, x.data() + t * width);
     });
-    build.linear(team, {x.data(), tokens, Norm{}, weight.in_memory(), 1.f, false, scores});
+    build.linear(team, {x.data(), tokens, Norm{}, weight.alone().in_memory(), 1.f, false, scores, weight.rows});
     team.rest();  // the workers need the cores next
     for (int64_t t = 0; t < tokens; ++t) {
       choose(scores + t * weight.rows, weight.rows, top_k, scoring, ids.data() + t * top_k, weights.data() + t * top_k);
@@ -333,14 +301,8 @@ NB_MODULE(_native, m) {
   using namespace expertd;
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   nb::set_leak_warnings(false);  // Daemon threads may hold objects at exit.
-  nb::enum_<Format>(m, "Format")
-      .value("float32", Format::float32)
-      .value("float16", Format::float16)
-      .value("bfloat16", Format::bfloat16)
-      .value("float8_e4m3fn", Format::float8_e4m3fn)
-      .value("mxfp4", Format::mxfp4)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4);
+#define EXPERTD_VALUE(name, ...) .value(#name, Format::name)
+  nb::enum_<Format>(m, "Format") EXPERTD_FORMATS(EXPERTD_VALUE);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -349,14 +311,14 @@ NB_MODULE(_native, m) {
       .value("relu2", Activation::relu2)
       .value("identity", Activation::identity);
   nb::class_<Bound>(m, "Matrix")
-      .def(nb::init<Bound::Values, uint32_t, Format, Vector>(), exact("values"), "cols"_a, "format"_a, "bias"_a.none())
-      .def(nb::init<int, int64_t, uint32_t, uint32_t, Format, Vector>(), "fd"_a, "offset"_a, "rows"_a, "cols"_a,
-           "format"_a, "bias"_a.none())
-      .def("scale_by", &Bound::scale_by, exact("scales"), "block_rows"_a, "block_cols"_a)
-      .def_prop_ro("rows", [](const Bound& matrix) { return matrix.rows; })
+      .def(nb::init<const Bound::Part&, uint32_t, Format, const Vector&>(), exact("values"), "cols"_a, "format"_a, "bias"_a.none())
+      .def("scale_by", &Bound::scale_by, exact("scales"), "format"_a, "block_rows"_a, "block_cols"_a, "global_scale"_a, exact("zeros").none())
+      .def("use_codebook", &Bound::use_codebook, exact("entries"))
+      .def("append", &Bound::append)
+      .def_prop_ro("rows", &Bound::stacked_rows)
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
   nb::class_<Table>(m, "Table")
-      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float, Format>())
+      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float, std::array<Format, 3>>())
       .def("put", &Table::put, "expert"_a, "gate"_a.none(), "up"_a, "down"_a)
       .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
   nb::class_<Processor>(m, "Processor")

@@ -39,12 +39,14 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t SignedHalves __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t pieces(int64_t n, int64_t size) { return (n + size - 1) / size; }
 constexpr int64_t round_up(int64_t n, int64_t size) { return pieces(n, size) * size; }
-constexpr int64_t bytes_of(Format format) { return format == Format::float32 ? 4 : 2; }
+constexpr int64_t bytes_of(Format format) { return traits(format).bytes; }
 
 template <class Vector = Floats>
 EXPERTD_INLINE Vector load(const void* from) {
@@ -141,11 +143,34 @@ EXPERTD_INLINE Halves to_float16(Floats v) {
 #endif
 }
 
+EXPERTD_INLINE Words widen_bytes(const char* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Words);
+#endif
+}
+
+// FP8 becomes a float16 by shifts alone, and is then smaller by this factor.
+constexpr float kFloat8Factor = 256;
+
+// Of the high byte of each half.
+EXPERTD_INLINE Floats from_high_float8(Halves pairs) { return from_float16((Halves)((SignedHalves)pairs >> 1) & 0xbf80); }
+
+// The even or odd ones of 2 * kLanes values in FP8, without that factor.
+template <bool Odd>
+EXPERTD_INLINE Floats small_float8(const char* from) {
+  return from_high_float8(Odd ? load<Halves>(from) : load<Halves>(from) << 8);
+}
+
 // kLanes stored values, in order.
 template <Format F>
 EXPERTD_INLINE Floats widen(const char* from) {
   if constexpr (F == Format::float32) return load(from);
   if constexpr (F == Format::float16) return from_float16(load<Halves>(from));
+  if constexpr (F == Format::float8_e4m3fn) return from_high_float8(__builtin_convertvector(load<Bytes>(from), Halves) << 8) * kFloat8Factor;
   return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
 }
 

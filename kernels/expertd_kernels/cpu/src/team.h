@@ -58,7 +58,7 @@ class Team {
   alignas(64) std::atomic<int64_t> unfinished_{0};
 };
 
-enum class Scratch { packed, hidden, task, gate, stored, count };
+enum class Scratch { packed, packed_for_gate, hidden, task, gate, scales, widened, count };
 
 // This thread's buffer of that name: aligned to 64 bytes, and valid until the next request for it.
 float* scratch(Scratch name, int64_t floats);

@@ -1,0 +1,347 @@
+// Integer products with the block formats, straight from their stored bytes.
+//
+// x is rounded to 8 bits in the same groups of 32 columns. A row's last superblock ends where the row does, so it may
+// overlap the one before; x is zero there. Each lane adds its groups in order, and then the lanes are summed, so one
+// row and many get the same bits.
+#pragma once
+
+#include "blocks.h"
+#include "codebooks.h"
+#include "panel.h"
+#include "scales.h"
+
+namespace expertd {
+namespace {
+
+// A superblock of a row of x, laid out as `Unpacked` is.
+struct Superblock {
+  Lanes levels[8];
+  Reals scale;
+  Whole minus_sums[3];  // of the levels of each group, of its first half, and of its second
+};
+
+constexpr int64_t superblocks_stride(int64_t width) { return pieces(width, kSuperblockColumns) * sizeof(Superblock) / sizeof(float); }
+
+// The vectors that products run on: one row of weights, or with AVX-512 two.
+struct OneRow {
+  using Bytes = LaneBytes;
+  using Sums = Whole;
+  using Totals = Reals;
+  typedef int16_t Shorts __attribute__((vector_size(32)));
+  static constexpr int kRows = 1;
+
+  template <class Vector, class From>
+  static EXPERTD_INLINE Vector repeat(const From& x) { return (Vector)x; }
+#ifdef __AVX2__
+  static EXPERTD_INLINE Totals fma(Totals a, Totals b, Totals c) { return _mm256_fmadd_ps(a, b, c); }
+  static EXPERTD_INLINE Shorts dot_pairs(Bytes w, Bytes x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+  static EXPERTD_INLINE Sums add_pairs(Shorts v) { return (Sums)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
+  static EXPERTD_INLINE Bytes with_sign_of(Bytes x, Bytes w) { return (Bytes)_mm256_sign_epi8((__m256i)x, (__m256i)w); }
+#else
+  typedef uint16_t Pairs __attribute__((vector_size(32)));
+  static EXPERTD_INLINE Totals fma(Totals a, Totals b, Totals c) { return a * b + c; }
+  static EXPERTD_INLINE Shorts dot_pairs(Bytes w, Bytes x) {
+    return (Shorts)((Pairs)w & 0xff) * ((Shorts)((Pairs)x << 8) >> 8) + (Shorts)((Pairs)w >> 8) * ((Shorts)x >> 8);
+  }
+  static EXPERTD_INLINE Sums add_pairs(Shorts v) { return ((Sums)v >> 16) + ((Sums)((Lanes)v << 16) >> 16); }
+  static EXPERTD_INLINE Bytes with_sign_of(Bytes x, Bytes w) { return w < 0 ? -x : x; }
+#endif
+#ifdef __AVX512VNNI__
+  static EXPERTD_INLINE Sums add_dot(Sums sums, Bytes w, Bytes x) { return (Sums)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)w, (__m256i)x); }
+#endif
+};
+
+#ifdef __AVX512F__
+struct TwoRows {
+  typedef int8_t Bytes __attribute__((vector_size(64)));
+  using Sums = Ints;
+  using Totals = Floats;
+  typedef int16_t Shorts __attribute__((vector_size(64)));
+  static constexpr int kRows = 2;
+
+  template <class Vector, class From>
+  static EXPERTD_INLINE Vector repeat(const From& x) { return (Vector)_mm512_maskz_broadcast_i64x4(0xff, (__m256i)x); }
+  static EXPERTD_INLINE Totals fma(Totals a, Totals b, Totals c) { return _mm512_fmadd_ps(a, b, c); }
+  static EXPERTD_INLINE Shorts dot_pairs(Bytes w, Bytes x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+  static EXPERTD_INLINE Sums add_pairs(Shorts v) { return (Sums)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
+  static EXPERTD_INLINE Bytes with_sign_of(Bytes x, Bytes w) { return w < 0 ? -x : x; }
+#ifdef __AVX512VNNI__
+  static EXPERTD_INLINE Sums add_dot(Sums sums, Bytes w, Bytes x) { return (Sums)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x); }
+#endif
+};
+using Widest = TwoRows;
+constexpr int kHeld = 2;  // vectors of weights that the registers hold at once
+#else
+using Widest = OneRow;
+constexpr int kHeld = 1;
+#endif
+
+// Unpacked weights, in registers.
+template <class V>
+struct Held {
+  typename V::Bytes levels[8];
+  typename V::Totals scales[2], mins[2];
+};
+
+// Each lane's sum of (level - zero) * x, over `Count` vectors. It is exact, however it is computed.
+template <class V, class Kind, int Count>
+EXPERTD_INLINE typename V::Sums dot(const typename V::Bytes* w, const Lanes* x, typename V::Sums minus_sum) {
+  using Bytes = typename V::Bytes;
+  typename V::Sums sums = minus_sum * Kind::kZero;
+#ifdef __AVX512VNNI__
+  EXPERTD_UNROLL for (int i = 0; i < Count; ++i) sums = V::add_dot(sums, w[i], V::template repeat<Bytes>(x[i]));
+#else
+  constexpr int fit = INT16_MAX / (2 * 127 * Kind::kHighest), run = fit >= Count ? Count : fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+  if constexpr (fit == 0) sums = typename V::Sums{};
+  EXPERTD_UNROLL for (int first = 0; first < Count; first += run) {
+    typename V::Shorts pairs = {};
+    EXPERTD_UNROLL for (int i = first; i < first + run; ++i) {
+      const Bytes own = V::template repeat<Bytes>(x[i]);
+      if constexpr (fit == 0) {  // two products of whole bytes would overflow, so the weight's sign moves to x
+        static_assert(Kind::kZero == 128);
+        const Bytes value = w[i] ^ INT8_MIN;
+        pairs = V::dot_pairs(V::with_sign_of(value, value), V::with_sign_of(own, value));
+      } else {
+        pairs += V::dot_pairs(w[i], own);
+      }
+    }
+    sums += V::add_pairs(pairs);
+  }
+#endif
+  return sums;
+}
+
+template <class V, class Kind>
+EXPERTD_INLINE typename V::Totals add_product(const Held<V>& w, const Superblock& x, typename V::Totals totals) {
+  using Totals = typename V::Totals;
+  constexpr int count = 8 / Kind::kHalves;
+  Totals product;
+  EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
+    const auto minus_sum = V::template repeat<typename V::Sums>(x.minus_sums[Kind::kHalves - 1 + half]);
+    const Totals sums = __builtin_convertvector((dot<V, Kind, count>(w.levels + half * count, x.levels + half * count, minus_sum)), Totals);
+    product = half ? V::fma(sums, w.scales[half], product) : sums * w.scales[half];
+    if constexpr (Kind::kMins) product = V::fma(__builtin_convertvector(minus_sum, Totals), w.mins[half], product);
+  }
+  return V::fma(product, V::template repeat<Totals>(x.scale), totals);
+}
+
+// Where column k of a group lies among its levels.
+template <bool Paired>
+constexpr int level_of(int k) {
+  return Paired ? k / 8 * 8 + k % 2 * 4 + k % 8 / 2 : k;
+}
+
+template <bool Paired>
+void quantise_superblock(const float* __restrict x, Superblock& __restrict out) {
+  int8_t levels[kSuperblockColumns];
+  for (int g = 0; g < 8; ++g) {
+    const float* group = x + g * kGroupColumns;
+    int32_t size = 0;  // compared as bits, so that a NaN wins, and spoils the scale
+    for (int k = 0; k < kGroupColumns; ++k) size = static_cast<int32_t>(most(size, load<int32_t>(group + k) & 0x7fffffff));
+    const float peak = load<float>(&size), inverse = 127 / (peak > 1e-30f ? peak : 1e-30f);
+    out.scale[g] = peak * (1.f / 127);
+    for (int k = 0; k < kGroupColumns; ++k) {
+      const float shifted = group[k] * inverse + 0x1.8p23f;  // the nearest integer, in the low bits
+      levels[g * kGroupColumns + k] = static_cast<int8_t>(load<int32_t>(&shifted));
+    }
+  }
+  if constexpr (Paired) {
+    LaneBytes order;
+    EXPERTD_UNROLL for (int k = 0; k < 32; ++k) order[level_of<true>(k)] = k % 16;
+    for (int k = 0; k < kSuperblockColumns; k += 32) store(levels + k, look_up(load<Lanes>(levels + k), (Lanes)order));
+  }
+  const LaneBytes ones = LaneBytes{} + 1, halves_ones[] = {ones, ones, ones, ones};
+  for (int half = 0; half < 2; ++half) {
+    transpose(reinterpret_cast<const char*>(levels) + 16 * half, kGroupColumns, out.levels + 4 * half);
+    out.minus_sums[1 + half] = -dot<OneRow, Levels<1, 0>, 4>(halves_ones, out.levels + 4 * half, Whole{});
+  }
+  out.minus_sums[0] = out.minus_sums[1] + out.minus_sums[2];
+}
+
+template <bool Paired>
+void quantise_superblocks(const float* row, int64_t width, float* out) {
+  Superblock* superblocks = reinterpret_cast<Superblock*>(out);
+  int64_t k = 0;
+  for (; k + kSuperblockColumns <= width; k += kSuperblockColumns) quantise_superblock<Paired>(row + k, *superblocks++);
+  if (k == width) return;
+  float padded[kSuperblockColumns] = {};
+  std::memcpy(padded + kSuperblockColumns - (width - k), row + k, (width - k) * sizeof(float));
+  quantise_superblock<Paired>(padded, *superblocks);
+}
+
+constexpr int kBlockRows = 8;  // of weights, in a tile
+
+// Up to kBlockRows rows of a matrix. It widens their scales, and pads rows that are shorter than a superblock.
+template <Format F>
+class BlockRows {
+  static constexpr int64_t kBytes = kSuperblockColumns / traits(F).values * traits(F).bytes;
+  static constexpr int64_t kUnit = kGroupColumns / Blocks<F>::kHalves, kLead = kSuperblockColumns / kUnit;
+
+ public:
+  const int64_t superblocks;
+
+  explicit BlockRows(const Matrix& w)
+      : superblocks(pieces(w.cols, kSuperblockColumns)), w_(w), pitch_(row_bytes(w)), stride_(kLead + expanded_size(w.cols, kUnit)) {
+    if constexpr (traits(F).scales_apart) {
+      scales_ = scratch(Scratch::scales, 2 * kBlockRows * stride_) + kLead;
+      for (int c = 0; pitch_ < kBytes && c < 2 * kBlockRows; ++c) std::memset(scales_ + c * stride_ - kLead, 0, kLead * sizeof(float));
+      if (w.scaling.zeros) zeros_ = scales_ + kBlockRows * stride_;
+    }
+  }
+
+  // Makes that row of the matrix row c.
+  EXPERTD_INLINE void take(int c, int64_t row) {
+    rows_[c] = w_.data + row * pitch_;
+    if (pitch_ < kBytes) {
+      std::memset(padded_[c], 0, kBytes);
+      rows_[c] = static_cast<char*>(std::memcpy(padded_[c] + kBytes - pitch_, rows_[c], pitch_));
+    }
+    if constexpr (traits(F).scales_apart) {
+      expand_scales(w_, row, kUnit, Blocks<F>::kScaleFactor, scales_ + c * stride_);
+      if (zeros_) expand_zeros(w_, row, kUnit, zeros_ + c * stride_);
+    }
+  }
+
+  EXPERTD_INLINE int64_t first_column(int64_t superblock) const { return least(superblock * kSuperblockColumns, w_.cols - kSuperblockColumns); }
+
+  EXPERTD_INLINE Unpacked unpack(int c, int64_t superblock) const {
+    Stored stored{rows_[c] + least(superblock * kBytes, pitch_ - kBytes), nullptr, nullptr, w_.codebook};
+    if constexpr (traits(F).scales_apart) {
+      const int64_t at = c * stride_ + least(superblock * kLead, w_.cols / kUnit - kLead);
+      stored.scales = scales_ + at, stored.zeros = zeros_ ? zeros_ + at : nullptr;
+    }
+    Unpacked out;
+    Blocks<F>::unpack(stored, out);
+    return out;
+  }
+
+  // Fetches a superblock's worth of bytes.
+  static EXPERTD_INLINE const char* prefetch(const char* from) {
+    EXPERTD_UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(from + at);
+    return from + kBytes;
+  }
+
+ private:
+  const Matrix& w_;
+  const int64_t pitch_, stride_;
+  const char* rows_[kBlockRows];
+  float *scales_ = nullptr, *zeros_ = nullptr;
+  char padded_[kBlockRows][kBytes];
+};
+
+// The row that lies `lead` rows after this one, which may be in the next chunk.
+EXPERTD_INLINE const char* row_ahead(const Matrix& w, int64_t pitch, int64_t row, int64_t lead, const char* next) {
+  return row + lead < w.rows ? w.data + (row + lead) * pitch : next + (row + lead - w.rows) * pitch;
+}
+
+// One row of x. Weights go from memory through registers alone.
+template <Format F>
+void multiply_one(const Superblock* x, const Matrix& w, const char* next, float* out) {
+  using Kind = typename Blocks<F>::Kind;
+  BlockRows<F> rows(w);
+  const int64_t pitch = row_bytes(w), lead = pieces(kBlockPrefetchBytes, pitch);
+  for (int64_t first = 0; first < w.rows; first += kBlockRows) {
+    Reals totals[kBlockRows] = {};
+    for (int c = 0; c < least(kBlockRows, w.rows - first); ++c) {
+      rows.take(0, first + c);
+      const char* ahead = row_ahead(w, pitch, first + c, lead, next);
+      Reals total = {};
+      for (int64_t s = 0; s < rows.superblocks; ++s) {
+        ahead = rows.prefetch(ahead);
+        const Unpacked unpacked = rows.unpack(0, s);
+        Held<OneRow> held;
+        EXPERTD_UNROLL for (int i = 0; i < 8; ++i) held.levels[i] = (LaneBytes)unpacked.levels[i];
+        EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
+          held.scales[half] = unpacked.scales[half];
+          if constexpr (Kind::kMins) held.mins[half] = unpacked.mins[half];
+        }
+        total = add_product<OneRow, Kind>(held, x[s], total);
+      }
+      totals[c] = total;
+    }
+    store(out + first, sum_lanes(totals));
+  }
+}
+
+// One superblock of a tile's rows, unpacked, with neighbouring rows side by side.
+struct alignas(64) UnpackedTile {
+  Lanes levels[8][kBlockRows];
+  Reals scales[2][kBlockRows], mins[2][kBlockRows];
+};
+
+template <class Kind>
+__attribute__((noinline)) void add_tile(const UnpackedTile& tile, const Panel& x, int64_t superblock, Reals (*totals)[kBlockRows]) {
+  using V = Widest;
+  for (int first = 0; first < kBlockRows; first += kHeld * V::kRows) {
+    Held<V> held[kHeld];
+    EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) {
+      const int c = first + h * V::kRows;
+      EXPERTD_UNROLL for (int i = 0; i < 8; ++i) held[h].levels[i] = load<V::Bytes>(&tile.levels[i][c]);
+      EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
+        held[h].scales[half] = load<V::Totals>(&tile.scales[half][c]);
+        if constexpr (Kind::kMins) held[h].mins[half] = load<V::Totals>(&tile.mins[half][c]);
+      }
+    }
+    for (int64_t r = 0, count = x.count; r < count; ++r) {
+      const Superblock& own = reinterpret_cast<const Superblock*>(x.rows[r])[superblock];
+      V::Totals* to = reinterpret_cast<V::Totals*>(&totals[r][first]);
+      V::Totals sums[kHeld];
+      EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) sums[h] = add_product<V, Kind>(held[h], own, load<V::Totals>(to + h));
+      EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) store(to + h, sums[h]);
+    }
+  }
+}
+
+// Several rows of x. Each superblock of weights is unpacked once, and all of them meet it.
+template <Format F>
+void multiply_many(const Panel& x, const Matrix& w, const char* next, Products& out) {
+  using Kind = typename Blocks<F>::Kind;
+  BlockRows<F> rows(w);
+  UnpackedTile tile;
+  alignas(64) Reals totals[kPanelRows][kBlockRows];
+  const int64_t pitch = row_bytes(w);
+  for (int64_t first = 0; first < w.rows; first += kBlockRows) {
+    for (int c = 0; c < kBlockRows; ++c) rows.take(c, least(first + c, w.rows - 1));
+    std::memset(totals, 0, x.count * sizeof totals[0]);
+    const char* ahead = row_ahead(w, pitch, first, kBlockRows, next);
+    for (int64_t s = 0; s < rows.superblocks; ++s) {
+      _Pragma("GCC unroll 1") for (int c = 0; c < kBlockRows; ++c) {
+        ahead = rows.prefetch(ahead);
+        const Unpacked unpacked = rows.unpack(c, s);
+        EXPERTD_UNROLL for (int i = 0; i < 8; ++i) tile.levels[i][c] = unpacked.levels[i];
+        EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
+          tile.scales[half][c] = unpacked.scales[half];
+          if constexpr (Kind::kMins) tile.mins[half][c] = unpacked.mins[half];
+        }
+      }
+      add_tile<Kind>(tile, x, s, totals);
+    }
+    for (int64_t r = 0; r < x.count; ++r) store(out[r] + first, sum_lanes(totals[r]));
+  }
+}
+
+template <Format F>
+void multiply_blocks(const Panel& x, const Matrix& w, const char* next, Products& out) {
+  if (x.count == 1) multiply_one<F>(reinterpret_cast<const Superblock*>(x.rows[0]), w, next, out[0]);
+  else multiply_many<F>(x, w, next, out);
+}
+
+template <Format F>
+void widen_blocks(const Matrix& w, int64_t row, float* out) {
+  using Kind = typename Blocks<F>::Kind;
+  BlockRows<F> rows(w);
+  rows.take(0, row);
+  for (int64_t s = 0; s < rows.superblocks; ++s) {
+    const Unpacked unpacked = rows.unpack(0, s);
+    const int64_t first = rows.first_column(s);
+    for (int64_t k = most(-first, 0); k < kSuperblockColumns; ++k) {
+      const int g = k / kGroupColumns, at = level_of<traits(F).input == Input::paired_superblocks>(k % kGroupColumns);
+      const int half = at * Kind::kHalves / kGroupColumns, level = unpacked.levels[at / 4][g] >> at % 4 * 8 & 0xff;
+      out[first + k] = unpacked.scales[half][g] * (level - Kind::kZero);
+      if constexpr (Kind::kMins) out[first + k] -= unpacked.mins[half][g];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace expertd
