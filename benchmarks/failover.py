@@ -1,4 +1,4 @@
-"""Strikes a process under four streams, and prints the longest pause and the time until the pool is whole."""
+"""Strikes a process under four streams, and prints the longest pause and the time to recover."""
 
 import argparse
 import contextlib
@@ -43,7 +43,7 @@ def wait_until_whole(client: Client, gone: int | None) -> float:
 
 
 def trial(client: Client, fault: Fault | None) -> tuple[list[list[Choice]], float, float]:
-    """The answers, the longest pause, and the seconds from the last signal until the pool is whole."""
+    """The answers, the longest pause, and the seconds from the last signal until all workers are back."""
     arrivals: list[list[float]] = [[] for _ in range(STREAMS)]
 
     def stream(number: int) -> list[Choice]:

@@ -59,9 +59,8 @@ class BatchRunner:
 
         with self._progress:
             try:
-                for _ in range(
-                    self._concurrency
-                ):  # daemons, or Ctrl-C would wait for a silent server at exit
+                # Daemons, or Ctrl-C would wait for a silent server at exit.
+                for _ in range(self._concurrency):
                     threading.Thread(target=worker, name="expertd-batch", daemon=True).start()
                 for _ in range(self._size):
                     self._record(*finished.get())

@@ -9,7 +9,10 @@ C = TypeVar("C", bound=type[Any])
 
 
 def renamed_fields(**new_names: str) -> Callable[[C], C]:
-    """Each old name of a dataclass's field still reads it, and is still taken as a keyword."""
+    """Each old name of a dataclass's field still reads it, and is still taken as a keyword.
+
+    `fields` and `asdict` list the new names alone.
+    """
 
     def decorate(cls: C) -> C:
         initialize = cls.__init__

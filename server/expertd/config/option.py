@@ -38,10 +38,12 @@ def variable(name: str) -> str:
 
 
 def options_of(config: type) -> dict[str, tuple[Any, Option]]:
-    """Each field's type and option: those of its bases in the order that it names them, and then its own."""
+    """Each field's type and option: its own, and then those of its bases in the order that it names them."""
     hints = get_type_hints(config, include_extras=True)
-    names = (name for one in (*config.__mro__[1:], config) for name in vars(one).get("__annotations__", ()))
-    return {name: (get_args(hints[name])[0], get_args(hints[name])[1]) for name in names}
+    names = (name for one in config.__mro__ for name in vars(one).get("__annotations__", ()))
+    options = {name: (get_args(hints[name])[0], get_args(hints[name])[1]) for name in names}
+    # An argument that repeats has to follow the others.
+    return dict(sorted(options.items(), key=lambda item: item[1][1].positional and item[1][1].repeated))
 
 
 def derive(kind: type[C], parent: object, **own: object) -> C:

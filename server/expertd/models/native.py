@@ -12,7 +12,7 @@ from expertd.models.spec import read_spec
 from expertd.models.tensor_map import ImpliedTensors, ModelTensors, find_tensors
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import ExpertLayer
-from expertd_kernels import Format, Kernels
+from expertd_kernels import BLOCK_TOKENS, Format, Kernels
 
 
 class NativeSource(ModelSource):
@@ -59,7 +59,8 @@ class NativeSource(ModelSource):
         )
         logits = 3 * min(max_batch_tokens, max_sequences) * spec.vocab_size
         gates = hidden_size * sum(shape.experts for shape in spec.experts)  # a GPU keeps float32 copies
-        router = 4 * (max_batch_tokens * widest + 2 * pairs * hidden_size + logits + gates)
+        block_table = max_sequences * spec.context // BLOCK_TOKENS
+        router = 4 * (max_batch_tokens * widest + 2 * pairs * hidden_size + logits + gates + block_table)
         return Scratch(router, worker_scratch(spec.experts, pairs, hidden_size))
 
     def load(self, kernels: Kernels) -> LoadedModel:

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import threading
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -38,7 +40,8 @@ class DoomedLink(LocalLink):
 class OneAtATime:
     """A membership in which a spare takes a lost worker's place: at once, or when `replace` is called."""
 
-    def __init__(self, parts, deaths, at_once):
+    def __init__(self, parts, deaths, at_once, deferred=False):
+        self._deferred = deferred
         self._worker, self._deaths, self._names = parts.workers[0], ["killed"] * deaths, itertools.count()
         self._membership = Membership([8, 8], 1)
         parts.dispatcher = Dispatcher(parts.kernels, parts.dispatcher.shapes, self._membership)
@@ -50,6 +53,7 @@ class OneAtATime:
     def replace(self):
         if not self._membership.present():
             store, link = RendezvousStore(), DoomedLink(self._worker.executor, self._deaths)
+            link.deferred = self._deferred
             store.wait_closed = lambda timeout: False  # no reason will come
             member = Member(f"w{next(self._names)}", 0, "", "cpu", link, self._worker, store)
             member.refresh()
@@ -76,14 +80,37 @@ def inferred(parts, between_steps):
     return batcher.infer(layer, layer.check({"input": X}, {})).tolist()
 
 
-@pytest.mark.parametrize("at_once", [True, False], ids=["the call is sent again", "the step runs again"])
+@pytest.mark.parametrize(
+    "how",
+    [(True, False), (False, False), (True, True)],
+    ids=["the call is sent again", "the step runs again", "replies are deferred"],
+)
 @pytest.mark.parametrize("ask", [generated, inferred])
-def test_a_step_outlasts_eight_lost_workers_and_not_nine(tiny, ask, at_once):
+def test_a_step_outlasts_eight_lost_workers_and_not_nine(tiny, ask, how):
     parts = Parts(tiny)
     expected = ask(parts, lambda: None)
-    assert ask(parts, OneAtATime(parts, 8, at_once).replace) == expected
+    assert ask(parts, OneAtATime(parts, 8, *how).replace) == expected
     with pytest.raises(Unavailable, match=r"one worker after another was lost on this step.*killed"):
-        ask(parts, OneAtATime(parts, 9, at_once).replace)
+        ask(parts, OneAtATime(parts, 9, *how).replace)
+
+
+def test_a_layers_request_that_loses_its_worker_lets_the_next_one_pass(tiny):
+    parts = Parts(tiny)
+    spare = OneAtATime(parts, 1, at_once=False)
+    queued = threading.Semaphore(0)
+    batcher = LayerBatcher(parts.dispatcher, queued.release)
+    with ThreadPoolExecutor(2) as threads:
+        answers = []
+        for layer in parts.loaded.layers:
+            answers.append(threads.submit(batcher.infer, layer, layer.check({"input": X}, {})))
+            queued.acquire()
+        batcher.step()
+        spare.replace()
+        batcher.step()
+        finished = wait(answers, return_when=FIRST_COMPLETED).done
+        batcher.step()
+    assert finished == {answers[1]}
+    assert answers[0].result().shape == X.shape
 
 
 def test_each_step_has_the_whole_limit(tiny):

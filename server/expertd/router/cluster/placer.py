@@ -1,7 +1,7 @@
 """Decides what each worker should hold, and tells it.
 
 A worker takes placements only from its leader, the oldest router that it serves. So one router places a
-shared pool, and the others place only workers of their own, such as the one in their process.
+shared workers, and the others place only workers of their own, such as the one in their process.
 """
 
 import gc
@@ -31,7 +31,7 @@ from expertd_kernels import Host
 log = logging.getLogger("expertd.router")
 
 _REPLICAS = 0.25  # by default, unless all workers share one processor, where a replica would gain nothing
-_DISCOVERY_SECONDS = 3.0  # for a pool that is warm already to find a new router
+_DISCOVERY_SECONDS = 3.0  # for workers that are warm already to find a new router
 _ENOUGH_ROWS = 64  # lately, for the average expert. Fewer say little of which are hot.
 _WORTH_MOVING = 0.95  # of the imbalance, after a rebalancing
 

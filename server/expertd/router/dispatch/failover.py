@@ -17,8 +17,8 @@ MAX_LOSSES = 8  # in one step, so that rows which end every link they take are n
 class Failover:
     """Runs one workload's steps, each inside `with failover.attempt() as experts`.
 
-    A call that loses a worker is sent again at once, to those that are left. If none is left, or the loss
-    shows only after later layers have used the reply, the block raises WorkerLost: commit nothing, and run
+    A call that loses a worker is sent again at once, to those that are left. If none is left, or the worker's
+    replies were used before they were known to be whole, the block raises WorkerLost: commit nothing, and run
     the step again. Both count towards the step's limit, past which the block raises a plain Unavailable.
     """
 
@@ -53,7 +53,8 @@ class Failover:
             try:
                 return pending.result()
             except WorkerLost as error:
-                if self._dispatcher.membership.unready_reason():
+                spoiled = any(member.store.reason for member in self._unconfirmed)  # earlier replies may be
+                if spoiled or self._dispatcher.membership.unready_reason():
                     raise
                 self._count(error)
             pending = self._dispatcher.submit(*call)

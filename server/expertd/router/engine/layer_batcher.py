@@ -24,6 +24,7 @@ class _Job:
     layer: int
     routed: Routed
     wanted: Callable[[], bool]
+    failover: Failover  # its own, since other jobs' calls come between its attempts
     parts: list[Array] = field(default_factory=list)
     sent: int = 0  # rows
     arrived: float = field(default_factory=time.monotonic)
@@ -33,8 +34,7 @@ class _Job:
 class LayerBatcher:
     def __init__(self, dispatcher: Dispatcher, wake: Callable[[], None]) -> None:
         self.calls = self.open = 0
-        self._kernels, self._wake = dispatcher.kernels, wake
-        self._failover = Failover(dispatcher)
+        self._dispatcher, self._kernels, self._wake = dispatcher, dispatcher.kernels, wake
         self._gating = ThreadPoolExecutor(1, "gate")  # it runs while the workers compute
         self._queue: deque[_Job] = deque()
         self._changed, self._admitting = threading.Condition(), threading.Lock()
@@ -65,7 +65,7 @@ class LayerBatcher:
                 )
                 with self._changed:
                     self._held += size
-            self._queue.append(job := _Job(layer.index, routed, wanted))
+            self._queue.append(job := _Job(layer.index, routed, wanted, Failover(self._dispatcher)))
             self._wake()
             job.done.result()
             return self._gating.submit(self._finish, job).result()
@@ -81,10 +81,12 @@ class LayerBatcher:
             return
         try:
             call = self._prepare(pieces)
-            with self._failover.attempt() as experts:
+            with pieces[0][0].failover.attempt() as experts:
                 y = experts.submit(*call).result()
         except WorkerLost:
-            pass  # Nothing was committed, so the same rows are scheduled again.
+            for job, _ in pieces:  # nothing was committed, so the same rows get another turn
+                self._queue.remove(job)
+                self._queue.append(job)
         except Exception as error:
             for job, _ in pieces:
                 self._fail(job, error)

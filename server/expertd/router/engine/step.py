@@ -77,10 +77,13 @@ class Runner(Protocol):
     """A step that fails before `commit` has changed nothing that counts, so it can be prepared again."""
 
     def prepare(self, chunks: list[Chunk]) -> None:
-        """Copies all that the step needs out of its sequences, into the runner's own buffers."""
+        """Copies the model's inputs out of the step's sequences, into the runner's own buffers."""
 
     def execute(self, experts: Experts) -> list[ChunkOutput]:
-        """Runs the model on those buffers and its caches. It changes no sequence."""
+        """Runs the model on those buffers and its caches, and samples.
+
+        Penalties and grammars read their sequence meanwhile, and follow only its committed tokens.
+        """
 
     def commit(self) -> None:
         """Makes the state that `execute` computed the one that the next step starts from."""
