@@ -15,7 +15,7 @@ from expertd.models.tensor_map import ModelTensors, find_tensors
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import ExpertLayer
 from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
-from expertd_kernels import Format, Kernels
+from expertd_kernels import BLOCK_TOKENS, Format, Kernels
 
 log = logging.getLogger("expertd.router")
 
@@ -69,7 +69,8 @@ class DecoderSource(ModelSource):
         )
         logits = 3 * min(max_batch_tokens, max_sequences) * spec.vocab_size
         gates = hidden_size * sum(shape.experts for shape in spec.experts)  # a GPU keeps float32 copies
-        router = 4 * (max_batch_tokens * widest + 2 * pairs * hidden_size + logits + gates)
+        block_table = max_sequences * spec.context // BLOCK_TOKENS
+        router = 4 * (max_batch_tokens * widest + 2 * pairs * hidden_size + logits + gates + block_table)
         return Scratch(router, worker_scratch(spec.experts, pairs, hidden_size))
 
     def load(self, kernels: Kernels) -> LoadedModel:
