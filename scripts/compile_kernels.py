@@ -2,7 +2,8 @@
 
 Calls go through `TritonKernels` and Triton's own dispatch; only the driver is replaced, and nothing runs.
 Every tile that the table can choose must compile, fit the chip's shared memory, and use tensor cores for
-16-bit products. After the server's warm-up, no size of batch may need another compilation.
+16-bit products. Every format is compiled for one chip, and a few for all. After the server's warm-up, no
+size of batch may need another compilation.
 """
 
 import collections
@@ -23,25 +24,43 @@ from triton.backends.compiler import GPUTarget
 
 from expertd_kernels import (
     PLAIN,
+    WHOLE,
     Activation,
     Batch,
     Clamp,
+    Encoding,
     Expert,
     ExpertShape,
     Format,
     KVShape,
     Norm,
     Owners,
+    Scaling,
     Scoring,
+    Share,
     Weight,
-    integers,
 )
 from expertd_kernels.triton import TritonKernels, device
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 WIDTH, INNER, EXPERTS, TOP_K = 2048, 768, 128, 8  # Qwen3-30B-A3B's
 HEADS, KV = 32, KVShape(4, 128)
-PRODUCTS = ("experts_up", "experts_down", "attend_tiles")
+PRODUCTS = ("experts_up", "experts_down", "linear_quantised", "attend_tiles")
+# The two chips with the least room share the variants.
+OTHER_FAMILIES_ON, EVERY_FORMAT_ON = 86, 89
+
+# How the formats whose scales lie apart are published.
+SCALED = [
+    Encoding(Format.FLOAT8, (128, 128), Format.FLOAT32),
+    Encoding(Format.FLOAT8, (1, WHOLE), Format.BFLOAT16),
+    Encoding(Format.MXFP4, (1, 32), Format.POWER),
+    Encoding(Format.NVFP4, (1, 16), Format.FLOAT8),
+    Encoding(Format.UINT4, (1, 32), Format.BFLOAT16),
+    Encoding(Format.UINT4, (1, 128), Format.FLOAT16, zeros=True),
+    Encoding(Format.UINT8, (1, WHOLE), Format.FLOAT32),
+]
+QUANTISED = SCALED + [Encoding(format) for format in Format if format.traits.gguf or format.bits]
+COMMON = Encoding(Format.Q4_K), SCALED[0], Encoding(Format.Q6_K)  # for every chip
 
 
 class Chip:
@@ -66,9 +85,24 @@ class Chip:
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled.setdefault(compiled.hash, (compiled, arguments[0].dtype))
 
+    def compiled_since(self, warm: set[str]) -> list[str]:
+        return [
+            f"{self.compiled[key][0].name} was compiled after warm-up" for key in self.compiled.keys() - warm
+        ]
+
 
 def weight(rows: int, columns: int, format: Format) -> Weight:
     return Weight(np.zeros((rows, columns), format.storage), format)
+
+
+def quantised_weight(rows: int, columns: int, encoding: Encoding) -> Weight:
+    format, block, scales, zeros = encoding
+    values = np.zeros((rows, format.row_items(columns)), format.storage)
+    if not block:
+        return Weight(values, format, columns=columns)
+    grid = triton.cdiv(rows, block[0]), triton.cdiv(columns, block[1])
+    scaling, points = Scaling(np.zeros(grid, scales.storage), block), np.zeros(grid, np.uint8)
+    return Weight(values, format, scaling=scaling, scale_format=scales, zeros=points if zeros else None)
 
 
 def step(kernels, format, table, sequences: int, each: int, blocks: int) -> None:
@@ -86,13 +120,38 @@ def step(kernels, format, table, sequences: int, each: int, blocks: int) -> None
     kernels.combine([kernels.experts(share, table)] if table else [], slots, weights, WIDTH)
 
 
+def quantised(chip, kernels, encodings) -> list[str]:
+    """An expert with these three matrices, and each as a dense one. The last is also an embedding table."""
+    table = kernels.expert_table(ExpertShape(1, WIDTH, INNER, WIDTH, True, Activation.SILU), encodings)
+    sizes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
+    table.put(0, Expert(*(quantised_weight(*size, one) for size, one in zip(sizes, encodings, strict=True))))
+    dense = [kernels.matrix(quantised_weight(WIDTH, WIDTH, one)) for one in encodings]
+
+    def run_dense(tokens: int) -> None:
+        x = kernels.embed(dense[-1], torch.zeros(tokens + 1, dtype=torch.int32)[1:], 1.0)
+        for matrix in dense:
+            kernels.linear(x, matrix)
+
+    table.warm_up()
+    run_dense(3)
+    warm = set(chip.compiled)
+    for tokens in (1, 16, 17, 512):
+        run_dense(tokens)
+        kernels.experts(Share(torch.empty(1, WIDTH), np.zeros((2, tokens), np.int32)), table)
+    return chip.compiled_since(warm)
+
+
 def other_families(kernels) -> None:
-    """Quantised and clamped experts, sinks, latent attention and a grouped gate, at their published sizes."""
+    """Ragged, mixed and clamped experts, sinks, latent attention and a grouped gate, at published sizes."""
+    for activation in set(Activation) - {Activation.SILU}:
+        ragged = ExpertShape(5, 1000, 1000, 1000, activation is Activation.GELU_TANH, activation)
+        kernels.expert_table(ragged, Format.BFLOAT16).warm_up()
     for format, width, inner, clamp, block in [
         (Format.FLOAT8, 7168, 2048, None, (128, 128)),
         (Format.MXFP4, 2880, 2880, Clamp(7.0, 1.702), (1, 32)),
-        (Format.INT8, 2048, 768, None, None),
-        (Format.INT4, 2048, 768, None, None),
+        (Format.MXFP4_GGUF, 2880, 2880, Clamp(7.0, 1.702), None),
+        ([Encoding(Format.FLOAT32)] * 2 + [Encoding(Format.Q8_0)], WIDTH, INNER, None, None),
+        ([Encoding(format) for format in PLAIN], WIDTH, INNER, None, None),
     ]:
         kernels.expert_table(
             ExpertShape(32, width, inner, width, True, Activation.SILU, clamp, block), format
@@ -108,10 +167,6 @@ def other_families(kernels) -> None:
                 kernels.kv_cache(kv, Format.BFLOAT16, 1),
             )
             kernels.attend(qkv, cache, Batch(*indices, angles, angles), 0.1, sinks)
-    table = kernels.matrix(
-        Weight(np.zeros((256, integers.row_bytes(8, WIDTH)), np.uint8), Format.INT8, columns=WIDTH)
-    )
-    kernels.linear(kernels.embed(table, torch.zeros(1, dtype=torch.int32), 1.0), table)
     how = Scoring(True, True, 2.5, 8, 4, torch.zeros(256))
     kernels.gate(torch.empty(1, 64), kernels.matrix(weight(256, 64, Format.BFLOAT16)), None, 8, how)
 
@@ -149,15 +204,15 @@ def check(capability: int) -> tuple[str, list[str]]:
             (4, 512, 32),
         ]:
             step(kernels, format, table, *sizes)
-        faults += [
-            f"{chip.compiled[key][0].name} was compiled after warm-up" for key in chip.compiled.keys() - warm
-        ]
-    if capability == 86:  # the other variants, on the chip with the least room
-        for activation in set(Activation) - {Activation.SILU}:
-            ragged = ExpertShape(5, 1000, 1000, 1000, activation is Activation.GELU_TANH, activation)
-            kernels.expert_table(ragged, Format.BFLOAT16).warm_up()
-
+        faults += chip.compiled_since(warm)
+    faults += quantised(chip, kernels, COMMON)
+    if capability == OTHER_FAMILIES_ON:
         other_families(kernels)
+    if capability == EVERY_FORMAT_ON:
+        for encoding in QUANTISED:
+            faults += quantised(chip, kernels, [encoding] * 3)
+        left_out = set(Format) - {*PLAIN, *(f for one in QUANTISED for f in (one.format, one.scales))}
+        faults += [f"{format} was not compiled" for format in left_out]
 
     worst = collections.defaultdict(int)
     for compiled, dtype in chip.compiled.values():
@@ -183,8 +238,8 @@ def check(capability: int) -> tuple[str, list[str]]:
 def main() -> None:
     with ProcessPoolExecutor(
         min(len(os.sched_getaffinity(0)), 5), multiprocessing.get_context("spawn")
-    ) as dispatcher:
-        rows, faults = zip(*dispatcher.map(check, SHARED_KIB), strict=True)
+    ) as pool:
+        rows, faults = zip(*pool.map(check, SHARED_KIB), strict=True)
     print("| Chip | Kernels | Shared memory | Most registers | Worst spill, 16-bit | Worst spill, float32 |")
     print("|---" * 6 + "|", *rows, sep="\n")
     sys.exit("\n".join(fault for some in faults for fault in some) or None)

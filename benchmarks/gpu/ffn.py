@@ -1,4 +1,9 @@
-"""One MoE layer in bfloat16, from ids to combined output, beside transformers' and the card's ceilings."""
+"""One MoE layer, from ids to combined output, beside the card's ceilings.
+
+In bfloat16 it is also compared with transformers'. Quantised weights are compared with our own bfloat16.
+"""
+
+from functools import partial
 
 import numpy as np
 import torch
@@ -7,8 +12,9 @@ from transformers import MixtralConfig
 from transformers.integrations.moe import grouped_mm_experts_forward
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from expertd_kernels import Activation, Expert, ExpertShape, Format, Owners, Weight
+from expertd_kernels import Activation, Encoding, Expert, ExpertShape, Format, Owners, Weight
 from expertd_kernels.triton import TritonKernels
+from tests.support.encodings import name_of, random_weight
 
 # experts, top_k, width, inner
 SHAPES = {
@@ -17,7 +23,15 @@ SHAPES = {
     "Mixtral-8x7B": (8, 2, 4096, 14336),
 }
 TOKENS, SIDE = (1, 16, 256, 4096), 8192
+QUANTISED_SHAPE = SHAPES["Qwen3-30B-A3B"]
+ENCODINGS = [
+    *map(Encoding, [Format.Q8_0, Format.Q6_K, Format.Q4_K, Format.Q4_0, Format.MXFP4_GGUF]),
+    Encoding(Format.FLOAT8, (128, 128), Format.FLOAT32),
+    Encoding(Format.NVFP4, (1, 16), Format.FLOAT8),
+    Encoding(Format.UINT4, (1, 128), Format.FLOAT16, zeros=True),
+]
 if REHEARSAL:
+    QUANTISED_SHAPE, ENCODINGS = (2, 1, 256, 256), ENCODINGS[2:3]
     SHAPES, TOKENS, SIDE = {"toy": (4, 2, 32, 16)}, (1, 16), 64
 
 
@@ -68,6 +82,39 @@ def measure(name: str, bandwidth: float, speed: float) -> None:
         print(row(tokens), flush=True)
 
 
+def measure_quantised(encoding: Encoding, bandwidth: float) -> None:
+    """The experts share their values, but each has its own copy on the device."""
+    count, top_k, width, inner = QUANTISED_SHAPE
+    rng, sizes = np.random.default_rng(0), [(inner, width), (inner, width), (width, inner)]
+    stored = [random_weight(rng, *size, encoding) for size in sizes]
+    plain = [Weight(Format.BFLOAT16.narrow(np.ones(size, np.float32)), Format.BFLOAT16) for size in sizes]
+    parts = [part for w in stored for part in (w.values, w.scaling and w.scaling.values, w.zeros)]
+    expert_bytes = sum(part.nbytes for part in parts if part is not None)
+    kernels, owners = TritonKernels(DEVICE), Owners(np.zeros(count, np.int32))
+    shape, tables = ExpertShape(count, width, inner, width, True, Activation.SILU), []
+    for weights in (stored, plain):
+        tables.append(kernels.expert_table(shape, [weight.encoding for weight in weights]))
+        for index in range(count):
+            tables[-1].put(index, Expert(*weights))
+
+    def row(tokens: int) -> str:
+        x = torch.randn(tokens, width, device=DEVICE)
+        scores, ids = torch.randn(tokens, count, device=DEVICE).topk(top_k)
+        own_ids = ids.int()
+
+        def layer(table) -> torch.Tensor:
+            (share,), slots = kernels.split(x, own_ids, owners, 1)
+            return kernels.combine([kernels.experts(share, table)], slots, scores, width)
+
+        own, other = (seconds(partial(layer, table)) for table in tables)
+        times = f"{own * 1e6:.0f} | {other * 1e6:.0f} | {other / own:.2f}x"
+        read = expert_bytes * len(ids.unique())
+        return f"| {name_of(encoding)} | {tokens} | {times} | {read / own / bandwidth:.0%} |"
+
+    for tokens in TOKENS:
+        print(row(tokens), flush=True)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     bandwidth, speed = ceilings()
@@ -79,3 +126,8 @@ if __name__ == "__main__":
     )
     for name in SHAPES:
         measure(name, bandwidth, speed)
+    print(
+        "\n| Format | Tokens | Quantised, µs | bfloat16, µs | Speed-up | Of bandwidth |\n" + "|---" * 6 + "|"
+    )
+    for encoding in ENCODINGS:
+        measure_quantised(encoding, bandwidth)

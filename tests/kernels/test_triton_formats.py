@@ -1,4 +1,4 @@
-"""Every encoding in Triton's tiles. Interpreted, or on the GPU that `make gpu-check` names."""
+"""Every encoding in Triton's tiles. Interpreted, or on the GPU that EXPERTD_TEST_DEVICE names."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from expertd.planner.plan import WorkerLimits
+from expertd.weights.experts import slot_bytes
 from expertd_kernels import (
     PLAIN,
     WHOLE,
@@ -21,9 +23,10 @@ from expertd_kernels import (
     integers,
 )
 from expertd_kernels.triton.decoders import DECODERS
-from tests.support import encodings
+from tests.support import encodings, ggufs
 from tests.support import kernels as support
 from tests.support.encodings import name_of
+from tests.support.engines import Parts
 from tests.support.kernels import REFERENCE, floats
 
 ROUNDING = torch.finfo(torch.bfloat16).eps
@@ -235,3 +238,17 @@ def test_what_a_kernel_would_misread_is_refused(kernels, rng):
         kernels.gate(kernels.zeros(1, 32), kernels.matrix(q8_0), None, 1)
     with pytest.raises(ValueError, match="single matrix"):
         kernels.embed(kernels.matrix(q8_0, q8_0), kernels.upload(np.int32([0])), 1.0)
+
+
+@pytest.mark.slow
+def test_a_gguf_model_of_several_types_runs_from_one_slot(kernels, tmp_path):
+    formats = dict.fromkeys(["attn_q", "attn_k", "gate_exps"], Format.Q4_K)
+    formats |= dict.fromkeys(["token_embd", "attn_v", "down_exps"], Format.Q6_K)
+    formats |= {"attn_output": Format.Q8_0, "up_exps": Format.IQ3_S}
+    path = ggufs.write(tmp_path / "mixed.gguf", *ggufs.granite(formats))
+    reference = Parts(path, REFERENCE)
+    parts = Parts(path, kernels, limits=WorkerLimits(slot_bytes(reference.layers), 0, 0))
+    parts.workers[0].mover.cold_rows = 0
+    actual, expected = (one.logits([40, 41, 42]) for one in (parts, reference))
+    np.testing.assert_allclose(actual, expected, rtol=4 * ROUNDING, atol=4 * ROUNDING)
+    assert parts.workers[0].stats().misses > 0
