@@ -231,15 +231,15 @@ class ReferenceKernels:
             x = share.x[rows[ids == index]]
             if gate and table.shape.clamp:
                 limit, alpha = table.shape.clamp
-                bounded = Dense.of(gate)(x).clamp(max=limit)
+                bounded = self.matrix(gate)(x).clamp(max=limit)
                 intermediate = (
-                    bounded * (alpha * bounded).sigmoid() * (Dense.of(up)(x).clamp(-limit, limit) + 1)
+                    bounded * (alpha * bounded).sigmoid() * (self.matrix(up)(x).clamp(-limit, limit) + 1)
                 )
             else:
                 intermediate = (
-                    activation(Dense.of(gate)(x)) * Dense.of(up)(x) if gate else activation(Dense.of(up)(x))
+                    activation(self.matrix(gate)(x)) * self.matrix(up)(x) if gate else activation(self.matrix(up)(x))
                 )
-            y[ids == index] = Dense.of(down)(intermediate)
+            y[ids == index] = self.matrix(down)(intermediate)
         return y
 
     def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:

@@ -8,13 +8,29 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from expertd_kernels import BLOCK_TOKENS, Batch, Expert, Share, Weight
-from expertd_kernels.reference import ReferenceKernels
+from expertd_kernels import BLOCK_TOKENS, PLAIN, Batch, Expert, Format, Share, Weight
+from expertd_kernels.reference import Dense, ReferenceKernels
 
 REFERENCE = ReferenceKernels()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # `make gpu-check` names a GPU here. Its host may have no build of the CPU kernels.
 GPU = os.environ.get("EXPERTD_TEST_DEVICE")
+
+
+class RoundingDense(Dense):
+    def __call__(self, x):
+        groups = x.float().unflatten(-1, (-1, 32))
+        peaks = groups.abs().amax(-1, keepdim=True)
+        levels = (groups * (127 / peaks.clamp(min=1e-30).double()).float()).round()
+        return super().__call__((levels * peaks / 127).flatten(-2))
+
+
+class RoundingReference(ReferenceKernels):
+    """As on a CPU, a block format's input is rounded to 8 bits, in groups of 32 columns."""
+
+    def matrix(self, weight, *below):
+        dense = super().matrix(weight, *below)
+        return dense if weight.format in (*PLAIN, Format.FLOAT8) or weight.format.bits else RoundingDense(*dense)
 
 
 def triton_kernels():
@@ -85,7 +101,7 @@ def experts(rng, shape, dtype=torch.float32, bias=False):
 
 
 def table_of(kernels, shape, weights):
-    table = kernels.expert_table(shape, weights[0].up.format)
+    table = kernels.expert_table(shape, [(matrix or weights[0].up).encoding for matrix in weights[0]])
     for index, expert in enumerate(weights):
         table.put(index, expert)
     return table
