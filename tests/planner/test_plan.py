@@ -52,16 +52,16 @@ def qwen(qwen_folder):
 
 
 def planned(requirements, layout, free, **memory):
-    return plan(requirements, roles_of(layout, requirements.experts, "auto"), free, MemoryConfig(**memory))
+    return plan(requirements, roles_of(layout, requirements.experts.count, "auto"), free, MemoryConfig(**memory))
 
 
 def held(one, requirements):
-    return one.overhead + one.dense + one.kv + min(one.experts, one.role.experts * requirements.slot)
+    return one.overhead + one.dense + one.kv + min(one.experts, one.role.experts * requirements.experts.largest)
 
 
 def test_qwen3_30b_on_one_24_gb_gpu_with_64_gb_of_ram(qwen):
-    assert (qwen.experts, qwen.slot, qwen.kv_block) == (6144, 9 * MIB, 16 * 96 * 1024)
-    assert (qwen.dense + qwen.experts * qwen.slot) / 2 == pytest.approx(30.5e9, rel=0.005)  # its parameters
+    assert (qwen.experts.count, qwen.experts.largest, qwen.kv_block) == (6144, 9 * MIB, 16 * 96 * 1024)
+    assert (qwen.dense + qwen.experts.count * qwen.experts.largest) / 2 == pytest.approx(30.5e9, rel=0.005)  # its parameters
     (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 64 * GB})
     assert 21 * GB < held(router, qwen) <= 0.9 * 24 * GB
     assert kv.max_model_len == 32768 and router.experts > 13 * GB
@@ -78,7 +78,7 @@ def test_what_the_experts_leave_on_a_gpu_goes_to_the_kv_cache(qwen):
     layout = DeviceLayout("cuda:0", ("cuda:1",))
     (router, worker, _), _ = planned(qwen, layout, {"cuda:0": 80 * GB, "cuda:1": 80 * GB, "cpu": 64 * GB})
     assert (router.experts, worker.experts) == (27 * GIB, 54 * GIB) and router.kv > 38 * GB
-    assert router.pinned == worker.pinned == 2 * qwen.slot
+    assert router.pinned == worker.pinned == 2 * qwen.experts.largest
 
 
 def test_a_tight_fit_keeps_a_usable_context_and_pins_only_what_is_left(qwen):
@@ -137,7 +137,7 @@ def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
         )
     assert pinned <= (memory.host_memory or pinned) and kv.blocks >= 1
     assert all(
-        qwen.slot <= one.experts <= (memory.expert_memory or one.experts)
+        qwen.experts.largest <= one.experts <= (memory.expert_memory or one.experts)
         for one in budgets
         if one.role.experts
     )
@@ -150,7 +150,7 @@ def test_the_config_alone_gives_the_real_sizes(family, tmp_path):
     requirements = implied_requirements(tmp_path)
     assert requirements == parts.requirements
     dense = sum(weights.nbytes for name, weights in model.named_parameters() if ".experts." not in name)
-    assert requirements.slot == slot_bytes(parts.layers)
+    assert requirements.experts.largest == slot_bytes(parts.layers)
     assert requirements.kv_block == sum(cache.blocks.nbytes for cache in parts.decoder.new_caches(1))
     assert dense <= requirements.dense <= 1.1 * dense
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expertd.planner.slots import Slots
 from expertd.router.placement.assignment import place, spans
 from expertd.router.placement.replicas import owners_of
 from expertd.worker.offload.cache import ExpertCache
@@ -35,6 +36,10 @@ class NoMover:
     remove = release = install
 
 
+def cache_of(capacity, mover, layers, settings=None):
+    return ExpertCache(Slots([1] * layers, {1: capacity}), mover, EvictionPolicy(layers, settings), [1] * layers)
+
+
 class Replay(NamedTuple):
     hit_rate: float
     loads_a_token: float
@@ -50,7 +55,7 @@ def replay(capacity, settings=None, chats=CHATS):
     """One chat after another from an empty cache, prefills included. Only decode is counted."""
     mover, counted = NoMover(), np.zeros(3)
     layers = chats[0][1].shape[1]
-    cache = ExpertCache(capacity, mover, EvictionPolicy(layers, settings), [1] * layers)
+    cache = cache_of(capacity, mover, layers, settings)
     for prefill, decode in chats:
         step(cache, prefill)
         counted -= cache.hits, cache.misses, mover.loads

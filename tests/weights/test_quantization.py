@@ -53,7 +53,7 @@ def test_they_match_transformers_dequantisation_at_their_stored_size_and_offload
     logits, stats = parts.logits(TOKENS), parts.workers[0].stats()
     np.testing.assert_allclose(logits, models.oracle_logits(oracle_of(decoded), TOKENS), rtol=0, atol=1e-4)
     assert (stats.resident_experts, stats.resident_bytes) == (16, 16 * expert)
-    assert implied_requirements(packed).slot == slot_bytes(parts.layers)
+    assert implied_requirements(packed).experts.largest == slot_bytes(parts.layers)
 
     offloaded = Parts(packed, workers=2, limits=WorkerLimits(expert_memory=3 * expert))
     assert (offloaded.logits(TOKENS) == logits).all() and offloaded.workers[0].stats().misses

@@ -34,7 +34,7 @@ def test_each_family_stays_near_transformers_in_int8(family, tmp_path):
     expected = models.oracle_logits(model, tokens).numpy()
     errors = np.linalg.norm(parts.logits(tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert 1e-4 < np.median(errors) < 0.05  # a token may choose another expert, and stray further
-    assert implied_requirements(tmp_path, Format.INT8).slot == slot_bytes(parts.layers)
+    assert implied_requirements(tmp_path, Format.INT8).experts.largest == slot_bytes(parts.layers)
 
 
 @pytest.mark.parametrize("format", [Format.INT8, Format.INT4])

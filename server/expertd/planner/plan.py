@@ -61,14 +61,6 @@ class MemoryPlan(NamedTuple):
     kv: KVBudget | None
 
 
-def slots_for(budget: int | None, expert: int, experts: int) -> int:
-    if budget is not None and budget < expert:
-        raise ExpertdError(
-            f"--expert-memory is {format_size(budget)}, but one expert takes {format_size(expert)}"
-        )
-    return experts if budget is None else min(budget // expert, experts)
-
-
 def roles_of(layout: DeviceLayout, experts: int, link: str) -> list[Role]:
     """Lists all that `expertd serve` starts: the router, each worker, and the front end."""
     local = int(has_local_worker(layout.router, len(layout.workers)))
@@ -90,7 +82,7 @@ def plan(
     model: Requirements, roles: Sequence[Role], free: Mapping[str, int], config: MemoryConfig
 ) -> MemoryPlan:
     """`free` has the bytes of each device, and of the host as `cpu`. Raises if the roles cannot fit."""
-    slots_for(config.expert_memory, model.slot, model.experts)
+    model.experts.check(config.expert_memory)
     if not model.kv_block and (config.kv_memory or config.max_model_len):
         raise ExpertdError("--kv-memory and --max-model-len are for language models, not for single layers")
     if config.max_model_len and config.max_model_len > model.context:
@@ -137,8 +129,10 @@ def _share_device(
     """Fixed requirements and options come first, then a modest KV cache, then experts, then more KV cache."""
     fixed = cuda + pinned + sum(one.overhead + one.dense for one in here)
     placed = [one.role.experts for one in here if one.role.experts]
-    slots = slots_for(config.expert_memory, model.slot, max(placed, default=0))
-    min_experts = len(placed) * model.slot * (1 if config.expert_memory is None else slots)
+    allowed, most = model.experts.slots(config.expert_memory).nbytes, max(placed, default=0)
+    wanted = len(placed) * min(allowed, model.experts.bytes_for_placed(most))
+    each = min(allowed, model.experts.bytes_for(most)) if config.expert_memory else model.experts.largest
+    min_experts = len(placed) * each
     min_kv = _min_kv(model, config) if any(one.role.router for one in here) else 0
     if fixed + min_kv + min_experts > free:
         parts = {
@@ -166,9 +160,9 @@ def _share_device(
             else MAX_RUNNING * model.kv_bytes(config.max_model_len or model.context)
         )
         usable = min(model.kv_bytes(min(model.context, _MIN_CONTEXT)), free - fixed - min_experts)
-        kv = max(min_kv, usable, min(max_kv, max(modest, spare - len(placed) * slots * model.slot)))
-    budget = config.expert_memory or max((spare - kv) // max(len(placed), 1), model.slot)
-    budget = slots_for(budget, model.slot, model.experts) * model.slot
+        kv = max(min_kv, usable, min(max_kv, max(modest, spare - wanted)))
+    budget = config.expert_memory or max((spare - kv) // max(len(placed), 1), model.experts.largest)
+    budget = model.experts.slots(budget).nbytes
     return [
         replace(one, kv=kv if one.role.router else 0, experts=budget if one.role.experts else 0)
         for one in here
@@ -177,11 +171,12 @@ def _share_device(
 
 def _pin(model: Requirements, workers: list[Budget], cap: int) -> list[Budget]:
     """Each gets staging slots. Those that must offload share the rest, up to a copy of all their experts."""
-    short = [one for one in workers if one.experts < one.role.experts * model.slot]
-    staging = min(_STAGING_SLOTS, cap // model.slot // max(len(workers), 1))
-    each = (cap // model.slot - staging * len(workers)) // max(len(short), 1)
+    experts = model.experts
+    short = [one for one in workers if one.experts < experts.bytes_for(one.role.experts)]
+    staging = experts.largest * min(_STAGING_SLOTS, cap // experts.largest // max(len(workers), 1))
+    each = experts.slots((cap - staging * len(workers)) // max(len(short), 1)).nbytes
     return [
-        replace(one, pinned=(staging + (min(each, one.role.experts) if one in short else 0)) * model.slot)
+        replace(one, pinned=staging + (min(each, experts.bytes_for(one.role.experts)) if one in short else 0))
         for one in workers
     ]
 

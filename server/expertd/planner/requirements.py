@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from expertd.models.source import ModelSource
-from expertd.weights.experts import slot_bytes
+from expertd.planner.slots import ExpertSizes
 from expertd.weights.quantized_cache import quantized_sizes
 from expertd_kernels import BLOCK_TOKENS
 
@@ -12,8 +12,7 @@ MAX_RUNNING = 256  # sequences in a step
 
 @dataclass(frozen=True)
 class Requirements:
-    experts: int
-    slot: int  # for the largest expert
+    experts: ExpertSizes
     worker_scratch: int
     dense: int = 0
     router_scratch: int = 0
@@ -28,8 +27,7 @@ def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
     layers = source.experts()
     scratch = source.scratch(max_batch_tokens, MAX_RUNNING)
     return Requirements(
-        experts=sum(len(layer.experts) for layer in layers),
-        slot=slot_bytes(quantized_sizes(layers, source.expert_format) if source.expert_format else layers),
+        experts=ExpertSizes.of(quantized_sizes(layers, source.expert_format) if source.expert_format else layers),
         worker_scratch=scratch.worker,
         dense=sum(source.dense_bytes().values()),
         router_scratch=scratch.router,

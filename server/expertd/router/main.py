@@ -63,7 +63,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     membership.listeners.append(lambda: server.set_serving(not membership.unready_reason()))
     loop = EngineLoop(membership.unready_reason, config.failover_wait)
     dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], membership)
-    placer = Placer(membership, dispatcher, PlacerConfig(id, requirements.slot, config.replicas))
+    placer = Placer(membership, dispatcher, PlacerConfig(id, requirements.experts.largest, config.replicas))
     batcher = LayerBatcher(dispatcher, loop.wake)
 
     tokenizer = source.tokenizer_files() if kv else {}
@@ -133,8 +133,8 @@ def _serve(server: RpcServer, service: RouterService) -> None:
 def _plan_memory(config: RouterConfig, model: Requirements, device: str, remote_workers: int) -> MemoryPlan:
     if config.host_state:
         host = HostState.parse(config.host_state)
-        return plan(model, roles_of(host.layout, model.experts, config.link), host.free, config)
-    experts = -(-model.experts // (remote_workers + 1)) if has_local_worker(device, remote_workers) else 0
+        return plan(model, roles_of(host.layout, model.experts.count, config.link), host.free, config)
+    experts = -(-model.experts.count // (remote_workers + 1)) if has_local_worker(device, remote_workers) else 0
     return plan(model, [Role("router", device, True, experts)], free_memory([device]), config)
 
 

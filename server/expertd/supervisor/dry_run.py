@@ -23,28 +23,28 @@ def print_plan(config: ServeConfig) -> None:
     path = locate(config, weights=False)
     source = open_source(path, config, has_weights=_has_weights(path))
     model = requirements_of(source, config.max_batch_tokens)
-    experts = (
-        f"{model.experts} experts of {format_size(model.slot)} ({format_size(model.experts * model.slot)})"
-    )
+    sizes, count = model.experts, model.experts.count
+    each = " to ".join(dict.fromkeys(map(format_size, (min(sizes.sizes), sizes.largest))))
+    experts = f"{count} experts of {each} ({format_size(sizes.bytes_for(count))})"
     print(f"{config.model}, {source.precision}: {format_size(model.dense)} of dense weights, and {experts}")
     print("Free:", ", ".join(f"{format_size(size)} on {device}" for device, size in free.items()), flush=True)
-    budgets, kv = plan(model, roles_of(layout, model.experts, config.link), free, config)
+    budgets, kv = plan(model, roles_of(layout, count, config.link), free, config)
 
     def resident(one: Budget) -> int:
-        return min(one.experts // model.slot, one.role.experts)
+        return min(sizes.slots(one.experts).capacity, one.role.experts)
 
     table = Table(
         "Process", "Device", "Overhead", "Dense", "KV cache", "Experts", "Resident", "Pinned", box=box.SIMPLE
     )
     for one in budgets:
-        sizes = one.overhead, one.dense, one.kv, resident(one) * model.slot, one.pinned
-        *cells, pinned = (format_size(size) if size else "" for size in sizes)
+        held = one.overhead, one.dense, one.kv, min(sizes.bytes_for(resident(one)), one.experts), one.pinned
+        *cells, pinned = (format_size(size) if size else "" for size in held)
         share = f"{resident(one)} of {one.role.experts}" if one.role.experts else ""
         table.add_row(one.role.name, one.role.device, *cells, share, pinned)
     Console(width=120).print(table)
-    offloaded = model.experts - sum(map(resident, budgets))
+    offloaded = count - sum(map(resident, budgets))
     how = (
-        f"with {offloaded} experts ({format_size(offloaded * model.slot)}) offloaded"
+        f"with {offloaded} experts ({format_size(sizes.bytes_for(offloaded))}) offloaded"
         if offloaded
         else "whole"
     )

@@ -20,7 +20,7 @@ def expert_seconds(
     kernels: Kernels, cache: ExpertCache, mover: TableMover, every_expert: Sequence[ExpertId]
 ) -> float:
     """The seconds that a resident expert takes. It changes no count, and calls go on meanwhile."""
-    count = max(_SAMPLE_BYTES // mover.slot_bytes, 1)
+    count = max(_SAMPLE_BYTES // mover.slots.pools[-1].size, 1)
     with cache.lock:
         temporary = [] if cache else _sample(every_expert, count)
         cache.fill(temporary, counted=False)

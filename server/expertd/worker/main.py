@@ -17,6 +17,7 @@ from expertd.config.option import derive
 from expertd.hardware.devices import Device, free_memory
 from expertd.planner.plan import Role, WorkerLimits, plan
 from expertd.planner.requirements import Requirements
+from expertd.planner.slots import ExpertSizes
 from expertd.rpc import wire
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import RetryLog
@@ -25,7 +26,7 @@ from expertd.runtime.addresses import Address, bind, own_host_towards
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.process import DRAIN_SECONDS, Terminated
 from expertd.weights import hub
-from expertd.weights.experts import ExpertLayer, slot_bytes
+from expertd.weights.experts import ExpertLayer
 from expertd.weights.gguf import download
 from expertd.weights.gguf.container import first_part, is_gguf, open_checkpoint
 from expertd.weights.quantized_cache import open_quantized
@@ -133,9 +134,8 @@ def _limits(
     if config.index is not None:
         planned = model.seats[config.index]
         return WorkerLimits(planned.expert_memory or None, planned.host_memory, config.idle_offload)
-    experts = sum(len(layer.experts) for layer in layers)
-    requirements = Requirements(experts, slot_bytes(layers), model.worker_scratch)
-    roles = [Role("worker", device, experts=experts)]
+    requirements = Requirements(ExpertSizes.of(layers), model.worker_scratch)
+    roles = [Role("worker", device, experts=requirements.experts.count)]
     (own,) = plan(requirements, roles, free_memory([device]), derive(MemoryConfig, config)).budgets
     return WorkerLimits(own.experts, own.pinned, config.idle_offload)
 

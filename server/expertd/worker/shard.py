@@ -3,12 +3,14 @@
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from expertd.planner.slots import Slots
 from expertd.weights.experts import ExpertId
 from expertd.worker.idle import IdleOffloader
 from expertd.worker.offload.cache import ExpertCache
@@ -54,7 +56,7 @@ class ExpertShard:
             order.sort(key=lambda key: key[1])  # some of every layer
         with cache.lock:
             cache.offload(cache.keys() - set(order))
-        pinning = self._mover.pin(order[cache.capacity :] + order[: cache.capacity])
+        pinning = self._mover.pin(_overflow_first(order, self._mover.slots))
         done = False
         while not done:
             with cache.lock:
@@ -65,3 +67,13 @@ class ExpertShard:
             with cache.lock:
                 self._idle.usage.touch(keys, time.monotonic())
                 cache.fill(missing[first : first + _LOADED_AT_ONCE])
+
+
+def _overflow_first(order: Sequence[ExpertId], slots: Slots) -> list[ExpertId]:
+    """Moves those that will find no slot, if loaded in that order, to the front."""
+    taken, fitting, overflow = Counter[int](), list[ExpertId](), list[ExpertId]()
+    for key in order:
+        pool = slots.of_layer[key[0]]
+        taken[pool.size] += 1
+        (fitting if taken[pool.size] <= len(pool.slots) else overflow).append(key)
+    return overflow + fitting

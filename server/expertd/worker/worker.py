@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self, cast
 
 from expertd.hardware.host import usable_cores
-from expertd.planner.plan import WorkerLimits, slots_for
+from expertd.planner.plan import WorkerLimits
+from expertd.planner.slots import ExpertSizes, Slots
 from expertd.rpc.stats import ExpertStats, WorkerStats
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.experts import ExpertId, ExpertLayer, expert_ids, slot_bytes
+from expertd.weights.experts import ExpertId, ExpertLayer, expert_ids
 from expertd.worker import benchmark
 from expertd.worker.compute import ExpertExecutor
 from expertd.worker.idle import IdleOffloader
@@ -34,10 +35,12 @@ class Worker:
     ) -> None:
         limits = limits or WorkerLimits()
         self._experts = expert_ids([len(layer.experts) for layer in layers])
-        capacity = slots_for(limits.expert_memory, slot_bytes(layers), len(self._experts))
+        sizes = ExpertSizes.of(layers)
+        sizes.check(limits.expert_memory)
+        slots = sizes.slots(limits.expert_memory)
         expert_bytes = [layer.experts[0].nbytes for layer in layers]
-        self.mover = _make_mover(checkpoint, layers, kernels, capacity, limits.host_memory)
-        self._cache = ExpertCache(capacity, self.mover, EvictionPolicy(len(layers)), expert_bytes)
+        self.mover = _make_mover(checkpoint, layers, kernels, slots, limits.host_memory)
+        self._cache = ExpertCache(slots, self.mover, EvictionPolicy(len(layers)), expert_bytes)
         self.executor = ExpertExecutor(kernels, self._cache, self.mover)
         self._idle = IdleOffloader(self._cache, self.mover, self.executor, limits.idle_offload)
         self._shard = ExpertShard(self._cache, self.mover, self._idle)
@@ -86,8 +89,8 @@ class Worker:
             hits=cache.hits + device_hits,
             misses=cache.misses,
             capacity=cache.capacity,
-            budget_bytes=cache.capacity * mover.slot_bytes,
-            pinned_bytes=len(mover.pinned) * mover.slot_bytes,
+            budget_bytes=mover.slots.nbytes,
+            pinned_bytes=sum(memory.nbytes for memory in list(mover.pinned.values())),
             evictions=cache.evictions,
             loaded_bytes=cache.loaded_bytes,
             cold_bytes=cold.bytes_computed if cold else 0,
@@ -111,14 +114,14 @@ class Worker:
 
 
 def _make_mover(
-    checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, capacity: int, host_bytes: int
+    checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots, host_bytes: int
 ) -> TableMover:
     if kernels.host_weights:
-        return HostMover(checkpoint, layers, kernels, capacity)
+        return HostMover(checkpoint, layers, kernels, slots)
     from expertd.worker.offload.device_mover import DeviceMover
 
-    mover = DeviceMover(checkpoint, layers, kernels, capacity, host_bytes)
-    if capacity < sum(len(layer.experts) for layer in layers) and all(
+    mover = DeviceMover(checkpoint, layers, kernels, slots, host_bytes)
+    if slots.capacity < sum(len(layer.experts) for layer in layers) and all(
         one.readable_in_place for one in layers
     ):
         with contextlib.suppress(ImportError):  # a bare checkout has no build of the CPU kernels

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,9 +11,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from expertd.planner.slots import ExpertSizes
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.policy import EvictionPolicy
-from tests.support.traces import CHATS, NoMover, replay, step
+from tests.support.traces import CHATS, NoMover, cache_of, replay, step
 
 LAYERS, EXPERTS = 2, 12
 keys = st.lists(st.tuples(st.integers(0, LAYERS - 1), st.integers(0, EXPERTS - 1)), max_size=12, unique=True)
@@ -60,10 +62,11 @@ class Slots:
 
 
 class CacheMachine(RuleBasedStateMachine):
-    @initialize(capacity=st.integers(1, 20), cold_rows=st.sampled_from([0, 2, 100]))
-    def start(self, capacity, cold_rows):
+    @initialize(budget=st.integers(3, 50), sizes=st.sampled_from([(3, 3), (3, 2), (1, 3)]), cold_rows=st.sampled_from([0, 2, 100]))
+    def start(self, budget, sizes, cold_rows):
         self.mover = Slots(cold_rows)
-        self.cache = ExpertCache(capacity, self.mover, EvictionPolicy(LAYERS), [1] * LAYERS)
+        self.slots = ExpertSizes(sizes, (EXPERTS,) * LAYERS).slots(budget)
+        self.cache = ExpertCache(self.slots, self.mover, EvictionPolicy(LAYERS), sizes)
 
     @rule(
         layer=st.integers(0, LAYERS - 1),
@@ -95,7 +98,9 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(keys=keys, faults=faults)
     def fill(self, keys, faults):
-        self.mover.faults, expected = list(faults), min(len({*self.cache, *keys}), self.cache.capacity)
+        wanted = Counter(self.slots.of_layer[layer] for layer, _ in {*self.cache, *keys})
+        self.mover.faults = list(faults)
+        expected = sum(min(count, len(pool.slots)) for pool, count in wanted.items())
         try:
             self.cache.fill(keys)
         except Failure:
@@ -112,7 +117,7 @@ class CacheMachine(RuleBasedStateMachine):
     def slots_hold_what_the_cache_says(self):
         assert not self.mover.writing and self.mover.table == dict(self.cache)
         assert all(
-            self.mover.content[slot] == key and slot < self.cache.capacity for key, slot in self.cache.items()
+            self.mover.content[slot] == key and slot in self.slots.of_layer[key[0]].slots for key, slot in self.cache.items()
         )
 
     def teardown(self):
@@ -125,7 +130,7 @@ TestCache.settings = settings(max_examples=60, stateful_step_count=25)
 
 def test_resident_experts_compute_while_a_slow_copy_runs():
     mover, computed, order = Slots(cold_rows=0), threading.Event(), []
-    cache = ExpertCache(2, mover, EvictionPolicy(LAYERS), [1] * LAYERS)
+    cache = cache_of(2, mover, LAYERS)
     cache.fill([(0, 0)])
     copy = mover._copy
     mover._copy = lambda *arguments: (computed.wait(30), order.append("copied"), copy(*arguments))
@@ -151,7 +156,7 @@ def test_the_policy_follows_another_model_whose_favourites_change():
 
 @pytest.mark.parametrize(("cold_rows", "most_lost"), [(10**9, 0), (0, 16)], ids=["cpu", "gpu"])
 def test_a_long_prefill_does_not_flush_what_decode_uses(cold_rows, most_lost):
-    cache = ExpertCache(192, NoMover(cold_rows), EvictionPolicy(24), [1] * 24)
+    cache = cache_of(192, NoMover(cold_rows), 24)
     for token in CHATS[0][1]:
         step(cache, token[None])
     before = set(cache)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from expertd.planner.plan import WorkerLimits
+from expertd.planner.slots import ExpertSizes
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions, slot_bytes
 from expertd.weights.regions import Region, StoredMatrix
@@ -96,10 +97,10 @@ def test_200_pinned_experts_of_2_1_mib_take_what_their_budget_says(tmp_path):
         [ExpertLayer(Activation.SILU, (ExpertRegions(*map(StoredMatrix, (up, up, down))),) * 200)],
         triton_kernels(),
     )
-    budget = 202 * slot_bytes(layers)
-    device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, 1, 0)  # compiles the kernels
+    budget, slots = 202 * slot_bytes(layers), ExpertSizes.of(layers).slots(slot_bytes(layers))
+    device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, slots, 0)  # compiles the kernels
     before = resident()
-    mover = device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, 1, budget)
+    mover = device_mover.DeviceMover(Checkpoint(tmp_path), layers, kernels, slots, budget)
     list(mover.pin([(0, expert) for expert in range(200)]))
     assert len(mover.pinned) == 200
     assert 0.9 * budget < resident() - before < 1.1 * budget

@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from itertools import islice
 from typing import NamedTuple, Protocol
 
+from expertd.planner.slots import Slots
 from expertd.weights.experts import ExpertId
 from expertd.worker.offload.policy import EvictionPolicy
 
@@ -46,6 +47,14 @@ class _Load(NamedTuple):
     done: Future[None]
 
 
+class _PoolState:
+    """An expert only ever displaces another of its own pool."""
+
+    def __init__(self, slots: range) -> None:
+        self.free = list(slots)  # a heap, so that memory is filled from the bottom
+        self.ranking: deque[ExpertId] = deque()  # the residents, coldest first
+
+
 class ExpertCache(Mapping[ExpertId, int]):
     """Maps each resident expert to its slot. It is the one record of residency, and counts its own traffic.
 
@@ -53,17 +62,17 @@ class ExpertCache(Mapping[ExpertId, int]):
     """
 
     def __init__(
-        self, capacity: int, mover: Mover, policy: EvictionPolicy, expert_bytes: Sequence[int]
+        self, slots: Slots, mover: Mover, policy: EvictionPolicy, expert_bytes: Sequence[int]
     ) -> None:
         """`expert_bytes` has the size of an expert in each layer."""
-        self.capacity = capacity
+        self.capacity = slots.capacity
         self.lock = threading.Lock()
         self.hits = self.misses = self.evictions = self.loaded_bytes = 0
         self.stalled_seconds = 0.0
         self._mover, self._policy, self._expert_bytes = mover, policy, expert_bytes
         self._slots = [dict[int, int]() for _ in expert_bytes]  # for each layer, by expert
-        self._free = list(range(capacity))  # a heap, so that memory is filled from the bottom
-        self._ranking: deque[ExpertId] = deque()  # the residents, coldest first
+        self._pools = {pool: _PoolState(pool.slots) for pool in slots.pools}
+        self._pool_of = [self._pools[pool] for pool in slots.of_layer]
         self._ranked_at = self._observing_until = 0
 
     def __getitem__(self, key: ExpertId) -> int:
@@ -123,7 +132,7 @@ class ExpertCache(Mapping[ExpertId, int]):
         loads: deque[_Load] = deque()
         try:
             for key in keys:
-                if self._free and key not in self:
+                if self._pool_of[key[0]].free and key not in self:
                     loads.append(self._start(key))
             while loads:
                 self._finish(loads, counted=counted)
@@ -135,8 +144,9 @@ class ExpertCache(Mapping[ExpertId, int]):
         if resident := [key for key in keys if key in self]:
             for key in resident:
                 self._evict(key, counted=counted)
-            self._ranking = deque(key for key in self._ranking if key in self)
-            self._mover.release(self._free)
+            for pool in self._pools.values():
+                pool.ranking = deque(key for key in pool.ranking if key in self)
+            self._mover.release([slot for pool in self._pools.values() for slot in pool.free])
 
     def _sort_misses(
         self, layer: int, counts: Mapping[int, int], rows: int
@@ -145,13 +155,14 @@ class ExpertCache(Mapping[ExpertId, int]):
         policy, queue, cold = self._policy, deque[ExpertId](), []
         # Scores change slowly, so residents are ranked again only after as many lookups as there are slots.
         if self.hits + self.misses - self._ranked_at >= self.capacity:
-            self._ranking = deque(sorted(self._ranking, key=policy.score))
+            for pool in self._pools.values():
+                pool.ranking = deque(sorted(pool.ranking, key=policy.score))
             self._ranked_at = self.hits + self.misses
         victims = self._victims(layer, counts)
         admitting = not policy.is_bulk(rows)
         misses = [(layer, expert) for expert in counts if expert not in self._slots[layer]]
         for key in sorted(misses, key=policy.score, reverse=True):
-            if full := len(queue) >= len(self._free):
+            if full := len(queue) >= len(self._pool_of[layer].free):
                 admitting = admitting and policy.prefers(key, next(victims, key))
             if not full or admitting or not self._mover.computes_cold(counts[key[1]]):
                 queue.append(key)
@@ -160,18 +171,21 @@ class ExpertCache(Mapping[ExpertId, int]):
         return queue, cold
 
     def _victims(self, layer: int, needed: Container[int], among: int | None = None) -> Iterator[ExpertId]:
-        return (key for key in islice(self._ranking, among) if key[0] != layer or key[1] not in needed)
+        coldest = islice(self._pool_of[layer].ranking, among)
+        return (key for key in coldest if key[0] != layer or key[1] not in needed)
 
     def _make_room(self, layer: int, in_use: list[int], among: int) -> bool:
         """If the few coldest are in use, it is better to wait for them than to evict a warmer one."""
-        if not self._free and (victim := next(self._victims(layer, in_use, among), None)):
-            self._ranking.remove(victim)
+        pool = self._pool_of[layer]
+        if not pool.free and (victim := next(self._victims(layer, in_use, among), None)):
+            pool.ranking.remove(victim)
             self._evict(victim, counted=True)
-        return bool(self._free)
+        return bool(pool.free)
 
     def _start(self, key: ExpertId) -> _Load:
-        load = _Load(key, self._free[0], self._mover.load(key, self._free[0]))
-        heapq.heappop(self._free)
+        free = self._pool_of[key[0]].free
+        load = _Load(key, free[0], self._mover.load(key, free[0]))
+        heapq.heappop(free)
         return load
 
     def _finish(self, loads: deque[_Load], *, counted: bool) -> ExpertId:
@@ -181,7 +195,7 @@ class ExpertCache(Mapping[ExpertId, int]):
         self._mover.install(key, slot)
         loads.popleft()
         self._slots[key[0]][key[1]] = slot
-        bisect.insort(self._ranking, key, key=self._policy.score)
+        bisect.insort(self._pool_of[key[0]].ranking, key, key=self._policy.score)
         if counted:
             self.loaded_bytes += self._expert_bytes[key[0]]
         return key
@@ -190,10 +204,10 @@ class ExpertCache(Mapping[ExpertId, int]):
         """Frees the slots of loads that a failure cut short, once nothing writes to them any more."""
         for load in loads:
             wait([load.done])
-            heapq.heappush(self._free, load.slot)
+            heapq.heappush(self._pool_of[load.key[0]].free, load.slot)
 
     def _evict(self, key: ExpertId, *, counted: bool) -> None:
-        heapq.heappush(self._free, self._slots[key[0]].pop(key[1]))
+        heapq.heappush(self._pool_of[key[0]].free, self._slots[key[0]].pop(key[1]))
         self._mover.remove(key)
         if counted:
             self.evictions += 1

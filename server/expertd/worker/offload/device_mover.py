@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from expertd.planner.slots import ExpertSizes, Slots
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
@@ -40,28 +41,31 @@ class DeviceMover(TableMover):
         checkpoint: Checkpoint,
         layers: Sequence[ExpertLayer],
         kernels: Kernels,
-        capacity: int,
+        slots: Slots,
         host_bytes: int,
     ) -> None:
-        super().__init__(checkpoint, layers, kernels)
+        super().__init__(checkpoint, layers, kernels, slots)
         self.cold_rows = 0
-        self._device, self._capacity = torch.device(kernels.device), capacity
+        self._device = torch.device(kernels.device)
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self._per_slab = max(_SLAB_BYTES // self.slot_bytes, 1)
-        self._slabs: dict[int, torch.Tensor] = {}
+        self._slabs: dict[range, torch.Tensor] = {}
 
         # One slab, pinned where it lies: torch's own pinned allocator rounds each size up to a power of two.
-        count = max(host_bytes // self.slot_bytes, LOADERS)
-        self._host = reserve(count * self.slot_bytes, huge_pages=True)
+        sizes = ExpertSizes.of(layers)
+        self._host_slots = sizes.slots(max(host_bytes - LOADERS * sizes.largest, 0))
+        self._host = reserve(self._host_slots.nbytes + LOADERS * sizes.largest, huge_pages=True)
         if self._stream and host_bytes >= self._host.nbytes:
             runtime: Any = torch.cuda.cudart()
             torch.cuda.check_error(
                 runtime.cudaHostRegister(self._host.ctypes.data, self._host.nbytes, 1)
             )  # portable
-        self._spare = list(self._host.reshape(count, -1))
+        self._spare = {
+            pool.size: [self._host[self._host_slots.span(slot)] for slot in pool.slots]
+            for pool in self._host_slots.pools
+        }
         self._staging: SimpleQueue[Host] = SimpleQueue()
-        for _ in range(LOADERS):
-            self._staging.put(self._spare.pop())
+        for memory in self._host[self._host_slots.nbytes :].reshape(LOADERS, -1):
+            self._staging.put(memory)
 
     def enable_cold(self, kernels: Kernels) -> None:
         """Measures how many rows these CPU kernels compute in the time of one copy. No slot is in use yet."""
@@ -79,7 +83,7 @@ class DeviceMover(TableMover):
             )
             return _seconds(lambda: cold.compute(0, [0], Share(x, pairs)))
 
-        copy = _seconds(lambda: self._copy(memory, self._memory(0), None))
+        copy = _seconds(lambda: self._copy(memory, self._memory(self.slots.of_layer[0].slots[0]), None))
         self.cold_rows = max_cold_rows(copy, compute(1), compute(_MANY_ROWS))
         log.info(
             "an expert is copied in %.0f µs; one with up to %d rows runs on the CPU",
@@ -96,8 +100,8 @@ class DeviceMover(TableMover):
         return self._loaders.submit(self._load, key, target, unused)
 
     def release(self, slots: Sequence[int]) -> None:
-        used = {slot // self._per_slab for slot in set(range(self._capacity)) - set(slots)}
-        self._slabs = {index: slab for index, slab in self._slabs.items() if index in used}
+        used = set(map(self._slab_of, set(range(self.slots.capacity)) - set(slots)))
+        self._slabs = {held: slab for held, slab in self._slabs.items() if held in used}
         if self._stream:
             torch.cuda.empty_cache()
 
@@ -106,18 +110,20 @@ class DeviceMover(TableMover):
 
     def releasable(self, idle: set[int], busy: set[int]) -> set[int]:
         """Only whole slabs are released, since an absent expert makes its layer wait for the device."""
-        held = {slot // self._per_slab for slot in busy}
-        return {slot for slot in idle if slot // self._per_slab not in held}
+        held = set(map(self._slab_of, busy))
+        return {slot for slot in idle if self._slab_of(slot) not in held}
 
     def pin(self, keys: Sequence[ExpertId]) -> Iterator[None]:
         for key in self.pinned.keys() - set(keys):
-            self._spare.append(self.pinned.pop(key))
+            memory = self.pinned.pop(key)
+            self._spare[memory.nbytes].append(memory)
             if self.cold:
                 self.cold.forget(key)
         for key in keys:
-            if self._spare and key not in self.pinned:
-                read_into(self._spare[-1], self._regions(key), self._checkpoint)
-                self.pinned[key] = self._spare.pop()
+            spare = self._spare[self._host_slots.of_layer[key[0]].size]
+            if spare and key not in self.pinned:
+                read_into(spare[-1], self._regions(key), self._checkpoint)
+                self.pinned[key] = spare.pop()
                 if self.cold:
                     self.cold.adopt(key, expert_in(self.pinned[key], self._regions(key)))
                 yield
@@ -135,6 +141,8 @@ class DeviceMover(TableMover):
 
     def _copy(self, source: Host, target: torch.Tensor, unused: Any) -> None:
         """Copies on a stream of its own, so that kernels run meanwhile. Returns when the bytes are there."""
+        size = min(len(source), len(target))  # either may be a slot for a larger expert
+        source, target = source[:size], target[:size]
         if self._stream is None:
             target.copy_(torch.from_numpy(source))
             return
@@ -155,19 +163,23 @@ class DeviceMover(TableMover):
 
         return expert_in(self._memory(slot), regions, view)
 
+    def _slab_of(self, slot: int) -> range:
+        pool = self.slots.pool_of(slot)
+        count = max(_SLAB_BYTES // pool.size, 1)
+        first = pool.slots.index(slot) // count * count
+        return pool.slots[first : first + count]
+
     def _memory(self, slot: int) -> torch.Tensor:
-        index, row = divmod(slot, self._per_slab)
-        if index not in self._slabs:
-            rows = min(self._per_slab, self._capacity - index * self._per_slab)
+        held = self._slab_of(slot)
+        if held not in self._slabs:
             try:
-                self._slabs[index] = torch.empty(
-                    rows, self.slot_bytes, dtype=torch.uint8, device=self._device
-                )
+                shape = len(held), self.slots.pool_of(slot).size
+                self._slabs[held] = torch.empty(shape, dtype=torch.uint8, device=self._device)
             except torch.OutOfMemoryError as error:
                 raise ExpertdError(
                     f"{self._device} has no room for more experts; lower --expert-memory"
                 ) from error
-        return self._slabs[index][row]
+        return self._slabs[held][held.index(slot)]
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from expertd.planner.slots import Slots
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions, slot_bytes
+from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.worker.offload.cold import ColdExperts
 from expertd.worker.offload.slots import expert_in, read_into
 from expertd_kernels import Expert, Host, Kernels
@@ -20,12 +21,12 @@ class TableMover(ABC):
 
     cold: ColdExperts | None = None
 
-    def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels) -> None:
+    def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots) -> None:
         self.tables = [kernels.expert_table(layer.shape, layer.encodings) for layer in layers]
         for table in self.tables:
             table.warm_up()
         self.pinned: dict[ExpertId, Host] = {}
-        self._checkpoint, self._layers, self.slot_bytes = checkpoint, layers, slot_bytes(layers)
+        self._checkpoint, self._layers, self.slots = checkpoint, layers, slots
         # They start from the computing thread, and must not inherit its one core.
         self._loaders = ThreadPoolExecutor(
             LOADERS, "loader", os.sched_setaffinity, (0, os.sched_getaffinity(0))
@@ -65,15 +66,15 @@ class TableMover(ABC):
 
 
 class HostMover(TableMover):
-    """Equal slots in one slab of huge pages. A miss is cheaper to compute in place, where it can be."""
+    """All slots in one slab of huge pages. A miss is cheaper to compute in place, where it can be."""
 
     def __init__(
-        self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, capacity: int
+        self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots
     ) -> None:
-        super().__init__(checkpoint, layers, kernels)
+        super().__init__(checkpoint, layers, kernels, slots)
         self.cold = ColdExperts(checkpoint, layers, kernels, self.tables)
         self._in_place = all(layer.readable_in_place for layer in layers)
-        self._slab = reserve(capacity * self.slot_bytes, huge_pages=True)
+        self._slab = reserve(slots.nbytes, huge_pages=True)
 
     def remove(self, key: ExpertId) -> None:
         super().remove(key)
@@ -88,7 +89,7 @@ class HostMover(TableMover):
         empty = set(slots)
         firsts = sorted(slot for slot in empty if slot - 1 not in empty)
         for first, last in zip(firsts, sorted(slot for slot in empty if slot + 1 not in empty), strict=True):
-            release(self._memory(first, last - first + 1))
+            release(self._slab[self.slots.span(first).start : self.slots.span(last).stop])
 
     def computes_cold(self, rows: int) -> bool:
         return self._in_place
@@ -102,5 +103,5 @@ class HostMover(TableMover):
     def _expert(self, slot: int, regions: ExpertRegions) -> Expert:
         return expert_in(self._memory(slot), regions)
 
-    def _memory(self, slot: int, count: int = 1) -> Host:
-        return self._slab[slot * self.slot_bytes : (slot + count) * self.slot_bytes]
+    def _memory(self, slot: int) -> Host:
+        return self._slab[self.slots.span(slot)]
