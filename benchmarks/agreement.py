@@ -34,9 +34,13 @@ def compare(peer: str, own: str) -> float:
     differences, agreements = [], []
     with expertd_client.Client(own) as client:
         for prompt in (case["prompt_ids"] for case in REFERENCE["cases"]):
-            answer = post(f"{peer}/completion", prompt=prompt, n_predict=ANSWER_TOKENS, temperature=0, n_probs=1)
+            answer = post(
+                f"{peer}/completion", prompt=prompt, n_predict=ANSWER_TOKENS, temperature=0, n_probs=1
+            )
             theirs = answer["completion_probabilities"]
-            scored = client.complete(prompt + [one["id"] for one in theirs], echo=True, logprobs=1, max_tokens=0)
+            scored = client.complete(
+                prompt + [one["id"] for one in theirs], echo=True, logprobs=1, max_tokens=0
+            )
             for score, one in zip(scored.choices[0].logprobs[len(prompt) :], theirs, strict=True):
                 differences.append(abs(score.logprob - one["logprob"]))
                 agreements.append(score.logprob == max(score.top.values()))

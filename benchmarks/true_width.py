@@ -104,7 +104,9 @@ def add_tokenizer(writer: gguf.GGUFWriter, at_least: int) -> int:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens]
+    )
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in saved["model"]["merges"]])
     writer.add_bos_token_id(ids[config["bos_token"]])
     writer.add_eos_token_id(ids[config["eos_token"]])
@@ -127,8 +129,13 @@ def values(rng: np.random.Generator, name: str, format: Format, shape: tuple[int
 def write(model: Model, layers: int, path: Path) -> None:
     writer = gguf.GGUFWriter(path, model.architecture)
     for key, value in (model.keys | {"block_count": layers}).items():
-        (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(f"{model.architecture}.{key}", value)
-    table = add_tokenizer(writer, model.vocabulary if layers == model.layers else 0), model.keys["embedding_length"]
+        (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(
+            f"{model.architecture}.{key}", value
+        )
+    table = (
+        add_tokenizer(writer, model.vocabulary if layers == model.layers else 0),
+        model.keys["embedding_length"],
+    )
     tensors: Tensors = {
         "token_embd.weight": (model.embeddings, table),
         "output.weight": (model.head, table),
@@ -137,7 +144,9 @@ def write(model: Model, layers: int, path: Path) -> None:
     }
     for name, (format, shape) in tensors.items():
         stored, kind = stored_shape(format, shape), gguf.GGMLQuantizationType[format.traits.gguf or "F32"]
-        writer.add_tensor_info(name, stored, format.storage, math.prod(stored) * format.storage.itemsize, kind)
+        writer.add_tensor_info(
+            name, stored, format.storage, math.prod(stored) * format.storage.itemsize, kind
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

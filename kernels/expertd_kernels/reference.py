@@ -237,7 +237,9 @@ class ReferenceKernels:
                 )
             else:
                 intermediate = (
-                    activation(self.matrix(gate)(x)) * self.matrix(up)(x) if gate else activation(self.matrix(up)(x))
+                    activation(self.matrix(gate)(x)) * self.matrix(up)(x)
+                    if gate
+                    else activation(self.matrix(up)(x))
                 )
             y[ids == index] = self.matrix(down)(intermediate)
         return y

@@ -25,6 +25,7 @@ from tests.support import quantised
 from tests.support.kernels import (
     DTYPES,
     REFERENCE,
+    ROUNDING,
     experts,
     floats,
     for_all,
@@ -185,6 +186,8 @@ def test_quantised_and_clamped_experts_match_transformers_dequantisation(
     shape = ExpertShape(1, width, inner, width, True, Activation.SILU, Clamp(1.5, 1.702), block)
     work = floats(rng, 9, width), [rng.integers(0, 9, pairs), [0] * pairs]
     expected = run_experts(REFERENCE, shape, [decoded], *work)
+    if format is Format.MXFP4 and not is_triton(kernels):
+        expected = run_experts(ROUNDING, shape, [stored], *work)
     tolerance = 1e-4 + 2 * rounding(kernels, torch.bfloat16) * np.abs(expected).max()
     np.testing.assert_allclose(
         run_experts(kernels, shape, [stored], *work), expected, rtol=1e-4, atol=tolerance

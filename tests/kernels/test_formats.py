@@ -1,4 +1,4 @@
-"""Every quantised format on every CPU build. `Weight.widened` is the `gguf` package's decoder for its types."""
+"""Every quantised format on every CPU build. For GGUF, `Weight.widened` is the `gguf` package's decoder."""
 
 from dataclasses import replace
 
@@ -8,10 +8,9 @@ import pytest
 from expertd_kernels import Activation, Encoding, Expert, ExpertShape, Format, InFile, Norm, Scaling
 from expertd_kernels.cpu import CpuKernels, builds
 from tests.support.encodings import ENCODINGS, name_of, random_weight
-from tests.support.kernels import REFERENCE, RoundingReference, floats, run_experts, weight
+from tests.support.kernels import REFERENCE, ROUNDING, floats, run_experts, weight
 
 each_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=name_of)
-ROUNDING = RoundingReference()
 Q4_K, Q6_K, Q5_0, Q8_0 = map(Encoding, (Format.Q4_K, Format.Q6_K, Format.Q5_0, Format.Q8_0))
 NVFP4 = Encoding(Format.NVFP4, (1, 16), Format.FLOAT8)
 
@@ -73,7 +72,11 @@ def test_a_row_that_is_not_finite_spoils_its_own_outputs_and_no_others(kernels, 
 
 def test_stacked_matrices_may_differ_in_format(kernels):
     rng = np.random.default_rng(0)
-    parts = [random_weight(rng, 70, 256, Q4_K, bias=True), weight(rng, 5, 256), random_weight(rng, 9, 256, NVFP4)]
+    parts = [
+        random_weight(rng, 70, 256, Q4_K, bias=True),
+        weight(rng, 5, 256),
+        random_weight(rng, 9, 256, NVFP4),
+    ]
     x, norm, stacked = floats(rng, 3, 256), Norm(floats(rng, 256), 1e-5), kernels.matrix(*parts)
     apart = np.hstack([kernels.linear(x, kernels.matrix(part), norm) for part in parts])
     np.testing.assert_array_equal(kernels.linear(x, stacked, norm), apart)
@@ -92,7 +95,9 @@ def test_an_expert_may_mix_formats_and_has_the_same_bits_in_a_file(kernels, enco
     rng, shape = np.random.default_rng(0), ExpertShape(2, 256, 512, 70, True, Activation.SILU)
     sizes = (512, 256), (512, 256), (70, 512)
     experts = [
-        Expert(*(random_weight(rng, *size, one, bias=True) for size, one in zip(sizes, encodings, strict=True)))
+        Expert(
+            *(random_weight(rng, *size, one, bias=True) for size, one in zip(sizes, encodings, strict=True))
+        )
         for _ in range(2)
     ]
     work = floats(rng, 9, 256), [rng.integers(0, 9, 61), [0] + [1] * 60]
@@ -117,7 +122,10 @@ def test_an_expert_may_mix_formats_and_has_the_same_bits_in_a_file(kernels, enco
 
 def test_parts_that_do_not_fit_are_refused():
     rng, kernels = np.random.default_rng(0), CpuKernels()
-    w, x = random_weight(rng, 4, 256, Encoding(Format.UINT4, (1, 128), Format.FLOAT16, True)), floats(rng, 1, 256)
+    w, x = (
+        random_weight(rng, 4, 256, Encoding(Format.UINT4, (1, 128), Format.FLOAT16, True)),
+        floats(rng, 1, 256),
+    )
     for wrong, message in [
         (replace(w, scaling=None), "scales are missing"),
         (replace(w, scaling=Scaling(w.scaling.values, (1, 64))), "wrong shape"),

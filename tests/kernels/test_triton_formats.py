@@ -241,14 +241,16 @@ def test_what_a_kernel_would_misread_is_refused(kernels, rng):
 
 
 @pytest.mark.slow
-def test_a_gguf_model_of_several_types_runs_from_one_slot(kernels, tmp_path):
+@pytest.mark.parametrize(("slots", "pinned"), [(1, 6), (4, 3)])
+def test_a_gguf_model_of_several_types_and_sizes_runs_offloaded(kernels, tmp_path, slots, pinned):
     formats = dict.fromkeys(["attn_q", "attn_k", "gate_exps"], Format.Q4_K)
-    formats |= dict.fromkeys(["token_embd", "attn_v", "down_exps"], Format.Q6_K)
-    formats |= {"attn_output": Format.Q8_0, "up_exps": Format.IQ3_S}
+    formats |= dict.fromkeys(["token_embd", "attn_v", "blk.1.ffn_down_exps"], Format.Q6_K)
+    formats |= {"attn_output": Format.Q8_0, "up_exps": Format.IQ3_S, "down_exps": Format.Q4_K}
     path = ggufs.write(tmp_path / "mixed.gguf", *ggufs.granite(formats))
     reference = Parts(path, REFERENCE)
-    parts = Parts(path, kernels, limits=WorkerLimits(slot_bytes(reference.layers), 0, 0))
+    size = slot_bytes(reference.layers)
+    parts = Parts(path, kernels, limits=WorkerLimits(slots * size, pinned * size, 0))
     parts.workers[0].mover.cold_rows = 0
     actual, expected = (one.logits([40, 41, 42]) for one in (parts, reference))
     np.testing.assert_allclose(actual, expected, rtol=4 * ROUNDING, atol=4 * ROUNDING)
-    assert parts.workers[0].stats().misses > 0
+    assert parts.workers[0].stats().misses > 0 and parts.workers[0].stats().pinned_bytes > 0

@@ -52,16 +52,22 @@ def qwen(qwen_folder):
 
 
 def planned(requirements, layout, free, **memory):
-    return plan(requirements, roles_of(layout, requirements.experts.count, "auto"), free, MemoryConfig(**memory))
+    return plan(
+        requirements, roles_of(layout, requirements.experts.count, "auto"), free, MemoryConfig(**memory)
+    )
 
 
 def held(one, requirements):
-    return one.overhead + one.dense + one.kv + min(one.experts, one.role.experts * requirements.experts.largest)
+    return (
+        one.overhead + one.dense + one.kv + min(one.experts, one.role.experts * requirements.experts.largest)
+    )
 
 
 def test_qwen3_30b_on_one_24_gb_gpu_with_64_gb_of_ram(qwen):
     assert (qwen.experts.count, qwen.experts.largest, qwen.kv_block) == (6144, 9 * MIB, 16 * 96 * 1024)
-    assert (qwen.dense + qwen.experts.count * qwen.experts.largest) / 2 == pytest.approx(30.5e9, rel=0.005)  # its parameters
+    assert (qwen.dense + qwen.experts.count * qwen.experts.largest) / 2 == pytest.approx(
+        30.5e9, rel=0.005
+    )  # its parameters
     (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 64 * GB})
     assert 21 * GB < held(router, qwen) <= 0.9 * 24 * GB
     assert kv.max_model_len == 32768 and router.experts > 13 * GB

@@ -40,5 +40,7 @@ def test_slots_lie_side_by_side_within_the_budget(layers, budget):
     slots = sizes.slots(budget)
     spans = [slots.span(slot) for slot in range(slots.capacity)]
     assert all(a.stop == b.start for a, b in pairwise(spans)) and spans[-1].stop == slots.nbytes <= budget
-    assert all(pool.slots and pool.size >= size for pool, size in zip(slots.of_layer, sizes.sizes, strict=True))
+    assert all(
+        pool.slots and pool.size >= size for pool, size in zip(slots.of_layer, sizes.sizes, strict=True)
+    )
     assert sizes.slots(slots.nbytes).pools == slots.pools  # a worker is given the planner's figure

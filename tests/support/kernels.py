@@ -30,7 +30,12 @@ class RoundingReference(ReferenceKernels):
 
     def matrix(self, weight, *below):
         dense = super().matrix(weight, *below)
-        return dense if weight.format in (*PLAIN, Format.FLOAT8) or weight.format.bits else RoundingDense(*dense)
+        return (
+            dense if weight.format in (*PLAIN, Format.FLOAT8) or weight.format.bits else RoundingDense(*dense)
+        )
+
+
+ROUNDING = RoundingReference()
 
 
 def triton_kernels():

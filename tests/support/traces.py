@@ -37,7 +37,9 @@ class NoMover:
 
 
 def cache_of(capacity, mover, layers, settings=None):
-    return ExpertCache(Slots([1] * layers, {1: capacity}), mover, EvictionPolicy(layers, settings), [1] * layers)
+    return ExpertCache(
+        Slots([1] * layers, {1: capacity}), mover, EvictionPolicy(layers, settings), [1] * layers
+    )
 
 
 class Replay(NamedTuple):

@@ -22,7 +22,7 @@ from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
 from expertd_kernels import Format
 from tests.support import models, quantised
 from tests.support.engines import Parts, implied_requirements
-from tests.support.kernels import REFERENCE
+from tests.support.kernels import REFERENCE, ROUNDING
 from tests.support.servers import Server
 
 TOKENS = models.random_tokens(0, 40)
@@ -51,7 +51,11 @@ def test_they_match_transformers_dequantisation_at_their_stored_size_and_offload
     packed, decoded = quantised.save(family, tmp_path)
     parts = Parts(packed)
     logits, stats = parts.logits(TOKENS), parts.workers[0].stats()
-    np.testing.assert_allclose(logits, models.oracle_logits(oracle_of(decoded), TOKENS), rtol=0, atol=1e-4)
+    expected = models.oracle_logits(oracle_of(decoded), TOKENS)
+    if family == "gpt_oss":  # a CPU rounds what meets MXFP4 to 8 bits, and transformers does not
+        np.testing.assert_allclose(Parts(packed, REFERENCE).logits(TOKENS), expected, rtol=0, atol=1e-4)
+        expected = Parts(packed, ROUNDING).logits(TOKENS)
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
     assert (stats.resident_experts, stats.resident_bytes) == (16, 16 * expert)
     assert implied_requirements(packed).experts.largest == slot_bytes(parts.layers)
 

@@ -17,6 +17,7 @@ from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import slot_bytes
 from expertd.weights.quantized_cache import open_quantized
+from expertd.weights.tensor_index import SafetensorsIndex
 from expertd_kernels import Format
 from tests.support import models, quantised
 from tests.support.engines import Parts, generate, implied_requirements
@@ -66,9 +67,10 @@ def test_the_bits_hold_across_batches_workers_offload_failover_and_a_deleted_cac
 def test_the_cache_is_reused_mended_and_replaced(tiny, tmp_path, monkeypatch):
     def opened():
         source = Checkpoint(folder)
-        copy, layers = open_quantized(source, find_tensors(read_spec(folder), source).experts, Format.INT4)
+        tensors = find_tensors(read_spec(folder), SafetensorsIndex(source, None))
+        copy, layers = open_quantized(source, tensors.experts, Format.INT4)
         (file,) = (tmp_path / "expertd").rglob("*.safetensors")
-        return file, file.stat().st_mtime_ns, copy.read(layers[-1].experts[-1].down).tobytes()
+        return file, file.stat().st_mtime_ns, copy.read(layers[-1].experts[-1].down.values).tobytes()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     folder = shutil.copytree(tiny, tmp_path / "model")

@@ -24,7 +24,13 @@ class Matrix:
     cols: int
     def __init__(self, values: _Part, cols: int, format: Format, bias: Host | None) -> None: ...
     def scale_by(
-        self, scales: _Part, format: Format, block_rows: int, block_cols: int, global_scale: float, zeros: Host | None
+        self,
+        scales: _Part,
+        format: Format,
+        block_rows: int,
+        block_cols: int,
+        global_scale: float,
+        zeros: Host | None,
     ) -> None: ...
     def use_codebook(self, entries: Host) -> None: ...
     def append(self, more: Matrix, /) -> None: ...

@@ -39,7 +39,9 @@ def _part(values: Host | InFile, format: Format) -> Host | tuple[int, int, int, 
 
 def _bind(weight: Weight) -> _native.Matrix:
     format, scales = weight.format, weight.encoding.scales
-    matrix = _native.Matrix(_part(weight.values, format), weight.shape[1], _native.Format[format], weight.bias)
+    matrix = _native.Matrix(
+        _part(weight.values, format), weight.shape[1], _native.Format[format], weight.bias
+    )
     if weight.scaling:
         scales = scales or Format.FLOAT32  # a format that takes none is refused
         matrix.scale_by(

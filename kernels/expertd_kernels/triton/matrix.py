@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.triton.decoders import DECODERS, DEPTH, Decoder
+from expertd_kernels.triton.decoders import DECODERS, DEPTH, TileDecoder
 from expertd_kernels.weights import PLAIN, Encoding, Format, Weight
 
 # The places in an entry, in the order of `DeviceMatrix`'s fields. An absent part's address is 0.
@@ -105,7 +105,7 @@ class MatrixType:
     """All that a kernel knows of a matrix when it is compiled."""
 
     plain: bool
-    decoder: Decoder
+    decoder: TileDecoder
     item: tl.dtype
     columns: int
     row_items: int

@@ -27,7 +27,9 @@ def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
     layers = source.experts()
     scratch = source.scratch(max_batch_tokens, MAX_RUNNING)
     return Requirements(
-        experts=ExpertSizes.of(quantized_sizes(layers, source.expert_format) if source.expert_format else layers),
+        experts=ExpertSizes.of(
+            quantized_sizes(layers, source.expert_format) if source.expert_format else layers
+        ),
         worker_scratch=scratch.worker,
         dense=sum(source.dense_bytes().values()),
         router_scratch=scratch.router,

@@ -134,7 +134,9 @@ def _plan_memory(config: RouterConfig, model: Requirements, device: str, remote_
     if config.host_state:
         host = HostState.parse(config.host_state)
         return plan(model, roles_of(host.layout, model.experts.count, config.link), host.free, config)
-    experts = -(-model.experts.count // (remote_workers + 1)) if has_local_worker(device, remote_workers) else 0
+    experts = (
+        -(-model.experts.count // (remote_workers + 1)) if has_local_worker(device, remote_workers) else 0
+    )
     return plan(model, [Role("router", device, True, experts)], free_memory([device]), config)
 
 

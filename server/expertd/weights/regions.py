@@ -109,16 +109,16 @@ class StoredMatrix(NamedTuple):
 
     def bind(self, large: Callable[[Region], Any], small: Callable[[Region], Any]) -> Weight:
         """`large` gives the parts that have something for each row of blocks, and `small` the others."""
-        scales, bias = self.scales, self.bias and small(self.bias)
+        scales, bias = self.scales, small(self.bias) if self.bias else None
         if self.bias and isinstance(bias, np.ndarray) and self.bias.format is not Format.FLOAT32:
             bias = self.bias.format.widen(bias)
         return Weight(
             large(self.values),
             self.values.format,
             bias,
-            scales and Scaling((large if scales.block[0] == 1 else small)(scales), scales.block),
+            Scaling((large if scales.block[0] == 1 else small)(scales), scales.block) if scales else None,
             self.values.columns,
-            scales and scales.format,
+            scales.format if scales else None,
             self.zeros and small(self.zeros),
             self.global_scale and small(self.global_scale),
         )

@@ -10,6 +10,7 @@ import pytest
 
 from expertd.config.groups import ModelConfig
 from expertd.models.locate import locate, open_source, within
+from expertd.planner.plan import WorkerLimits
 from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Format
 from tests.support import ggufs, models
@@ -40,6 +41,19 @@ def test_mixed_k_types_match_their_decoded_weights_at_their_stored_size(tmp_path
     assert sum(parts.source.dense_bytes().values()) == sum(sizes.values()) - experts
     assert all(layer.readable_in_place for layer in parts.layers)
     assert parts.source.precision == "float32 + Q4_K + Q3_K + Q6_K + Q5_K with experts in Q4_K + Q6_K"
+
+
+def test_experts_of_two_sizes_are_held_in_their_stored_bytes_and_offloaded_with_the_same_bits(tmp_path):
+    path = ggufs.write(tmp_path / "mixed.gguf", *ggufs.granite(ggufs.K_MIX))
+    whole = Parts(path)
+    large, small = (layer.experts[0].nbytes for layer in whole.layers)
+    stats, expected = whole.workers[0].stats(), whole.logits(TOKENS)
+    assert small < large and stats.budget_bytes == stats.resident_bytes == 4 * (small + large)
+    for budget, capacity in [(large, 1), (2 * (small + large), 4)]:
+        parts = Parts(path, limits=WorkerLimits(budget))
+        assert (parts.logits(TOKENS) == expected).all()
+        stats = parts.workers[0].stats()
+        assert (stats.resident_experts, stats.budget_bytes) == (capacity, budget) and stats.misses
 
 
 def test_one_warning_names_the_slower_types(tmp_path, caplog):

@@ -62,7 +62,11 @@ class Slots:
 
 
 class CacheMachine(RuleBasedStateMachine):
-    @initialize(budget=st.integers(3, 50), sizes=st.sampled_from([(3, 3), (3, 2), (1, 3)]), cold_rows=st.sampled_from([0, 2, 100]))
+    @initialize(
+        budget=st.integers(3, 50),
+        sizes=st.sampled_from([(3, 3), (3, 2), (1, 3)]),
+        cold_rows=st.sampled_from([0, 2, 100]),
+    )
     def start(self, budget, sizes, cold_rows):
         self.mover = Slots(cold_rows)
         self.slots = ExpertSizes(sizes, (EXPERTS,) * LAYERS).slots(budget)
@@ -117,7 +121,8 @@ class CacheMachine(RuleBasedStateMachine):
     def slots_hold_what_the_cache_says(self):
         assert not self.mover.writing and self.mover.table == dict(self.cache)
         assert all(
-            self.mover.content[slot] == key and slot in self.slots.of_layer[key[0]].slots for key, slot in self.cache.items()
+            self.mover.content[slot] == key and slot in self.slots.of_layer[key[0]].slots
+            for key, slot in self.cache.items()
         )
 
     def teardown(self):

@@ -12,9 +12,9 @@ from expertd.models.source import LoadedModel
 from expertd.models.spec import spec_of
 from expertd.models.tensor_map import ModelTensors, find_tensors
 from expertd.runtime.errors import ExpertdError
-from expertd.weights import gguf_tokenizer
 from expertd.weights.gguf.container import read_headers
 from expertd.weights.gguf.download import open_on_hub
+from expertd.weights.gguf.vocabulary import end_tokens, tokenizer_files
 from expertd_kernels import PLAIN, Format, Kernels
 
 
@@ -28,8 +28,8 @@ class GgufSource(DecoderSource):
         index = GgufIndex(header, name, len(spec.layers))
         self._tensors = find_tensors(spec, index)
         index.check_all_used()
-        self._tokenizer = gguf_tokenizer.tokenizer_files(header.metadata)
-        spec = replace(spec, end_tokens=gguf_tokenizer.end_tokens(header.metadata))
+        self._tokenizer = tokenizer_files(header.metadata)
+        spec = replace(spec, end_tokens=end_tokens(header.metadata))
         super().__init__(path, spec, expert_format, has_weights=has_weights)
         if expert_format and (stored := [format for format in self.tensors.formats() if format not in PLAIN]):
             raise ExpertdError(f"{name} is already in {stored[0].traits.gguf}; leave out --quantize")

@@ -1,1 +1,1 @@
-"""GGUF files: their names, their headers and their tensors."""
+"""GGUF files: their names, their headers, their tensors and their tokenizers."""

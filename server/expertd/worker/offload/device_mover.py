@@ -18,7 +18,7 @@ from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.weights.regions import Region
 from expertd.worker.offload.cold import ColdExperts
 from expertd.worker.offload.mover import LOADERS, TableMover
-from expertd.worker.offload.slots import expert_in, read_into
+from expertd.worker.offload.slot_layout import expert_in, read_into
 from expertd_kernels import PLAIN, Expert, Host, Kernels, Share
 from expertd_kernels.memory import reserve
 

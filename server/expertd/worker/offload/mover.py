@@ -9,7 +9,7 @@ from expertd.planner.slots import Slots
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.worker.offload.cold import ColdExperts
-from expertd.worker.offload.slots import expert_in, read_into
+from expertd.worker.offload.slot_layout import expert_in, read_into
 from expertd_kernels import Expert, Host, Kernels
 from expertd_kernels.memory import release, reserve
 
@@ -21,7 +21,9 @@ class TableMover(ABC):
 
     cold: ColdExperts | None = None
 
-    def __init__(self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots
+    ) -> None:
         self.tables = [kernels.expert_table(layer.shape, layer.encodings) for layer in layers]
         for table in self.tables:
             table.warm_up()

@@ -14,8 +14,8 @@ from expertd.router.sampling.grammars import Grammars
 from expertd.runtime.errors import ExpertdError
 from expertd.weights import hub
 from expertd.weights.gguf.header import read_header
-from expertd.weights.gguf_pre_tokenizers import PRE_TOKENIZERS
-from expertd.weights.gguf_tokenizer import end_tokens, tokenizer_files
+from expertd.weights.gguf.pre_tokenizers import PRE_TOKENIZERS
+from expertd.weights.gguf.vocabulary import end_tokens, tokenizer_files
 from tests.support.formats import ARGUMENTS, DEEPSEEK, FAMILIES, WEATHER
 from tests.support.ggufs import LLAMA_CPP
 
@@ -296,7 +296,7 @@ def test_a_tokenizer_that_cannot_be_built_gets_one_line(metadata, message):
 
 def test_building_imports_neither_torch_nor_transformers():
     code = (
-        "import json, sys; from expertd.weights.gguf_tokenizer import tokenizer_files;"
+        "import json, sys; from expertd.weights.gguf.vocabulary import tokenizer_files;"
         "tokenizer_files(json.load(sys.stdin)); print({'torch', 'transformers'} & sys.modules.keys())"
     )
     run = subprocess.run(

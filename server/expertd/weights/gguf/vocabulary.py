@@ -9,7 +9,7 @@ from typing import Any
 from gguf import TokenType
 
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.gguf_pre_tokenizers import PRE_TOKENIZERS
+from expertd.weights.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 _Json = dict[str, Any]
 
