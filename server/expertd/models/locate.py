@@ -102,10 +102,14 @@ def _locate_on_hub(config: ModelConfig, model: str, wanted: str, weights: bool) 
 
 def _split_quant(model: str) -> tuple[str, str]:
     """`REPO:QUANT` or `FOLDER:QUANT`. A path may have a colon of its own."""
-    place, colon, wanted = model.rpartition(":")
-    if not colon or Path(model).expanduser().exists() or matching(model):
+    if Path(model).expanduser().exists() or matching(model):
         return model, ""
-    return (model, "") if Path(place).expanduser().is_file() else (place, wanted)
+    model = model.removeprefix("hf.co/")  # as Ollama spells it
+    place, colon, wanted = model.rpartition(":")
+    if colon and Path(place).expanduser().is_file():
+        raise ExpertdError(f"{place} is one file, so leave out :{wanted}")
+    is_absent = place.startswith((".", "/", "~")) and not Path(place).expanduser().exists()
+    return (model, "") if not colon or is_absent else (place, wanted)
 
 
 def _holds_only_ggufs(folder: Path) -> bool:

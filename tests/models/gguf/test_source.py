@@ -84,8 +84,11 @@ def test_each_way_to_name_a_model_finds_its_first_part(tmp_path):
     blob = ggufs.write(tmp_path / "sha256-0123", METADATA, TENSORS)
     (link := tmp_path / "m-Q4_K_M.gguf").symlink_to(blob)
     (tmp_path / "mmproj-Q4_K_M.gguf").write_bytes(b"GGUF")
+    (tmp_path / "._m-Q4_K_M.gguf").write_bytes(b"\0\5\26\7")
     (tmp_path / "config.json").write_text("{}")
+    (current := tmp_path / "current").symlink_to(last.relative_to(tmp_path))
     expected = {
+        current: first,
         last: first,
         f"{first.parent}/*.gguf": first,
         first.parent: first,
@@ -96,6 +99,7 @@ def test_each_way_to_name_a_model_finds_its_first_part(tmp_path):
     }
     assert {model: locate(ModelConfig(model=str(model))) for model in expected} == expected
     assert within(tmp_path, ModelConfig(model="some/repository:Q8_0")) == first
+    assert within(tmp_path, ModelConfig(model="hf.co/some/repository:Q8_0")) == first
     assert within(last, ModelConfig(model="any")) == first
     assert (Parts(first).logits(TOKENS) == Parts(blob).logits(TOKENS)).all()
 
@@ -152,6 +156,16 @@ UNSERVABLE = {
     "is big-endian": changed(endianess=gguf.GGUFEndian.BIG),
     f"has {UP} in TQ1_0": retyped(gguf.GGMLQuantizationType.TQ1_0),
     f"has {UP} in type 99": retyped(99),
+    "damaged header; download": retyped(gguf.GGMLQuantizationType.F16),
+    "no use for its tensor blk.1": changed({"granitemoe.block_count": 1}),
+    "has '2' for its block_count": changed({"granitemoe.block_count": "2"}),
+    "heads of no size": changed({"granitemoe.embedding_length": 2}),
+    "rotates only a part": changed({"granitemoe.rope.dimension_count": 4}),
+    "so leave out :Q8_0": lambda path: f"{changed()(path)}:Q8_0",
+    "m.gguf:1.gguf does not exist": lambda path: f"{path}:1.gguf",
+    "not all from one split set": split(
+        lambda parts: parts[1].write_bytes(parts[1].read_bytes().replace(b"blk.1.", b"blk.0.")) and None
+    ),
     "00002-of-00003.gguf is missing": split(lambda parts: parts[1].unlink()),
     "must end in -00001-of-00003.gguf": split(lambda parts: parts[0].rename(parts[0].with_name("m.gguf"))),
     "architecture is arctic": changed({"general.architecture": "arctic", "arctic.expert_count": 4}),

@@ -156,6 +156,11 @@ def test_every_pre_tokenizer_keeps_all_of_the_text():
         assert tokenizer.decode(tokenizer.encode(text).ids) == text, pre
 
 
+def test_a_file_that_names_no_pre_tokenizer_takes_that_of_its_architecture():
+    old = small(pre="") | {"general.architecture": "qwen2moe"}
+    assert tokenizer_files(old) == tokenizer_files(small(pre="qwen2")) != tokenizer_files(small(pre=""))
+
+
 def test_qwen_composes_accents_as_its_own_tokenizer_does():
     tokenizer = backend(small(pre="qwen2"))
     assert tokenizer.encode("e\u0301").ids == tokenizer.encode("\u00e9").ids
@@ -184,10 +189,10 @@ def test_the_file_or_its_kind_says_what_surrounds_a_text(keys, expected):
     assert named(metadata, load(metadata).encode("a")[0]) == expected
 
 
-def test_sentencepiece_adds_no_space_after_a_control_token():
+def test_sentencepiece_has_one_space_after_a_control_token_whether_or_not_the_template_writes_it():
     metadata = small(["<s>"], normal=["▁"], model="llama", bos="<s>")
     ids = load(metadata).encode("<s> a<s>b", special_tokens=False)[0]
-    assert named(metadata, ids) == ["<s>", "▁", "a", "<s>", "b"]
+    assert named(metadata, ids) == ["<s>", "▁", "a", "<s>", "▁", "b"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -31,6 +31,8 @@ class Hyperparameters:
             raise ExpertdError(f"{self.name} has no {self.architecture}.{key} in its metadata")
         if isinstance(value, list):
             raise ExpertdError(f"cannot serve {self.name}, whose {key} differs from layer to layer")
+        if isinstance(value, str) != isinstance(default, str):
+            raise ExpertdError(f"{self.name} has {value!r} for its {key}; convert the model again")
         return value
 
     def has(self, ending: str) -> bool:
@@ -46,7 +48,9 @@ class Hyperparameters:
     @property
     def head_dim(self) -> int:
         usual = self.get("embedding_length") // (self.get("attention.head_count") or 1)
-        return int(self.get("attention.key_length", usual))
+        if not (size := int(self.get("attention.key_length", usual))):
+            raise ExpertdError(f"{self.name} has attention heads of no size; convert the model again")
+        return size
 
 
 def _common(keys: Hyperparameters) -> Config:
@@ -212,4 +216,8 @@ def config_of(header: GgufHeader, name: str) -> Config:
         FAMILIES[architecture.model_type].num_experts: keys.get("expert_count"),
         "tie_word_embeddings": "output.weight" not in header.tensors,
     }
-    return _common(keys) | own | architecture.config(keys)
+    config = _common(keys) | own | architecture.config(keys)
+    rotated = round(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1))
+    if keys.get("rope.dimension_count", rotated) != rotated:
+        raise ExpertdError(f"cannot serve {name}, which rotates only a part of each head")
+    return config

@@ -6,6 +6,7 @@ from dataclasses import replace
 import gguf
 
 from expertd.models.families import PER_EXPERT, Family, Separate
+from expertd.models.gguf.architectures import Hyperparameters
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.gguf.header import TYPES, GgufHeader
 from expertd.weights.regions import Region, StoredMatrix
@@ -36,7 +37,8 @@ def as_converted(family: Family, *, rope_interleave: bool) -> Family:
 
 class GgufIndex:
     def __init__(self, header: GgufHeader, name: str, layers: int) -> None:
-        self._tensors, self._name, self._layers = header.tensors, name, layers
+        self._tensors, self._name = header.tensors, name
+        self._predicting_ahead = range(layers, Hyperparameters(header, name).get("block_count"))
         known = {text: architecture for architecture, text in gguf.MODEL_ARCH_NAMES.items()}
         self._names = gguf.get_tensor_name_map(known[header.metadata["general.architecture"]], layers)
         self._used = {ROPE_FACTORS}
@@ -74,7 +76,7 @@ class GgufIndex:
         """A tensor that is left over belongs to a variant, whose answers would be wrong without it."""
         for name in self._tensors:
             block = re.match(r"blk\.(\d+)\.", name)
-            predicts_ahead = block and int(block[1]) >= self._layers
+            predicts_ahead = block and int(block[1]) in self._predicting_ahead
             repeated = re.sub(r"attn_[kv]_b\.", "attn_kv_b.", name) in self._used
             if not (name in self._used or predicts_ahead or repeated):
                 raise ExpertdError(f"cannot serve {self._name}: its family has no use for its tensor {name}")

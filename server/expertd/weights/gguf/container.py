@@ -24,6 +24,8 @@ def is_gguf(path: Path) -> bool:
 
 def first_part(path: Path) -> Path:
     """The file itself is not resolved: in the hub's cache only the link has the name."""
+    if path.is_symlink() and len(parts_of(path)) == 1 and len(parts_of(path.readlink())) > 1:
+        path = path.parent / path.readlink()
     return parts_of(path.parent.resolve() / path.name)[0]
 
 

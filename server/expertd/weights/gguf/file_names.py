@@ -7,12 +7,12 @@ from pathlib import Path
 
 from expertd.runtime.errors import ExpertdError
 
-_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_PART = re.compile(r"(?<=-)\d{5}(?=-of-(\d{5})\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|(?:MX|NV)FP4|B?FP?16|FP?32)(?:_[A-Z0-9]+)*(?![A-Z0-9])"
 )
-# Vision projectors, and drafts for speculative decoding, have quants in their names as models do.
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)
+# Vision projectors, drafts for speculative decoding and macOS's `._` files have quants in their names too.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|eagle3-|dflash-|\._)", re.IGNORECASE)
 # The default is the first of these that there is: 4 bits, and failing that the nearest size above.
 _PREFERRED = "Q4_K_M Q4_K_XL MXFP4 Q4_K Q4_0 IQ4 Q4 Q5_K_M Q5 Q6 Q8 BF16 F16 Q3 IQ3 Q2 IQ2".split()  # noqa: SIM905
 
@@ -25,7 +25,7 @@ def part_names(name: str) -> list[str]:
     """All the files of the split set that this one is part of, in order."""
     if not (part := _PART.search(name)):
         return [name]
-    return [_PART.sub(f"-{n + 1:05}-of-{part[1]}", name) for n in range(int(part[1]) or 1)]
+    return [_PART.sub(f"{n + 1:05}", name) for n in range(int(part[1]) or 1)]
 
 
 def parts_of(path: Path) -> list[Path]:

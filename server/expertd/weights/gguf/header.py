@@ -5,6 +5,7 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
@@ -40,7 +41,9 @@ def read_header(stream: BinaryIO, name: str, file: int = 0, *, vocabulary: bool 
             else:
                 parser.skip_array()
         tensors = dict(parser.tensor(file) for _ in range(tensor_count))
-        start = stream.tell() + -stream.tell() % metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+        alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+        start = stream.tell() + -stream.tell() % alignment
+        _check_packed(tensors.values(), alignment)
     except struct.error as error:
         raise ExpertdError(f"{name} is truncated; download it again") from error
     except (ValueError, KeyError, TypeError, ZeroDivisionError, RecursionError) as error:
@@ -48,6 +51,15 @@ def read_header(stream: BinaryIO, name: str, file: int = 0, *, vocabulary: bool 
     return GgufHeader(
         metadata, {key: one._replace(offset=start + one.offset) for key, one in tensors.items()}
     )
+
+
+def _check_packed(tensors: Iterable[TensorEntry], alignment: int) -> None:
+    """A gap or an overlap means that an offset, a shape or a type is wrong."""
+    end = 0
+    for tensor in sorted(tensors, key=lambda one: (one.offset, one.nbytes)):
+        if tensor.offset != end:
+            raise ValueError(tensor.offset)
+        end += tensor.nbytes + -tensor.nbytes % alignment
 
 
 class _Parser:

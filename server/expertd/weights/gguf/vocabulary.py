@@ -17,6 +17,7 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_UNSTATED_PRE = {"qwen2moe": "qwen2", "olmoe": "olmo"}  # files from before May 2024 name no pre-tokenizer
 _END_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
 # A file has room for few end tokens, so llama.cpp knows the others by their text.
 _END_TEXTS = frozenset(
@@ -94,7 +95,7 @@ def _vocabulary(metadata: Mapping[str, Any]) -> _Vocabulary:
     roles = {}
     for role in (*_ROLES, *_END_ROLES):
         id = metadata.get(f"tokenizer.ggml.{role}_token_id", defaults.get(role, -1))
-        if 0 <= id < len(tokens):
+        if id in range(len(tokens)):
             roles[role] = id
     # The converter pads the vocabulary to the embedding's rows. Older ones gave that padding other types.
     size = len(tokens)
@@ -146,9 +147,10 @@ def _added_tokens(vocabulary: _Vocabulary, *, all_special: bool) -> dict[int, _J
 
 
 def _byte_level(metadata: Mapping[str, Any], vocabulary: _Vocabulary) -> _Pipeline:
-    name = metadata.get("tokenizer.ggml.pre") or "default"
+    architecture = metadata.get("general.architecture", "")
+    name = metadata.get("tokenizer.ggml.pre") or _UNSTATED_PRE.get(architecture, "default")
     # The converter takes Granite 3 for Refact, but it does not split digits from the spaces before them.
-    if name == "refact" and metadata.get("general.architecture") in ("granite", "granitemoe"):
+    if name == "refact" and architecture in ("granite", "granitemoe"):
         name = "gpt-2"
     if name not in PRE_TOKENIZERS:
         raise ExpertdError(f"the GGUF pre-tokenizer {name!r} is not supported; give the safetensors model")
@@ -172,10 +174,11 @@ def _sentencepiece(metadata: Mapping[str, Any], vocabulary: _Vocabulary) -> _Pip
     pre_tokenizers = []
     decoders: list[_Json] = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if metadata.get("tokenizer.ggml.add_space_prefix", not gemma):
-        # One Metaspace would add nothing to a text that starts with a space, and SentencePiece does.
+        # A text always gains a space. What follows a control token gains one unless it has one, since
+        # Mixtral's later templates write that space, and its first ones do not.
         pre_tokenizers = [
             {"type": "Metaspace", "replacement": " ", "prepend_scheme": "first", "split": False},
-            {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "never", "split": False},
+            {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "always", "split": False},
         ]
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     model: _Json = {"merges": _merges(metadata, vocabulary), "byte_fallback": True, "fuse_unk": True}
