@@ -55,11 +55,12 @@ def tokens(calls: list[Call]) -> Iterator[Counter[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--args", action="append", help="options for expertd serve; repeat for more columns")
-    columns = {}
-    for arguments in parser.parse_args().args or [""]:
+    parser.add_argument("--model", default=MODEL)
+    options, columns = parser.parse_args(), {}
+    for arguments in options.args or [""]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(PYTHONPATH=str(Path(__file__).parent / "timed"), TIMED_FOLDER=folder)
-            with running(expertd(MODEL, *shlex.split(arguments))) as server:
+            with running(expertd(options.model, *shlex.split(arguments))) as server:
                 for topic in range(3):
                     asyncio.run(load.decode(server.url, streams=1, tokens=64, first_topic=topic))
                 each = sorted(tokens(calls_of(server, Path(folder))), key=Counter.total)
