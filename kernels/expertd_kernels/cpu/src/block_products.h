@@ -17,10 +17,11 @@ namespace {
 struct Superblock {
   Lanes levels[8];
   Reals scale;
-  Whole minus_sums[3];  // of the levels of each group, of its first half, and of its second
+  Reals minus_sums[3];  // of the levels of each group, of its first half, and of its second
 };
 
-constexpr int64_t superblocks_stride(int64_t width) { return pieces(width, kSuperblockColumns) * sizeof(Superblock) / sizeof(float); }
+// An odd number of cache lines, or the rows of a panel would crowd a few of the L1 cache's sets.
+constexpr int64_t superblocks_stride(int64_t width) { return (pieces(width, kSuperblockColumns) * sizeof(Superblock) | 64) / sizeof(float); }
 
 // The vectors that products run on: one row of weights, or with AVX-512 two.
 struct OneRow {
@@ -32,6 +33,8 @@ struct OneRow {
 
   template <class Vector, class From>
   static EXPERTD_INLINE Vector repeat(const From& x) { return (Vector)x; }
+  template <class Vector, class From>
+  static EXPERTD_INLINE Vector join(const From& first, const From&) { return (Vector)first; }
 #ifdef __AVX2__
   static EXPERTD_INLINE Totals fma(Totals a, Totals b, Totals c) { return _mm256_fmadd_ps(a, b, c); }
   static EXPERTD_INLINE Shorts dot_pairs(Bytes w, Bytes x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
@@ -61,6 +64,10 @@ struct TwoRows {
 
   template <class Vector, class From>
   static EXPERTD_INLINE Vector repeat(const From& x) { return (Vector)_mm512_maskz_broadcast_i64x4(0xff, (__m256i)x); }
+  template <class Vector, class From>
+  static EXPERTD_INLINE Vector join(const From& first, const From& last) {
+    return (Vector)__builtin_shufflevector((Lanes)first, (Lanes)last, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  }
   static EXPERTD_INLINE Totals fma(Totals a, Totals b, Totals c) { return _mm512_fmadd_ps(a, b, c); }
   static EXPERTD_INLINE Shorts dot_pairs(Bytes w, Bytes x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
   static EXPERTD_INLINE Sums add_pairs(Shorts v) { return (Sums)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
@@ -83,16 +90,27 @@ struct Held {
   typename V::Totals scales[2], mins[2];
 };
 
+template <class V, class Kind>
+EXPERTD_INLINE Held<V> hold(const Unpacked& first, const Unpacked& last) {
+  Held<V> held;
+  EXPERTD_UNROLL for (int i = 0; i < 8; ++i) held.levels[i] = V::template join<typename V::Bytes>(first.levels[i], last.levels[i]);
+  EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
+    held.scales[half] = V::template join<typename V::Totals>(first.scales[half], last.scales[half]);
+    if constexpr (Kind::kMins) held.mins[half] = V::template join<typename V::Totals>(first.mins[half], last.mins[half]);
+  }
+  return held;
+}
+
 // Each lane's sum of (level - zero) * x, over `Count` vectors. It is exact, however it is computed.
 template <class V, class Kind, int Count>
-EXPERTD_INLINE typename V::Sums dot(const typename V::Bytes* w, const Lanes* x, typename V::Sums minus_sum) {
+EXPERTD_INLINE typename V::Totals dot(const typename V::Bytes* w, const Lanes* x, typename V::Totals minus_sum) {
   using Bytes = typename V::Bytes;
-  typename V::Sums sums = minus_sum * Kind::kZero;
+  using Totals = typename V::Totals;
+  typename V::Sums sums = {};
 #ifdef __AVX512VNNI__
   EXPERTD_UNROLL for (int i = 0; i < Count; ++i) sums = V::add_dot(sums, w[i], V::template repeat<Bytes>(x[i]));
 #else
   constexpr int fit = INT16_MAX / (2 * 127 * Kind::kHighest), run = fit >= Count ? Count : fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
-  if constexpr (fit == 0) sums = typename V::Sums{};
   EXPERTD_UNROLL for (int first = 0; first < Count; first += run) {
     typename V::Shorts pairs = {};
     EXPERTD_UNROLL for (int i = first; i < first + run; ++i) {
@@ -107,8 +125,10 @@ EXPERTD_INLINE typename V::Sums dot(const typename V::Bytes* w, const Lanes* x, 
     }
     sums += V::add_pairs(pairs);
   }
+  if constexpr (fit == 0) return __builtin_convertvector(sums, Totals);
 #endif
-  return sums;
+  const Totals whole = __builtin_convertvector(sums, Totals);
+  return Kind::kZero ? V::fma(minus_sum, Totals{} + Kind::kZero, whole) : whole;
 }
 
 template <class V, class Kind>
@@ -117,10 +137,10 @@ EXPERTD_INLINE typename V::Totals add_product(const Held<V>& w, const Superblock
   constexpr int count = 8 / Kind::kHalves;
   Totals product;
   EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
-    const auto minus_sum = V::template repeat<typename V::Sums>(x.minus_sums[Kind::kHalves - 1 + half]);
-    const Totals sums = __builtin_convertvector((dot<V, Kind, count>(w.levels + half * count, x.levels + half * count, minus_sum)), Totals);
+    const auto minus_sum = V::template repeat<Totals>(x.minus_sums[Kind::kHalves - 1 + half]);
+    const Totals sums = dot<V, Kind, count>(w.levels + half * count, x.levels + half * count, minus_sum);
     product = half ? V::fma(sums, w.scales[half], product) : sums * w.scales[half];
-    if constexpr (Kind::kMins) product = V::fma(__builtin_convertvector(minus_sum, Totals), w.mins[half], product);
+    if constexpr (Kind::kMins) product = V::fma(minus_sum, w.mins[half], product);
   }
   return V::fma(product, V::template repeat<Totals>(x.scale), totals);
 }
@@ -153,7 +173,7 @@ void quantise_superblock(const float* __restrict x, Superblock& __restrict out) 
   const LaneBytes ones = LaneBytes{} + 1, halves_ones[] = {ones, ones, ones, ones};
   for (int half = 0; half < 2; ++half) {
     transpose(reinterpret_cast<const char*>(levels) + 16 * half, kGroupColumns, out.levels + 4 * half);
-    out.minus_sums[1 + half] = -dot<OneRow, Levels<1, 0>, 4>(halves_ones, out.levels + 4 * half, Whole{});
+    out.minus_sums[1 + half] = -dot<OneRow, Levels<1, 0>, 4>(halves_ones, out.levels + 4 * half, Reals{});
   }
   out.minus_sums[0] = out.minus_sums[1] + out.minus_sums[2];
 }
@@ -249,13 +269,7 @@ void multiply_one(const Superblock* x, const Matrix& w, const char* next, float*
       for (int64_t s = 0; s < rows.superblocks; ++s) {
         ahead = rows.prefetch(ahead);
         const Unpacked unpacked = rows.unpack(0, s);
-        Held<OneRow> held;
-        EXPERTD_UNROLL for (int i = 0; i < 8; ++i) held.levels[i] = (LaneBytes)unpacked.levels[i];
-        EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
-          held.scales[half] = unpacked.scales[half];
-          if constexpr (Kind::kMins) held.mins[half] = unpacked.mins[half];
-        }
-        total = add_product<OneRow, Kind>(held, x[s], total);
+        total = add_product<OneRow, Kind>(hold<OneRow, Kind>(unpacked, unpacked), x[s], total);
       }
       totals[c] = total;
     }
@@ -263,60 +277,35 @@ void multiply_one(const Superblock* x, const Matrix& w, const char* next, float*
   }
 }
 
-// One superblock of a tile's rows, unpacked, with neighbouring rows side by side.
-struct alignas(64) UnpackedTile {
-  Lanes levels[8][kBlockRows];
-  Reals scales[2][kBlockRows], mins[2][kBlockRows];
-};
-
-template <class Kind>
-__attribute__((noinline)) void add_tile(const UnpackedTile& tile, const Panel& x, int64_t superblock, Reals (*totals)[kBlockRows]) {
-  using V = Widest;
-  for (int first = 0; first < kBlockRows; first += kHeld * V::kRows) {
-    Held<V> held[kHeld];
-    EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) {
-      const int c = first + h * V::kRows;
-      EXPERTD_UNROLL for (int i = 0; i < 8; ++i) held[h].levels[i] = load<V::Bytes>(&tile.levels[i][c]);
-      EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
-        held[h].scales[half] = load<V::Totals>(&tile.scales[half][c]);
-        if constexpr (Kind::kMins) held[h].mins[half] = load<V::Totals>(&tile.mins[half][c]);
-      }
-    }
-    for (int64_t r = 0, count = x.count; r < count; ++r) {
-      const Superblock& own = reinterpret_cast<const Superblock*>(x.rows[r])[superblock];
-      V::Totals* to = reinterpret_cast<V::Totals*>(&totals[r][first]);
-      V::Totals sums[kHeld];
-      EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) sums[h] = add_product<V, Kind>(held[h], own, load<V::Totals>(to + h));
-      EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) store(to + h, sums[h]);
-    }
-  }
-}
-
 // Several rows of x. Each superblock of weights is unpacked once, and all of them meet it.
 template <Format F>
 void multiply_many(const Panel& x, const Matrix& w, const char* next, Products& out) {
   using Kind = typename Blocks<F>::Kind;
+  using V = Widest;
   BlockRows<F> rows(w);
-  UnpackedTile tile;
   alignas(64) Reals totals[kPanelRows][kBlockRows];
-  const int64_t pitch = row_bytes(w);
+  const int64_t pitch = row_bytes(w), count = x.count;
   for (int64_t first = 0; first < w.rows; first += kBlockRows) {
     for (int c = 0; c < kBlockRows; ++c) rows.take(c, least(first + c, w.rows - 1));
-    std::memset(totals, 0, x.count * sizeof totals[0]);
+    std::memset(totals, 0, count * sizeof totals[0]);
     const char* ahead = row_ahead(w, pitch, first, kBlockRows, next);
     for (int64_t s = 0; s < rows.superblocks; ++s) {
-      _Pragma("GCC unroll 1") for (int c = 0; c < kBlockRows; ++c) {
-        ahead = rows.prefetch(ahead);
-        const Unpacked unpacked = rows.unpack(c, s);
-        EXPERTD_UNROLL for (int i = 0; i < 8; ++i) tile.levels[i][c] = unpacked.levels[i];
-        EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
-          tile.scales[half][c] = unpacked.scales[half];
-          if constexpr (Kind::kMins) tile.mins[half][c] = unpacked.mins[half];
+      _Pragma("GCC unroll 1") for (int c = 0; c < kBlockRows; c += kHeld * V::kRows) {
+        Held<V> held[kHeld];
+        EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) {
+          Unpacked unpacked[V::kRows];
+          EXPERTD_UNROLL for (int i = 0; i < V::kRows; ++i) ahead = rows.prefetch(ahead), unpacked[i] = rows.unpack(c + h * V::kRows + i, s);
+          held[h] = hold<V, Kind>(unpacked[0], unpacked[V::kRows - 1]);
+        }
+        for (int64_t r = 0; r < count; ++r) {
+          const Superblock& own = reinterpret_cast<const Superblock*>(x.rows[r])[s];
+          V::Totals *to = reinterpret_cast<V::Totals*>(&totals[r][c]), sums[kHeld];
+          EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) sums[h] = add_product<V, Kind>(held[h], own, load<V::Totals>(to + h));
+          EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) store(to + h, sums[h]);
         }
       }
-      add_tile<Kind>(tile, x, s, totals);
     }
-    for (int64_t r = 0; r < x.count; ++r) store(out[r] + first, sum_lanes(totals[r]));
+    for (int64_t r = 0; r < count; ++r) store(out[r] + first, sum_lanes(totals[r]));
   }
 }
 
