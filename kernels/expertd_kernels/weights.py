@@ -18,7 +18,7 @@ class Scaling(NamedTuple):
     """A factor for each block of a matrix, as stored, in one of the formats that its traits allow."""
 
     values: Any
-    block: tuple[int, int]  # rows and columns; the columns are a multiple of 16
+    block: tuple[int, int]  # rows and columns. The columns are a multiple of 16, or for integers of 32.
 
 
 class InFile(NamedTuple):
@@ -68,6 +68,30 @@ class Weight:
             return Encoding(self.format)
         scales = self.scale_format or next(iter(self.format.traits.scales), None)
         return Encoding(self.format, self.scaling.block, scales, self.zeros is not None)
+
+    def check(self) -> None:
+        """Raises ValueError if its parts do not fit each other. A kernel would read past their ends."""
+        format, (rows, columns), encoding = self.format, self.shape, self.encoding
+        if (items := self.values.shape[1]) != format.row_items(columns):
+            raise ValueError(f"rows of {items} items do not hold that many columns of {format}")
+        if self.bias is not None and tuple(self.bias.shape) != (rows,):
+            raise ValueError("the bias must have one value for each row of the weights")
+        if self.zeros is not None and not format.traits.zero:
+            raise ValueError(f"{format} has no zero points")
+        if not self.scaling:
+            if format.traits.scales:
+                raise ValueError("scales are missing")
+            return
+        height, width = self.scaling.block
+        if encoding.scales not in format.traits.scales:
+            raise ValueError("the scales do not fit the format")
+        if min(height, width) < 1 or width % (32 if format.traits.zero else 16):
+            raise ValueError("a block's columns must be a multiple of 16, or for integers a multiple of 32")
+        grid = -(-rows // height), -(-columns // width)
+        if tuple(self.scaling.values.shape) != grid:
+            raise ValueError(f"the scales have the wrong shape: {rows} by {columns} weights need {grid}")
+        if self.zeros is not None and tuple(self.zeros.shape) != grid:
+            raise ValueError("there must be one zero point for each scale")
 
     def widened(self) -> Host:
         """Its values in float32, from host memory."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from expertd_kernels import Activation, Encoding, Expert, ExpertShape, Format, InFile, Norm, Scaling
+from expertd_kernels import WHOLE, Activation, Encoding, Expert, ExpertShape, Format, InFile, Norm, Scaling
 from expertd_kernels.cpu import CpuKernels, builds
 from tests.support.encodings import ENCODINGS, name_of, random_weight
 from tests.support.kernels import REFERENCE, ROUNDING, floats, run_experts, weight
@@ -13,6 +13,8 @@ from tests.support.kernels import REFERENCE, ROUNDING, floats, run_experts, weig
 each_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=name_of)
 Q4_K, Q6_K, Q5_0, Q8_0 = map(Encoding, (Format.Q4_K, Format.Q6_K, Format.Q5_0, Format.Q8_0))
 NVFP4 = Encoding(Format.NVFP4, (1, 16), Format.FLOAT8)
+FP8_BY_TENSOR = Encoding(Format.FLOAT8, (WHOLE, WHOLE), Format.FLOAT32)
+FP8_BY_ROW = Encoding(Format.FLOAT8, (1, WHOLE), Format.BFLOAT16)
 
 
 @pytest.fixture(scope="module", params=builds())
@@ -46,16 +48,35 @@ def test_products_match_the_reference_and_have_the_same_bits_in_any_batch(kernel
         rounded, exact = (k.linear(k.upload(x), k.matrix(w)).numpy() for k in (ROUNDING, REFERENCE))
         np.testing.assert_allclose(together, rounded, rtol=2e-5, atol=2e-5)
         assert np.linalg.norm(together - exact) < 0.007 * np.linalg.norm(exact)
-        for rows in (slice(1), slice(50, 52), slice(7, 20)):
-            np.testing.assert_array_equal(kernels.linear(x[rows], matrix), together[rows])
+        for count in (1, 2, 3, 4, 6, 12, 13):
+            np.testing.assert_array_equal(kernels.linear(x[-count:], matrix), together[-count:])
+        for threads in (1, 3):
+            np.testing.assert_array_equal(CpuKernels(threads, build=kernels.build).linear(x, matrix), together)
 
 
-@pytest.mark.parametrize("format", [Format.Q4_0, Format.Q5_1, Format.Q6_K, Format.Q8_0, Format.MXFP4_GGUF])
+@pytest.mark.parametrize("encoding", [NVFP4, Encoding(Format.MXFP4, (1, 16), Format.POWER)], ids=name_of)
+@pytest.mark.parametrize("width", [16, 48, 272])
+def test_4_bit_floats_need_only_whole_blocks_of_16(kernels, encoding, width):
+    rng = np.random.default_rng(0)
+    x, w = floats(rng, 5, width), random_weight(rng, 70, width, encoding)
+    matrix, exact = kernels.matrix(w), x @ w.widened().T
+    np.testing.assert_array_equal(kernels.embed(matrix, np.arange(70), 1.0), w.widened())
+    assert np.linalg.norm(kernels.linear(x, matrix) - exact) < 0.007 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        *(Encoding(Format[name]) for name in "Q4_0 Q5_1 Q5_K Q6_K Q8_0 IQ4_NL IQ4_XS MXFP4_GGUF".split()),
+        Encoding(Format.UINT8, (1, 64), Format.BFLOAT16, zeros=True),
+    ],
+    ids=name_of,
+)
 @pytest.mark.parametrize("byte", [0x00, 0x77, 0x80, 0xFF])
-def test_the_largest_levels_do_not_overflow(kernels, format, byte):
-    w = random_weight(np.random.default_rng(0), 1, 256, Encoding(format))
-    blocks = w.values.reshape(-1, format.traits.items)
-    blocks[:, slice(192) if format is Format.Q6_K else slice(4, None)] = byte
+def test_the_largest_levels_do_not_overflow(kernels, encoding, byte):
+    w, format = random_weight(np.random.default_rng(0), 1, 256, encoding), encoding.format
+    all_but_scales = {Format.Q6_K: slice(192), Format.UINT8: slice(None)}.get(format, slice(4, None))
+    w.values.reshape(-1, format.traits.items)[:, all_but_scales] = byte
     x = np.float32([[1], [-1]]).repeat(256, 1)
     np.testing.assert_allclose(kernels.linear(x, kernels.matrix(w)), x @ w.widened().T, rtol=2e-5, atol=2e-5)
 
@@ -88,7 +109,7 @@ def test_stacked_matrices_may_differ_in_format(kernels):
 
 @pytest.mark.parametrize(
     "encodings",
-    [(Q4_K, Q4_K, Q6_K), (NVFP4, Q6_K, Q5_0), (ENCODINGS[-1], NVFP4, ENCODINGS[-2]), (NVFP4,) * 3],
+    [(Q4_K, Q4_K, Q6_K), (NVFP4, Q6_K, Q5_0), (FP8_BY_TENSOR, NVFP4, FP8_BY_ROW), (NVFP4,) * 3],
     ids=lambda three: " ".join(map(name_of, three)),
 )
 def test_an_expert_may_mix_formats_and_has_the_same_bits_in_a_file(kernels, encodings, tmp_path):
@@ -120,6 +141,17 @@ def test_an_expert_may_mix_formats_and_has_the_same_bits_in_a_file(kernels, enco
         np.testing.assert_array_equal(run_experts(kernels, shape, moved, *work), actual)
 
 
+def test_a_table_may_hold_experts_of_several_formats(kernels):
+    rng, shape = np.random.default_rng(0), ExpertShape(4, 256, 256, 256, True, Activation.SILU)
+    experts = [Expert(*(random_weight(rng, 256, 256, one) for _ in range(3))) for one in (Q4_K, Q4_K, NVFP4)]
+    experts.insert(2, Expert(*(weight(rng, 256, 256) for _ in range(3))))
+    x, rows, ids = floats(rng, 9, 256), rng.integers(0, 9, 20), np.arange(20) % 4
+    together = run_experts(kernels, shape, experts, x, [rows, ids])
+    for id in range(4):
+        alone = run_experts(kernels, shape, experts, x, [rows[ids == id], ids[ids == id]])
+        np.testing.assert_array_equal(together[ids == id], alone)
+
+
 def test_parts_that_do_not_fit_are_refused():
     rng, kernels = np.random.default_rng(0), CpuKernels()
     w, x = (
@@ -133,6 +165,7 @@ def test_parts_that_do_not_fit_are_refused():
         (replace(w, scale_format=Format.FLOAT32), "item size"),
         (replace(w, zeros=w.zeros[:3]), "one zero point for each scale"),
         (replace(w, values=w.values[:, :120]), "whole blocks"),
+        (replace(w, format=Format.FLOAT8, values=w.values.repeat(2, 1)), "has no zero points"),
         (replace(w, format=Format.Q4_0, scaling=None), "do not hold that many columns"),
     ]:
         with pytest.raises(ValueError, match=message):

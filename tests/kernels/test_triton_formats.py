@@ -223,9 +223,10 @@ def test_float8_scales_of_no_stated_format_are_taken_as_numbers(kernels, rng, dt
 def test_what_a_kernel_would_misread_is_refused(kernels, rng):
     awq, q8_0 = random_weight(rng, 32, 256, AWQ), random_weight(rng, 32, 32, Q8_0)
     for weights, message in [
-        ([replace(awq, scaling=awq.scaling._replace(block=(1, 32)))], "needs 256 scales, but has 64"),
-        ([replace(awq, zeros=awq.zeros[:3])], "needs 64 zero points"),
-        ([replace(q8_0, bias=q8_0.bias[:3])], "needs 32 biases"),
+        ([replace(awq, scaling=awq.scaling._replace(block=(1, 32)))], r"32 by 256 weights need \(32, 8\)"),
+        ([replace(awq, zeros=awq.zeros[:3])], "one zero point for each scale"),
+        ([replace(q8_0, bias=q8_0.bias[:3])], "one value for each row"),
+        ([replace(awq, scaling=None)], "scales are missing"),
         ([replace(q8_0, values=np.zeros((32, 40), np.uint8))], "rows of 40 items"),
         ([awq, q8_0], "same number of columns"),
     ]:

@@ -18,6 +18,8 @@ from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import slot_bytes
 from expertd_kernels import Format
 from expertd_kernels.cpu import CpuKernels
+from expertd.config.commands import ServeConfig
+from expertd.supervisor.dry_run import print_plan
 from tests.support import models
 from tests.support.engines import Parts, implied_requirements
 from tests.support.servers import Command
@@ -202,6 +204,17 @@ def test_a_head_that_is_stored_though_tied_is_counted(backend, tmp_path):
     untied = dense()
     models.edit_json(tmp_path / "config.json", tie_word_embeddings=True)
     assert dense() == untied == dense(has_weights=False) + 4 * models.VOCAB * 60
+
+
+def test_a_dry_run_passes_over_lfs_pointers_but_not_a_truncated_file(tmp_path, capsys):
+    models.save(models.build("granitemoe"), tmp_path)
+    weights, config = tmp_path / "model.safetensors", ServeConfig(model=str(tmp_path), dry_run=True)
+    weights.write_bytes(weights.read_bytes()[:-10])
+    with pytest.raises(ExpertdError, match="is truncated"):
+        print_plan(config)
+    weights.write_text("version https://git-lfs.github.com/spec/v1\n")
+    print_plan(config)
+    assert "It fits whole" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -50,6 +50,7 @@ ENCODINGS = [
     Encoding(Format.NVFP4, (1, 16), Format.FLOAT8),
     Encoding(Format.UINT4, (1, 32), Format.BFLOAT16),
     Encoding(Format.UINT4, (1, 128), Format.FLOAT16, zeros=True),
+    Encoding(Format.UINT4, (1, 64), Format.FLOAT32, zeros=True),
     Encoding(Format.UINT8, (1, WHOLE), Format.FLOAT32),
     Encoding(Format.UINT8, (1, 64), Format.BFLOAT16, zeros=True),
     Encoding(Format.FLOAT8, (128, 128), Format.FLOAT32),

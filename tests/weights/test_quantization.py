@@ -148,7 +148,7 @@ def compressed(format="pack-quantized", **weights):
     return quantised.compressed_config(format, all={"num_bits": 4, "group_size": 128} | weights)
 
 
-GPTQ, AWQ = {"quant_method": "gptq", "bits": 4}, {"quant_method": "awq"}
+GPTQ, AWQ, FP8 = {"quant_method": "gptq", "bits": 4}, {"quant_method": "awq"}, {"quant_algo": "FP8"}
 REFUSED = {
     "by bitsandbytes": {"quant_method": "bitsandbytes"},
     "by an unnamed method": {"load_in_4bit": True},
@@ -189,6 +189,22 @@ def test_a_variant_that_cannot_be_served_is_named_from_its_config(words, tmp_pat
     with pytest.raises(ExpertdError, match=re.escape(words)) as refusal:
         quantization_of(declare(tmp_path, REFUSED[words]))
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "same"),
+    [
+        (AWQ | {"quant_method": "awq_marlin"}, AWQ),
+        (GPTQ | {"quant_method": "gptq_marlin"}, GPTQ),
+        (GPTQ, GPTQ | {"sym": False}),  # its zero points are stored in any case, so they are read
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": FP8, "b": {"quant_algo": None}}},
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": FP8}},
+        ),
+    ],
+)
+def test_spellings_that_mean_the_same(config, same, tmp_path):
+    assert quantization_of(declare(tmp_path, config)) == quantization_of(declare(tmp_path, same)) is not None
 
 
 def test_gpt_oss_is_refused_in_layouts_that_rebuild_its_experts(tmp_path):

@@ -46,7 +46,6 @@ class Table:
         activation: Activation,
         limit: float,
         alpha: float,
-        formats: Sequence[Format],
         /,
     ) -> None: ...
     def put(self, expert: int, gate: Matrix | None, up: Matrix, down: Matrix) -> None: ...

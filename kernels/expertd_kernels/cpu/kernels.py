@@ -25,7 +25,7 @@ from expertd_kernels.interface import (
     Share,
 )
 from expertd_kernels.memory import reserve
-from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight, encodings_of
+from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight
 
 F32 = np.dtype(np.float32)
 
@@ -38,12 +38,14 @@ def _part(values: Host | InFile, format: Format) -> Host | tuple[int, int, int, 
 
 
 def _bind(weight: Weight) -> _native.Matrix:
-    format, scales = weight.format, weight.encoding.scales
+    weight.check()
+    format, block, scales, _ = weight.encoding
+    if format is Format.MXFP4 and block and block[1] % 32:
+        format = Format.NVFP4  # the same values, and kernels that take a scale for each 16
     matrix = _native.Matrix(
         _part(weight.values, format), weight.shape[1], _native.Format[format], weight.bias
     )
-    if weight.scaling:
-        scales = scales or Format.FLOAT32  # a format that takes none is refused
+    if weight.scaling and scales:
         matrix.scale_by(
             _part(weight.scaling.values, scales),
             _native.Format[scales],
@@ -65,7 +67,7 @@ def _kv_layout(shape: KVShape, weights: Format) -> tuple[tuple[int, int, int], n
 class Table:
     """Refers to each expert's memory without copying it."""
 
-    def __init__(self, shape: ExpertShape, encodings: Sequence[Encoding]) -> None:
+    def __init__(self, shape: ExpertShape) -> None:
         self.shape, self.reading_seconds = shape, 0.0
         activation = _native.Activation[shape.activation]
         self.native = _native.Table(
@@ -76,7 +78,6 @@ class Table:
             shape.gated,
             activation,
             *(shape.clamp or (0.0, 0.0)),
-            [_native.Format[one.format] for one in encodings],
         )
 
     def put(self, index: int, expert: Expert) -> None:
@@ -170,7 +171,7 @@ class CpuKernels:
         return list(starmap(Share, shares)), slots
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
-        return Table(shape, encodings_of(format, shape.block))
+        return Table(shape)
 
     def experts(self, share: AnyShare, table: ExpertTable, out: Host | None = None) -> Host:
         assert isinstance(table, Table)

@@ -46,8 +46,9 @@ class DeviceMatrix(NamedTuple):
         def optional(part: Any, dtype: torch.dtype) -> Tensor | None:
             return None if part is None else gpu.packed(moved(part), dtype)
 
+        weight.check()
         scaling, scale_format = weight.scaling, weight.encoding.scales
-        matrix = cls(
+        return cls(
             stored(weight.values, weight.format),
             optional(weight.bias, torch.float32),
             stored(scaling.values, scale_format) if scaling and scale_format else None,
@@ -55,8 +56,6 @@ class DeviceMatrix(NamedTuple):
             optional(weight.global_scale, torch.float32),
             _codebook(weight.format, device),
         )
-        _check_sizes(matrix, weight)
-        return matrix
 
     def addresses(self) -> list[int]:
         return [0 if part is None else part.data_ptr() for part in self]
@@ -66,22 +65,6 @@ class DeviceMatrix(NamedTuple):
 def _codebook(format: Format, device: torch.device) -> Tensor | None:
     entries = format.traits.codebook
     return torch.tensor(entries(), device=device) if entries else None
-
-
-def _check_sizes(matrix: DeviceMatrix, weight: Weight) -> None:
-    """A kernel sees only addresses, so it would read past the end of a part that is too small."""
-    rows, columns = weight.shape
-    if matrix.values.shape[1] != weight.format.row_items(columns):
-        raise ValueError(f"rows of {matrix.values.shape[1]} items are not {columns} {weight.format} values")
-    height, width = weight.encoding.block or (1, 1)
-    blocks = triton.cdiv(rows, height) * triton.cdiv(columns, width)
-    for name, part, count in [
-        ("biases", matrix.bias, rows),
-        ("scales", matrix.scales, blocks),
-        ("zero points", matrix.zeros, blocks),
-    ]:
-        if part is not None and part.numel() < count:
-            raise ValueError(f"a matrix of {rows} by {columns} needs {count} {name}, but has {part.numel()}")
 
 
 def _item(format: Format) -> tl.dtype:

@@ -172,13 +172,11 @@ def _share_device(
 def _pin(model: Requirements, workers: list[Budget], cap: int) -> list[Budget]:
     """Each gets staging slots. Those that must offload share the rest, up to a copy of all their experts."""
     experts = model.experts
-    short = [one for one in workers if one.experts < experts.bytes_for(one.role.experts)]
+    whole = {one: experts.bytes_for_placed(one.role.experts) for one in workers}
+    short = [one for one in workers if one.experts < whole[one]]
     staging = experts.largest * min(_STAGING_SLOTS, cap // experts.largest // max(len(workers), 1))
     each = experts.slots((cap - staging * len(workers)) // max(len(short), 1)).nbytes
-    return [
-        replace(one, pinned=staging + (min(each, experts.bytes_for(one.role.experts)) if one in short else 0))
-        for one in workers
-    ]
+    return [replace(one, pinned=staging + (min(each, whole[one]) if one in short else 0)) for one in workers]
 
 
 def _min_kv(model: Requirements, config: MemoryConfig) -> int:

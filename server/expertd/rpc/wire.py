@@ -6,19 +6,33 @@ from dataclasses import asdict, fields
 from expertd.rpc.stats import WorkerStats
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions
-from expertd.weights.regions import Region
-from expertd_kernels import Activation, Clamp, Format
+from expertd.weights.regions import Region, StoredMatrix
+from expertd_kernels import PLAIN, WHOLE, Activation, Clamp, Format
 from expertd_protos import model_pb2, worker_pb2
 
-# Raise it when a router and a worker of different versions would misunderstand each other.
-PROTOCOL = 2
+# Add one when a router and a worker of different versions would misunderstand each other.
+PROTOCOLS = 2, 3
+
+
+def protocol_for(layers: Sequence[ExpertLayer]) -> int:
+    """The oldest that describes these experts, so that older workers join if they can compute them."""
+
+    def is_in_protocol_2(matrix: StoredMatrix) -> bool:
+        format, block, scales, _ = matrix.encoding
+        is_known = format in (*PLAIN, Format.MXFP4) or (format, scales) == (Format.FLOAT8, Format.FLOAT32)
+        return is_known and WHOLE not in (block or ()) and not any(part.layout for part in matrix.regions)
+
+    matrices = (matrix for layer in layers for matrix in layer.experts[0] if matrix)
+    is_uniform = len({encoding for layer in layers for encoding in layer.encodings}) == 1
+    return 2 if is_uniform and all(map(is_in_protocol_2, matrices)) else 3
 
 
 def identity(
-    checkpoint: Checkpoint, settings: str, expert_format: Format | None = None
+    protocol: int, checkpoint: Checkpoint, settings: str, expert_format: Format | None
 ) -> model_pb2.Identity:
+    """It has our newest protocol if we do not know the one asked for."""
     return model_pb2.Identity(
-        protocol=PROTOCOL,
+        protocol=protocol if protocol in PROTOCOLS else PROTOCOLS[-1],
         precision=expert_format or checkpoint.precision,
         fingerprint=checkpoint.fingerprint,
         settings=settings,

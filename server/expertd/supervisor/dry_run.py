@@ -10,10 +10,9 @@ from expertd.config.commands import ServeConfig
 from expertd.models.locate import locate, open_source
 from expertd.planner.plan import Budget, plan, roles_of
 from expertd.planner.requirements import requirements_of
-from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
 from expertd.supervisor.survey import survey
-from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.checkpoint import has_weight_files
 from expertd.weights.gguf.container import is_gguf
 from expertd.weights.gguf.download import is_incomplete
 
@@ -52,11 +51,5 @@ def print_plan(config: ServeConfig) -> None:
 
 
 def _has_weights(path: Path) -> bool:
-    """They may be yet to download, or be Git LFS pointers. The plan then rests on the config alone."""
-    if is_gguf(path):
-        return not is_incomplete(path)
-    try:
-        Checkpoint(path)
-    except ExpertdError:
-        return False
-    return True
+    """Without them, the plan rests on the config or the header alone."""
+    return not is_incomplete(path) if is_gguf(path) else has_weight_files(path)

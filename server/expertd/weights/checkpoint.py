@@ -24,6 +24,7 @@ from expertd_kernels import Format, Host
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 FORMATS = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
 _MAX_HEADER = 100 << 20
+_LFS_POINTER = b"version "  # how one starts
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 1024, 4096
 
 
@@ -55,6 +56,15 @@ def weight_files(folder: Path) -> list[str]:
     if not isinstance(shards, dict) or not shards:
         raise ExpertdError(f"{folder / INDEX} has no weight_map")
     return sorted(set(map(str, shards.values())))
+
+
+def has_weight_files(folder: Path) -> bool:
+    """They may be yet to download, or be Git LFS pointers."""
+
+    def is_there(path: Path) -> bool:
+        return path.is_file() and np.fromfile(path, np.uint8, len(_LFS_POINTER)).tobytes() != _LFS_POINTER
+
+    return all(is_there(folder / name) for name in weight_files(folder))
 
 
 class Shard:
@@ -97,7 +107,7 @@ class Shard:
         self.read(0, prefix)
         start = 8 + int.from_bytes(prefix.tobytes(), "little")
         if start > _MAX_HEADER:
-            pointer = prefix.tobytes() == b"version "
+            pointer = prefix.tobytes() == _LFS_POINTER
             what = "a Git LFS pointer; run `git lfs pull`" if pointer else "not a safetensors file"
             raise ExpertdError(f"{self.path} is {what}")
         header = np.empty(start - 8, np.uint8)

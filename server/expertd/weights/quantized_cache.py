@@ -20,7 +20,7 @@ from expertd.weights.regions import Region
 from expertd_kernels import Format, integers
 
 log = logging.getLogger("expertd")
-VERSION = 1  # raise it with any change to the bytes, and `wire.PROTOCOL` too
+VERSION = 1  # raise it with any change to the bytes, and the protocol in `wire.py` too
 _SOURCE_BYTES_AT_ONCE = 48 << 20  # unless one matrix is larger. Each takes about five times that meanwhile.
 
 
@@ -58,7 +58,8 @@ def open_quantized(
         return source, layers
     states = [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in source.shards)]
     family = derived.root("experts") / f"{derived.digest(source.path.resolve())}-{format}"
-    folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, states, layers])}"
+    places = [(r.file, r.offset, r.shape, r.strides) for stack in _stacks(layers, format) for r in stack.sources]
+    folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, states, places])}"
 
     def opened() -> tuple[Checkpoint, Sequence[ExpertLayer]]:
         def found(stack: _Stack) -> Region:

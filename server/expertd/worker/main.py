@@ -49,7 +49,7 @@ def main(config: WorkerConfig) -> None:
     server = server or RpcServer(Address(_own_host(first, config.join), 0), _SERVICE, auth)
     checkpoint = open_checkpoint(_find_model(model, config.model_path))
     format = wire.expert_format_of(model.identity)  # it takes this, and its activations, from the router
-    identity = wire.identity(checkpoint, model.identity.settings, format)
+    identity = wire.identity(model.identity.protocol, checkpoint, model.identity.settings, format)
     if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
         raise ExpertdError(f"cannot join {first}: {difference}")
     checkpoint, experts = open_quantized(checkpoint, wire.decode_layers(layers.layers), format)

@@ -87,7 +87,7 @@ constexpr int kHeld = 1;
 template <class V>
 struct Held {
   typename V::Bytes levels[8];
-  typename V::Totals scales[2], mins[2];
+  typename V::Totals scales[2], mins[2], zero_points;
 };
 
 template <class V, class Kind>
@@ -98,6 +98,7 @@ EXPERTD_INLINE Held<V> hold(const Unpacked& first, const Unpacked& last) {
     held.scales[half] = V::template join<typename V::Totals>(first.scales[half], last.scales[half]);
     if constexpr (Kind::kMins) held.mins[half] = V::template join<typename V::Totals>(first.mins[half], last.mins[half]);
   }
+  if constexpr (Kind::kZeroPoints) held.zero_points = V::template join<typename V::Totals>(first.zero_points, last.zero_points);
   return held;
 }
 
@@ -138,7 +139,8 @@ EXPERTD_INLINE typename V::Totals add_product(const Held<V>& w, const Superblock
   Totals product;
   EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
     const auto minus_sum = V::template repeat<Totals>(x.minus_sums[Kind::kHalves - 1 + half]);
-    const Totals sums = dot<V, Kind, count>(w.levels + half * count, x.levels + half * count, minus_sum);
+    Totals sums = dot<V, Kind, count>(w.levels + half * count, x.levels + half * count, minus_sum);
+    if constexpr (Kind::kZeroPoints) sums = V::fma(minus_sum, w.zero_points, sums);
     product = half ? V::fma(sums, w.scales[half], product) : sums * w.scales[half];
     if constexpr (Kind::kMins) product = V::fma(minus_sum, w.mins[half], product);
   }
@@ -326,7 +328,7 @@ void widen_blocks(const Matrix& w, int64_t row, float* out) {
     for (int64_t k = most(-first, 0); k < kSuperblockColumns; ++k) {
       const int g = k / kGroupColumns, at = level_of<traits(F).input == Input::paired_superblocks>(k % kGroupColumns);
       const int half = at * Kind::kHalves / kGroupColumns, level = unpacked.levels[at / 4][g] >> at % 4 * 8 & 0xff;
-      out[first + k] = unpacked.scales[half][g] * (level - Kind::kZero);
+      out[first + k] = unpacked.scales[half][g] * (level - Kind::kZero - (Kind::kZeroPoints ? unpacked.zero_points[g] : 0));
       if constexpr (Kind::kMins) out[first + k] -= unpacked.mins[half][g];
     }
   }

@@ -15,14 +15,15 @@ constexpr int kGroupColumns = 32, kSuperblockColumns = 256;
 struct Unpacked {
   Lanes levels[8];
   Reals scales[2], mins[2];  // the second is for a group's second half, if that has its own
+  Reals zero_points;         // added to `Zero`
 };
 
 // `Zero` is 0 or a power of two. A group has `Halves` scales, which is 1 or 2.
-template <int Highest, int Zero, int Halves = 1, bool Mins = false>
+template <int Highest, int Zero, int Halves = 1, bool Mins = false, bool ZeroPoints = false>
 struct Levels {
   using Kind = Levels;
   static constexpr int kHighest = Highest, kZero = Zero, kHalves = Halves;
-  static constexpr bool kMins = Mins;
+  static constexpr bool kMins = Mins, kZeroPoints = ZeroPoints;
 };
 
 // A superblock's bytes, and what else its format needs.
@@ -92,22 +93,22 @@ struct Blocks<Format::nvfp4> : Levels<28, 16, 2> {
 };
 
 template <>
-struct Blocks<Format::uint4> : Levels<15, 0, 1, true> {
+struct Blocks<Format::uint4> : Levels<15, 0, 1, false, true> {
   static constexpr float kScaleFactor = 1;
   static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
     unpack_pairs(in.bytes, out);
     out.scales[0] = load<Reals>(in.scales);
-    out.mins[0] = out.scales[0] * (in.zeros ? load<Reals>(in.zeros) : Reals{} + 8);
+    out.zero_points = in.zeros ? load<Reals>(in.zeros) : Reals{} + 8;
   }
 };
 
 template <>
-struct Blocks<Format::uint8> : Levels<255, 128, 1, true> {
+struct Blocks<Format::uint8> : Levels<255, 128, 1, false, true> {
   static constexpr float kScaleFactor = 1;
   static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
     unpack_bytes(in.bytes, 32, out);
     out.scales[0] = load<Reals>(in.scales);
-    out.mins[0] = in.zeros ? out.scales[0] * (load<Reals>(in.zeros) - kZero) : Reals{};
+    out.zero_points = in.zeros ? load<Reals>(in.zeros) - kZero : Reals{};
   }
 };
 

@@ -29,15 +29,15 @@ struct Bound : Matrix {
     const auto [height, bytes] = keep(values, is_plain(f) ? own.bytes : 1, *this);
     format = f, rows = height, cols = columns, bias = b ? b->data() : nullptr;
     require(rows > 0 && cols > 0, "a weight matrix cannot be empty");
-    require(cols % own.values == 0, "a row must be whole blocks of its format, which have 32 or 256 columns");
+    require(cols % own.values == 0, "a row must be whole blocks of its format, which have 16, 32 or 256 columns");
     require(row_bytes(*this) == bytes, "the weights' rows do not hold that many columns");
     require(!b || dim(*b, 0) == rows, "the bias must have one value for each row of the weights");
   }
 
   void scale_by(const Part& scales, Format f, uint32_t down, uint32_t across, float global, const std::optional<InMemory>& zeros) {
-    const int unit = traits(format).input == Input::floats || format == Format::nvfp4 ? 16 : 32;
+    const int unit = std::max(traits(format).values, 16);
     require(traits(format).scales_apart && (traits(f).input == Input::floats || traits(f).input == Input::none), "the scales do not fit the format");
-    require(down > 0 && across > 0 && across % unit == 0, "a block's columns must be a multiple of 32, or for FP8 and NVFP4 of 16");
+    require(down > 0 && across > 0 && across % unit == 0, "a scale must cover whole blocks of values");
     require(down == 1 || std::holds_alternative<InMemory>(scales), "only scales of single rows may lie in a file");
     Scaling checked{{}, f, down, across, (cols + across - 1) / across, 0, nullptr, global};
     const std::pair<int64_t, int64_t> grid{(rows + down - 1) / down, checked.across};

@@ -26,7 +26,7 @@ enum class Input {
   X(int8, 1, 1, wide_spans, false, 0)           \
   X(int4, 1, 1, narrow_spans, false, 0)         \
   X(mxfp4, 32, 16, paired_superblocks, true, 0) \
-  X(nvfp4, 32, 16, paired_superblocks, true, 0) \
+  X(nvfp4, 16, 8, paired_superblocks, true, 0)  \
   X(uint4, 32, 16, paired_superblocks, true, 0) \
   X(uint8, 32, 32, superblocks, true, 0)        \
   X(q4_0, 32, 18, superblocks, false, 0)        \

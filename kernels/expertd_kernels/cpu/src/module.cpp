@@ -1,7 +1,6 @@
 // The kernels' Python bindings. Each function checks shapes and ids, then releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -37,6 +36,8 @@ Norm norm_of(const GivenNorm& norm, int64_t width) {
   return {norm->first.data(), norm->second};
 }
 
+auto formats_of(const Expert& expert) { return std::tuple{expert.gate.format, expert.up.format, expert.down.format}; }
+
 // Where each expert of a layer is now. A running call keeps the entries that it uses.
 struct Table {
   struct Entry {
@@ -48,23 +49,18 @@ struct Table {
   bool gated;
   Activation activation;
   float limit, alpha;
-  std::array<Format, 3> formats;  // of the gate, up and down matrices
 
   Table(uint32_t experts, int64_t width, int64_t intermediate, int64_t out_width, bool gated, Activation activation, float limit,
-        float alpha, std::array<Format, 3> formats)
+        float alpha)
       : entries(experts), width(width), intermediate(intermediate), out_width(out_width), gated(gated), activation(activation),
-        limit(limit), alpha(alpha), formats(formats) {}
+        limit(limit), alpha(alpha) {}
 
   void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
     require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
     if (gate) require_shape(*gate, "gate", intermediate, width);
     require_shape(up, "up", intermediate, width);
     require_shape(down, "down", out_width, intermediate);
-    const Bound* matrices[] = {gate ? &*gate : nullptr, &up, &down};
-    for (int role = !gate; role < 3; ++role) {
-      const Input input = traits(matrices[role]->alone().complete().format).input;
-      require(input == traits(formats[role]).input, "integer experts must all have their layer's format");
-    }
+    for (const Bound* matrix : {gate ? &*gate : &up, &up, &down}) matrix->alone().complete();
     entries.at(expert) = std::make_shared<const Entry>(Entry{gate, up, down});
   }
 };
@@ -202,10 +198,13 @@ struct Processor {
     for (int64_t p = 0; p < count; ++p) {
       if (ids[p] < 0) std::fill_n(out.data() + p * table.out_width, table.out_width, 0.f);
     }
-    if (groups.empty()) return 0;
     int64_t reading = 0;
-    build.experts(team, {x.data(), dim(x, 0), groups.data(), std::ssize(groups), rows.data(),
-                         by_expert.order.data(), table.activation, table.limit, table.alpha, out.data(), &reading});
+    for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {  // a job for each run of one format
+      const int64_t skipped = first->first;
+      for (; end != groups.end() && formats_of(end->expert) == formats_of(first->expert); ++end) end->first -= skipped;
+      build.experts(team, {x.data(), dim(x, 0), &*first, end - first, rows.data() + skipped, by_expert.order.data() + skipped,
+                           table.activation, table.limit, table.alpha, out.data(), &reading});
+    }
     team.rest();
     return reading * 1e-9 / team.threads();
   }
@@ -318,7 +317,7 @@ NB_MODULE(_native, m) {
       .def_prop_ro("rows", &Bound::stacked_rows)
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
   nb::class_<Table>(m, "Table")
-      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float, std::array<Format, 3>>())
+      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float>())
       .def("put", &Table::put, "expert"_a, "gate"_a.none(), "up"_a, "down"_a)
       .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
   nb::class_<Processor>(m, "Processor")

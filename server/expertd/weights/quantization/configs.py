@@ -42,6 +42,8 @@ def declared_quantization(folder: Path) -> Config | None:
     given: Any = next((part[key] for part in places for key in keys if part.get(key)), {})
     if not isinstance(given, dict):
         return {"quant_method": given}
+    if given.get("quant_method") in ("awq_marlin", "gptq_marlin"):  # vLLM's kernels for the same files
+        given = given | {"quant_method": given["quant_method"].removesuffix("_marlin")}
     method = given.get("quant_method")
     # A model that ModelOpt quantised from FP8 may keep the config.json that it had.
     if method in (None, "fp8") or str(method).startswith("modelopt"):
@@ -134,7 +136,8 @@ def _modelopt(given: Config) -> list[Rule]:
         return [_left_plain(given), (_LINEAR, _modelopt_scheme(given))]
     modules = defaultdict(list)
     for module, details in given["quantized_layers"].items():
-        modules[_modelopt_scheme(details)].append(module)
+        if details["quant_algo"]:
+            modules[_modelopt_scheme(details)].append(module)
     return [(Modules.named(names), scheme) for scheme, names in modules.items()]
 
 
@@ -257,7 +260,7 @@ def _gptq_scheme(given: Config) -> Scheme:
     format, block = _integers(given["bits"]), _group(given.get("group_size", 128))
     if given.get("desc_act") and block[1] != WHOLE and not given.get("static_groups"):
         raise _Unsupported("act-order groups (desc_act)")
-    return Scheme(format, block, Format.FLOAT16, zeros=not given.get("sym", True))
+    return Scheme(format, block, Format.FLOAT16, zeros=not given.get("sym"))
 
 
 _METHODS: dict[str, Callable[[Config], list[Rule]]] = {
