@@ -51,7 +51,9 @@ def test_products_match_the_reference_and_have_the_same_bits_in_any_batch(kernel
         for count in (1, 2, 3, 4, 6, 12, 13):
             np.testing.assert_array_equal(kernels.linear(x[-count:], matrix), together[-count:])
         for threads in (1, 3):
-            np.testing.assert_array_equal(CpuKernels(threads, build=kernels.build).linear(x, matrix), together)
+            np.testing.assert_array_equal(
+                CpuKernels(threads, build=kernels.build).linear(x, matrix), together
+            )
 
 
 @pytest.mark.parametrize("encoding", [NVFP4, Encoding(Format.MXFP4, (1, 16), Format.POWER)], ids=name_of)
@@ -67,7 +69,10 @@ def test_4_bit_floats_need_only_whole_blocks_of_16(kernels, encoding, width):
 @pytest.mark.parametrize(
     "encoding",
     [
-        *(Encoding(Format[name]) for name in "Q4_0 Q5_1 Q5_K Q6_K Q8_0 IQ4_NL IQ4_XS MXFP4_GGUF".split()),
+        *(
+            Encoding(Format[name])
+            for name in ["Q4_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4_GGUF"]
+        ),
         Encoding(Format.UINT8, (1, 64), Format.BFLOAT16, zeros=True),
     ],
     ids=name_of,

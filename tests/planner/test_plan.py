@@ -8,6 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from expertd.config.commands import ServeConfig
 from expertd.config.groups import MemoryConfig, ModelConfig
 from expertd.hardware.topology import DeviceLayout
 from expertd.models.locate import open_source
@@ -15,11 +16,10 @@ from expertd.models.native import NativeSource
 from expertd.planner.plan import GIB, MIB, plan, roles_of
 from expertd.planner.requirements import requirements_of
 from expertd.runtime.errors import ExpertdError
+from expertd.supervisor.dry_run import print_plan
 from expertd.weights.experts import slot_bytes
 from expertd_kernels import Format
 from expertd_kernels.cpu import CpuKernels
-from expertd.config.commands import ServeConfig
-from expertd.supervisor.dry_run import print_plan
 from tests.support import models
 from tests.support.engines import Parts, implied_requirements
 from tests.support.servers import Command

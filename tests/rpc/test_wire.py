@@ -19,7 +19,9 @@ def layer(up, down=None):
 
 BF16 = matrix(Format.BFLOAT16)
 FP8 = matrix(Format.FLOAT8, (128, 128))
-AWQ = matrix(Format.UINT4, (1, 128), layout="awq", zeros=Region(0, 8, (2, 2), Format.UINT8, layout="awq_zeros_4"))
+AWQ = matrix(
+    Format.UINT4, (1, 128), layout="awq", zeros=Region(0, 8, (2, 2), Format.UINT8, layout="awq_zeros_4")
+)
 NVFP4 = matrix(Format.NVFP4, (1, 16), Format.FLOAT8, global_scale=Region(0, 16, (1,), Format.FLOAT32))
 
 

@@ -86,7 +86,9 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
         name=config.model,
         revision=hub.revision_of(source.path),
         folder=str(source.path.resolve() if source.path.is_dir() else source.path),
-        identity=wire.identity(wire.protocol_for(layers), checkpoint, source.settings_digest, source.expert_format),
+        identity=wire.identity(
+            wire.protocol_for(layers), checkpoint, source.settings_digest, source.expert_format
+        ),
         vocab_size=source.vocab_size,
         max_model_len=kv.max_model_len if kv else 0,
         layers=map(encode_layer, loaded.layers),

@@ -58,7 +58,9 @@ def open_quantized(
         return source, layers
     states = [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in source.shards)]
     family = derived.root("experts") / f"{derived.digest(source.path.resolve())}-{format}"
-    places = [(r.file, r.offset, r.shape, r.strides) for stack in _stacks(layers, format) for r in stack.sources]
+    places = [
+        (r.file, r.offset, r.shape, r.strides) for stack in _stacks(layers, format) for r in stack.sources
+    ]
     folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, states, places])}"
 
     def opened() -> tuple[Checkpoint, Sequence[ExpertLayer]]:
