@@ -41,6 +41,7 @@ class Format(StrEnum):
     IQ4_NL = "iq4_nl"
     IQ4_XS = "iq4_xs"
     MXFP4_GGUF = "mxfp4_gguf"
+    TQ2_0 = "tq2_0"
     IQ1_S = "iq1_s"
     IQ1_M = "iq1_m"
     IQ2_XXS = "iq2_xxs"
@@ -169,6 +170,7 @@ _TRAITS = {
     Format.IQ4_NL: _gguf("IQ4_NL", 32, 18),
     Format.IQ4_XS: _gguf("IQ4_XS", 256, 136),
     Format.MXFP4_GGUF: _gguf("MXFP4", 32, 17),
+    Format.TQ2_0: _gguf("TQ2_0", 256, 66),
     Format.IQ1_S: _gguf("IQ1_S", 256, 50, codebook=True),
     Format.IQ1_M: _gguf("IQ1_M", 256, 56, codebook=True),
     Format.IQ2_XXS: _gguf("IQ2_XXS", 256, 66, codebook=True),

@@ -18,6 +18,7 @@ _SCALES = {
     Format.Q6_K: ([208], 1400),
     Format.IQ4_NL: ([0], 70),
     Format.IQ4_XS: ([0], 1300),
+    Format.TQ2_0: ([64], 1.2),
     Format.IQ1_S: ([0], 8),
     Format.IQ2_XXS: ([0], 55),
     Format.IQ2_XS: ([0], 55),

@@ -190,6 +190,14 @@ EXPERTD_INLINE Lanes two_bits(const char* from, int i) {
 EXPERTD_INLINE Lanes one_bit(const char* from, int i) { return load<uint32_t>(from + 4 * i) >> kLaneNumbers & each_byte(1); }
 
 template <>
+struct Blocks<Format::tq2_0> : Levels<3, 1> {
+  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
+    EXPERTD_UNROLL for (int i = 0; i < 8; ++i) out.levels[i] = two_bits(in.bytes, i);
+    out.scales[0] = half_at(in.bytes + 64);
+  }
+};
+
+template <>
 struct Blocks<Format::q2_k> : Levels<3, 0, 2, true> {
   static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
     EXPERTD_UNROLL for (int i = 0; i < 8; ++i) out.levels[i] = two_bits(in.bytes + 16, i);

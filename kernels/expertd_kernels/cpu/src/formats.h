@@ -42,6 +42,7 @@ enum class Input {
   X(iq4_nl, 32, 18, superblocks, false, 0)      \
   X(iq4_xs, 256, 136, superblocks, false, 0)    \
   X(mxfp4_gguf, 32, 17, superblocks, false, 0)  \
+  X(tq2_0, 256, 66, superblocks, false, 0)      \
   X(iq1_s, 256, 50, superblocks, false, 16384)  \
   X(iq1_m, 256, 56, superblocks, false, 16384)  \
   X(iq2_xxs, 256, 66, superblocks, false, 2048) \

@@ -47,6 +47,7 @@ DECODERS = {
     Format.IQ4_NL: TileDecoder(blocks.iq4_nl),
     Format.IQ4_XS: TileDecoder(blocks.iq4_xs),
     Format.MXFP4_GGUF: TileDecoder(blocks.mxfp4),
+    Format.TQ2_0: TileDecoder(blocks.tq2_0),
     Format.IQ1_S: TileDecoder(codebooks.iq1_s),
     Format.IQ1_M: TileDecoder(codebooks.iq1_m),
     Format.IQ2_XXS: TileDecoder(codebooks.iq2_xxs),

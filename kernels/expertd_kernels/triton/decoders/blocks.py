@@ -105,6 +105,13 @@ def _single_bits(at: tl.tensor, half: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tq2_0(row: tl.tensor, k: tl.tensor, codebook: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Bit pairs 64, scale 2."""
+    block, half = large_block(row, k, TYPE)
+    return load_as(block + 64, tl.float16) * (_bit_pairs(block + 32 * half) - 1)
+
+
+@triton.jit
 def q2_k(row: tl.tensor, k: tl.tensor, codebook: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """The groups' scales and minimums 16, bit pairs 64, scale 2, the minimums' scale 2."""
     block, half = large_block(row, k, TYPE)
