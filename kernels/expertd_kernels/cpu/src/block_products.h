@@ -9,6 +9,7 @@
 #include "codebooks.h"
 #include "panel.h"
 #include "scales.h"
+#include "wide_blocks.h"
 
 namespace expertd {
 namespace {
@@ -102,14 +103,25 @@ EXPERTD_INLINE Held<V> hold(const Unpacked& first, const Unpacked& last) {
   return held;
 }
 
+template <class V, class Kind>
+EXPERTD_INLINE typename V::Totals less_zero(typename V::Sums sums, typename V::Totals minus_sum) {
+  using Totals = typename V::Totals;
+  const Totals whole = __builtin_convertvector(sums, Totals);
+  return Kind::kZero ? V::fma(minus_sum, Totals{} + Kind::kZero, whole) : whole;
+}
+
 // Each lane's sum of (level - zero) * x, over `Count` vectors. It is exact, however it is computed.
 template <class V, class Kind, int Count>
 EXPERTD_INLINE typename V::Totals dot(const typename V::Bytes* w, const Lanes* x, typename V::Totals minus_sum) {
   using Bytes = typename V::Bytes;
-  using Totals = typename V::Totals;
   typename V::Sums sums = {};
 #ifdef __AVX512VNNI__
-  EXPERTD_UNROLL for (int i = 0; i < Count; ++i) sums = V::add_dot(sums, w[i], V::template repeat<Bytes>(x[i]));
+  typename V::Sums chains[3 - V::kRows] = {};  // one row has too little else to do while it waits for a sum
+  EXPERTD_UNROLL for (int i = 0; i < Count; ++i) {
+    auto& chain = chains[i % (3 - V::kRows)];
+    chain = V::add_dot(chain, w[i], V::template repeat<Bytes>(x[i]));
+  }
+  EXPERTD_UNROLL for (const auto& chain : chains) sums += chain;
 #else
   constexpr int fit = INT16_MAX / (2 * 127 * Kind::kHighest), run = fit >= Count ? Count : fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
   EXPERTD_UNROLL for (int first = 0; first < Count; first += run) {
@@ -126,21 +138,49 @@ EXPERTD_INLINE typename V::Totals dot(const typename V::Bytes* w, const Lanes* x
     }
     sums += V::add_pairs(pairs);
   }
-  if constexpr (fit == 0) return __builtin_convertvector(sums, Totals);
+  if constexpr (fit == 0) return __builtin_convertvector(sums, typename V::Totals);
 #endif
-  const Totals whole = __builtin_convertvector(sums, Totals);
-  return Kind::kZero ? V::fma(minus_sum, Totals{} + Kind::kZero, whole) : whole;
+  return less_zero<V, Kind>(sums, minus_sum);
+}
+
+// The sums of a superblock's groups, or of their halves.
+template <class V>
+struct Dots {
+  typename V::Totals halves[2];
+};
+
+template <class V, class Kind>
+EXPERTD_INLINE typename V::Totals minus_sum_of(const Superblock& x, int half) {
+  return V::template repeat<typename V::Totals>(x.minus_sums[Kind::kHalves - 1 + half]);
 }
 
 template <class V, class Kind>
-EXPERTD_INLINE typename V::Totals add_product(const Held<V>& w, const Superblock& x, typename V::Totals totals) {
-  using Totals = typename V::Totals;
+EXPERTD_INLINE Dots<V> dots(const Held<V>& w, const Superblock& x) {
   constexpr int count = 8 / Kind::kHalves;
+  Dots<V> dots;
+  EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
+    dots.halves[half] = dot<V, Kind, count>(w.levels + half * count, x.levels + half * count, minus_sum_of<V, Kind>(x, half));
+  }
+  return dots;
+}
+
+template <Format F, class Kind>
+EXPERTD_INLINE Dots<OneRow> wide_dots(const char* stored, const Superblock& x) {
+  constexpr int count = 8 / Kind::kHalves;
+  Dots<OneRow> dots;
+  EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
+    dots.halves[half] = less_zero<OneRow, Kind>(wide_dot<F, count>(stored, x.levels, half * count), minus_sum_of<OneRow, Kind>(x, half));
+  }
+  return dots;
+}
+
+template <class V, class Kind>
+EXPERTD_INLINE typename V::Totals add_scaled(const Dots<V>& dots, const Held<V>& w, const Superblock& x, typename V::Totals totals) {
+  using Totals = typename V::Totals;
   Totals product;
   EXPERTD_UNROLL for (int half = 0; half < Kind::kHalves; ++half) {
-    const auto minus_sum = V::template repeat<Totals>(x.minus_sums[Kind::kHalves - 1 + half]);
-    Totals sums = dot<V, Kind, count>(w.levels + half * count, x.levels + half * count, minus_sum);
-    if constexpr (Kind::kZeroPoints) sums = V::fma(minus_sum, w.zero_points, sums);
+    const Totals minus_sum = minus_sum_of<V, Kind>(x, half);
+    const Totals sums = Kind::kZeroPoints ? V::fma(minus_sum, w.zero_points, dots.halves[half]) : dots.halves[half];
     product = half ? V::fma(sums, w.scales[half], product) : sums * w.scales[half];
     if constexpr (Kind::kMins) product = V::fma(minus_sum, w.mins[half], product);
   }
@@ -198,6 +238,7 @@ template <Format F>
 class BlockRows {
   static constexpr int64_t kBytes = kSuperblockColumns / traits(F).values * traits(F).bytes;
   static constexpr int64_t kUnit = kGroupColumns / Blocks<F>::kHalves, kLead = kSuperblockColumns / kUnit;
+  static constexpr bool kMayOverlap = traits(F).values < kSuperblockColumns;
 
  public:
   const int64_t superblocks;
@@ -214,7 +255,7 @@ class BlockRows {
   // Makes that row of the matrix row c.
   EXPERTD_INLINE void take(int c, int64_t row) {
     rows_[c] = w_.data + row * pitch_;
-    if (pitch_ < kBytes) {
+    if (kMayOverlap && pitch_ < kBytes) {
       std::memset(padded_[c], 0, kBytes);
       rows_[c] = static_cast<char*>(std::memcpy(padded_[c] + kBytes - pitch_, rows_[c], pitch_));
     }
@@ -226,8 +267,12 @@ class BlockRows {
 
   EXPERTD_INLINE int64_t first_column(int64_t superblock) const { return least(superblock * kSuperblockColumns, w_.cols - kSuperblockColumns); }
 
+  EXPERTD_INLINE const char* bytes(int c, int64_t superblock) const {
+    return rows_[c] + (kMayOverlap ? least(superblock * kBytes, pitch_ - kBytes) : superblock * kBytes);
+  }
+
   EXPERTD_INLINE Unpacked unpack(int c, int64_t superblock) const {
-    Stored stored{rows_[c] + least(superblock * kBytes, pitch_ - kBytes), nullptr, nullptr, w_.codebook};
+    Stored stored{bytes(c, superblock), nullptr, nullptr, w_.codebook};
     if constexpr (traits(F).scales_apart) {
       const int64_t at = c * stride_ + least(superblock * kLead, w_.cols / kUnit - kLead);
       stored.scales = scales_ + at, stored.zeros = zeros_ ? zeros_ + at : nullptr;
@@ -237,9 +282,10 @@ class BlockRows {
     return out;
   }
 
-  // Fetches a superblock's worth of bytes.
+  // Fetches a superblock's worth of bytes. The compiler must not bunch these, since a processor drops those of a burst.
   static EXPERTD_INLINE const char* prefetch(const char* from) {
     EXPERTD_UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(from + at);
+    asm volatile("");
     return from + kBytes;
   }
 
@@ -256,24 +302,35 @@ EXPERTD_INLINE const char* row_ahead(const Matrix& w, int64_t pitch, int64_t row
   return row + lead < w.rows ? w.data + (row + lead) * pitch : next + (row + lead - w.rows) * pitch;
 }
 
-// One row of x. Weights go from memory through registers alone.
+// The rows between those that a tile multiplies and those that it prefetches.
+constexpr int64_t lead_rows(int64_t pitch) { return round_up(pieces(kBlockPrefetchBytes, pitch), kBlockRows); }
+
+// One row of x. Weights go from memory through registers alone. A row's sums are scaled a few rows later, when they are
+// ready: instructions that wait for them would fill the processor's scheduler.
 template <Format F>
 void multiply_one(const Superblock* x, const Matrix& w, const char* next, float* out) {
   using Kind = typename Blocks<F>::Kind;
+  constexpr int kLag = 2;
   BlockRows<F> rows(w);
-  const int64_t pitch = row_bytes(w), lead = pieces(kBlockPrefetchBytes, pitch);
+  const int64_t pitch = row_bytes(w), lead = lead_rows(pitch);
   for (int64_t first = 0; first < w.rows; first += kBlockRows) {
     Reals totals[kBlockRows] = {};
-    for (int c = 0; c < least(kBlockRows, w.rows - first); ++c) {
-      rows.take(0, first + c);
-      const char* ahead = row_ahead(w, pitch, first + c, lead, next);
-      Reals total = {};
-      for (int64_t s = 0; s < rows.superblocks; ++s) {
-        ahead = rows.prefetch(ahead);
-        const Unpacked unpacked = rows.unpack(0, s);
-        total = add_product<OneRow, Kind>(hold<OneRow, Kind>(unpacked, unpacked), x[s], total);
+    for (int c = 0; c < kBlockRows; ++c) rows.take(c, least(first + c, w.rows - 1));
+    const char* ahead = row_ahead(w, pitch, first, lead, next);
+    for (int64_t s = 0; s < rows.superblocks; ++s) {
+      const auto held = [&](int c) __attribute__((always_inline)) {
+        const Unpacked unpacked = rows.unpack(c, s);
+        return hold<OneRow, Kind>(unpacked, unpacked);
+      };
+      Dots<OneRow> sums[kBlockRows];
+      EXPERTD_UNROLL for (int c = 0; c < kBlockRows + kLag; ++c) {
+        if (c < kBlockRows) {
+          ahead = rows.prefetch(ahead);
+          if constexpr (HasWideLevels<F>) sums[c] = wide_dots<F, Kind>(rows.bytes(c, s), x[s]);
+          else sums[c] = dots<OneRow, Kind>(held(c), x[s]);
+        }
+        if (c >= kLag) totals[c - kLag] = add_scaled<OneRow, Kind>(sums[c - kLag], held(c - kLag), x[s], totals[c - kLag]);
       }
-      totals[c] = total;
     }
     store(out + first, sum_lanes(totals));
   }
@@ -286,11 +343,11 @@ void multiply_many(const Panel& x, const Matrix& w, const char* next, Products& 
   using V = Widest;
   BlockRows<F> rows(w);
   alignas(64) Reals totals[kPanelRows][kBlockRows];
-  const int64_t pitch = row_bytes(w), count = x.count;
+  const int64_t pitch = row_bytes(w), lead = lead_rows(pitch), count = x.count;
   for (int64_t first = 0; first < w.rows; first += kBlockRows) {
     for (int c = 0; c < kBlockRows; ++c) rows.take(c, least(first + c, w.rows - 1));
     std::memset(totals, 0, count * sizeof totals[0]);
-    const char* ahead = row_ahead(w, pitch, first, kBlockRows, next);
+    const char* ahead = row_ahead(w, pitch, first, lead, next);
     for (int64_t s = 0; s < rows.superblocks; ++s) {
       _Pragma("GCC unroll 1") for (int c = 0; c < kBlockRows; c += kHeld * V::kRows) {
         Held<V> held[kHeld];
@@ -302,7 +359,7 @@ void multiply_many(const Panel& x, const Matrix& w, const char* next, Products& 
         for (int64_t r = 0; r < count; ++r) {
           const Superblock& own = reinterpret_cast<const Superblock*>(x.rows[r])[s];
           V::Totals *to = reinterpret_cast<V::Totals*>(&totals[r][c]), sums[kHeld];
-          EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) sums[h] = add_product<V, Kind>(held[h], own, load<V::Totals>(to + h));
+          EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) sums[h] = add_scaled<V, Kind>(dots<V, Kind>(held[h], own), held[h], own, load<V::Totals>(to + h));
           EXPERTD_UNROLL for (int h = 0; h < kHeld; ++h) store(to + h, sums[h]);
         }
       }
@@ -313,8 +370,10 @@ void multiply_many(const Panel& x, const Matrix& w, const char* next, Products& 
 
 template <Format F>
 void multiply_blocks(const Panel& x, const Matrix& w, const char* next, Products& out) {
-  if (x.count == 1) multiply_one<F>(reinterpret_cast<const Superblock*>(x.rows[0]), w, next, out[0]);
-  else multiply_many<F>(x, w, next, out);
+  if constexpr (kLanes >= 8 && !traits(F).codebook_bytes) {  // for the others it would gain little, and be slow to compile
+    if (x.count == 1) return multiply_one<F>(reinterpret_cast<const Superblock*>(x.rows[0]), w, next, out[0]);
+  }
+  multiply_many<F>(x, w, next, out);
 }
 
 template <Format F>

@@ -7,7 +7,7 @@ namespace expertd {
 namespace {
 
 constexpr int kPanelRows = 48, kChunk = 16 * kTileCols;
-constexpr int kPrefetchBytes = 1024, kBlockPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 1024, kBlockPrefetchBytes = 4096;
 
 // Rows of x, each in the form that the weights' format reads.
 struct Panel {
