@@ -19,11 +19,11 @@ def protocol_for(layers: Sequence[ExpertLayer]) -> int:
 
     def is_in_protocol_2(matrix: StoredMatrix) -> bool:
         format, block, scales, _ = matrix.encoding
-        is_known = format in (*PLAIN, Format.MXFP4) or (format, scales) == (Format.FLOAT8, Format.FLOAT32)
+        is_known = format in (*PLAIN, Format.MXFP4) or (format is Format.FLOAT8 and scales in PLAIN)
         return is_known and WHOLE not in (block or ()) and not any(part.layout for part in matrix.regions)
 
     matrices = (matrix for layer in layers for matrix in layer.experts[0] if matrix)
-    is_uniform = len({encoding for layer in layers for encoding in layer.encodings}) == 1
+    is_uniform = all(len(set(layer.encodings)) == 1 for layer in layers)
     return 2 if is_uniform and all(map(is_in_protocol_2, matrices)) else 3
 
 

@@ -67,7 +67,7 @@ struct TwoRows {
   static EXPERTD_INLINE Vector repeat(const From& x) { return (Vector)_mm512_maskz_broadcast_i64x4(0xff, (__m256i)x); }
   template <class Vector, class From>
   static EXPERTD_INLINE Vector join(const From& first, const From& last) {
-    return (Vector)__builtin_shufflevector((Lanes)first, (Lanes)last, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    return (Vector)_mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512((__m256i)first), (__m256i)last, 1);
   }
   static EXPERTD_INLINE Totals fma(Totals a, Totals b, Totals c) { return _mm512_fmadd_ps(a, b, c); }
   static EXPERTD_INLINE Shorts dot_pairs(Bytes w, Bytes x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }

@@ -1,4 +1,4 @@
-// Vectors of the width that this build was compiled for. All that differs between builds is here.
+// Vectors of the width that this build was compiled for.
 //
 // Everything has internal linkage, and no template of the standard library is used: the linker
 // would be free to give the portable build an AVX-512 copy of it. Contraction is off, so a

@@ -1,7 +1,7 @@
 // The levels of the commonest block formats, two vectors of `Unpacked::levels` at a time.
 //
-// One row of x spends most of its instructions on unpacking, and AVX-512 gathers sixteen words in one. The integer sums are
-// the same, so no bit changes. A format needs no entry here.
+// One row of x spends most of its instructions on unpacking, and the VNNI build gathers sixteen words in one. The integer sums
+// are the same, so no bit changes. A format needs no entry here.
 #pragma once
 
 #include "blocks.h"
@@ -52,8 +52,7 @@ EXPERTD_INLINE Whole wide_dot(const char* bytes, const Lanes* x, int first) {
   EXPERTD_UNROLL for (int i = first; i < first + Count; i += 2) {
     sums = _mm512_dpbusd_epi32(sums, (__m512i)WideLevels<F>::levels(bytes, i / 2), load<__m512i>(x + i));
   }
-  const Ints both = (Ints)sums;
-  const Whole sum = __builtin_shufflevector(both, both, 0, 1, 2, 3, 4, 5, 6, 7) + __builtin_shufflevector(both, both, 8, 9, 10, 11, 12, 13, 14, 15);
+  const Whole sum = (Whole)_mm512_maskz_extracti64x4_epi64(0xff, sums, 0) + (Whole)_mm512_maskz_extracti64x4_epi64(0xff, sums, 1);
   return sum >> (Whole)WideLevels<F>::kShifts;
 }
 #else
