@@ -2,11 +2,13 @@
 
 import argparse
 import asyncio
+import collections
 import contextlib
 import shlex
 import statistics
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
 import load
 from servers import MODEL, expertd, processor, running
@@ -14,6 +16,14 @@ from servers import MODEL, expertd, processor, running
 from expertd.hardware.host import usable_cores
 
 Workload = Callable[[str], Awaitable[Sequence[float]]]  # it gives one rate for each of its columns
+
+
+class Result(NamedTuple):
+    rates: dict[str, list[float]]  # by column
+    footprint: str
+
+    def median(self, column: str) -> float:
+        return statistics.median(self.rates[column])
 
 
 def workloads(context: int | None) -> dict[tuple[str, ...], Workload]:
@@ -30,6 +40,31 @@ async def measure(workload: Workload, url: str) -> Sequence[float]:
     return await workload(url)
 
 
+def turn_about(
+    commands: dict[str, list[str]], works: dict[tuple[str, ...], Workload], rounds: int
+) -> dict[str, Result]:
+    rates: dict[str, dict[str, list[float]]] = {name: collections.defaultdict(list) for name in commands}
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(running(command)) for name, command in commands.items()}
+        for server in servers.values():
+            asyncio.run(load.decode(server.url, streams=4, tokens=8))
+        before = {name: server.pss() for name, server in servers.items()}
+        for turn in range(rounds):
+            for some, workload in works.items():
+                for name in list(servers)[:: -1 if turn % 2 else 1]:
+                    for column, rate in zip(
+                        some, asyncio.run(measure(workload, servers[name].url)), strict=True
+                    ):
+                        rates[name][column].append(rate)
+            print(f"round {turn + 1} of {rounds} done", file=sys.stderr)
+        return {
+            name: Result(
+                rates[name], f"{s.ready_seconds:.0f} s | {before[name] >> 20} to {s.pss() >> 20} MiB"
+            )
+            for name, s in servers.items()
+        }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-server", help="the program, built for this processor")
@@ -40,6 +75,7 @@ def main() -> None:
     )
     parser.add_argument("--context", type=int, help="measure one stream with a prompt this long instead")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--apart", action="store_true", help="one server at a time, if two do not fit")
     options = parser.parse_args()
     if bool(options.llama_server) != bool(options.gguf):
         parser.error("--llama-server and --gguf go together")
@@ -55,32 +91,17 @@ def main() -> None:
 
     works = workloads(options.context)
     columns = [column for some in works for column in some]
-    rates: dict[str, dict[str, list[float]]] = {name: {work: [] for work in columns} for name in commands}
-    with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(running(command)) for name, command in commands.items()}
-        for server in servers.values():
-            asyncio.run(load.decode(server.url, streams=4, tokens=8))
-        before = {name: server.pss() for name, server in servers.items()}
-        for turn in range(options.rounds):
-            for some, workload in works.items():
-                for name in list(servers)[:: -1 if turn % 2 else 1]:
-                    for column, rate in zip(
-                        some, asyncio.run(measure(workload, servers[name].url)), strict=True
-                    ):
-                        rates[name][column].append(rate)
-            print(f"round {turn + 1} of {options.rounds} done", file=sys.stderr)
-        footprints = {
-            name: f"{s.ready_seconds:.0f} s | {before[name] >> 20} to {s.pss() >> 20} MiB"
-            for name, s in servers.items()
-        }
+    results: dict[str, Result] = {}
+    for group in [{name: command} for name, command in commands.items()] if options.apart else [commands]:
+        results |= turn_about(group, works, options.rounds)
 
     print(f"\n| | {' | '.join(columns)} | Ready in | PSS |\n{'|---' * (len(columns) + 3)}|")
-    for name, own in rates.items():
-        cells = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in own.values()]
-        print(f"| {name} | {' | '.join(cells)} | {footprints[name]} |")
-    base, *others = rates
+    for name, (rates, footprint) in results.items():
+        cells = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates.values()]
+        print(f"| {name} | {' | '.join(cells)} | {footprint} |")
+    base, *others = results
     for name in others:
-        ratios = [statistics.median(rates[name][w]) / statistics.median(rates[base][w]) for w in columns]
+        ratios = [results[name].median(column) / results[base].median(column) for column in columns]
         print(f"| {name} / {base} | {' | '.join(f'{ratio:.2f}x' for ratio in ratios)} | | |")
 
 

@@ -43,7 +43,7 @@ def declared_quantization(folder: Path) -> Config | None:
     if not isinstance(given, dict):
         return {"quant_method": given}
     if given.get("quant_method") in ("awq_marlin", "gptq_marlin"):  # vLLM's kernels for the same files
-        given = given | {"quant_method": given["quant_method"].removesuffix("_marlin")}
+        given["quant_method"] = given["quant_method"].removesuffix("_marlin")
     method = given.get("quant_method")
     # A model that ModelOpt quantised from FP8 may keep the config.json that it had.
     if method in (None, "fp8") or str(method).startswith("modelopt"):
