@@ -34,14 +34,13 @@ def compare(peer: str, own: str) -> float:
     differences, agreements = [], []
     with expertd_client.Client(own) as client:
         for prompt in (case["prompt_ids"] for case in REFERENCE["cases"]):
-            answer = post(
-                f"{peer}/completion", prompt=prompt, n_predict=ANSWER_TOKENS, temperature=0, n_probs=1
-            )
-            theirs = answer["completion_probabilities"]
-            scored = client.complete(
-                prompt + [one["id"] for one in theirs], echo=True, logprobs=1, max_tokens=0
-            )
-            for score, one in zip(scored.choices[0].logprobs[len(prompt) :], theirs, strict=True):
+            settings = {"n_predict": ANSWER_TOKENS, "temperature": 0, "n_probs": 1, "return_tokens": True}
+            answer = post(f"{peer}/completion", prompt=prompt, **settings)
+            scored = client.complete(prompt + answer["tokens"], echo=True, logprobs=1, max_tokens=0)
+            scores = zip(answer["tokens"], scored.choices[0].logprobs[len(prompt) :], strict=True)
+            # llama-server gives no probability for a token that ends inside a character.
+            for one in answer["completion_probabilities"]:
+                score = next(score for token, score in scores if token == one["id"])
                 differences.append(abs(score.logprob - one["logprob"]))
                 agreements.append(score.logprob == max(score.top.values()))
     difference, agreement = statistics.mean(differences), statistics.mean(agreements)
@@ -67,9 +66,14 @@ def main() -> None:
     ):
         difference = compare(peer.url, own.url)
         chat = ask(own.url, "What is the capital of France?")
-        call = ask(own.url, "What is the weather in Paris right now?", tools=[WEATHER])
-    if difference > MAX_DIFFERENCE or "Paris" not in chat["content"] or not call.get("tool_calls"):
-        sys.exit("that misses the bar")
+        weather = "What is the weather in Paris right now?"
+        calls = [
+            ask(own.url, weather, tools=[WEATHER], tool_choice=choice) for choice in ("auto", "required")
+        ]
+    if difference > MAX_DIFFERENCE:
+        sys.exit(f"the mean difference is over {MAX_DIFFERENCE}")
+    if "Paris" not in chat["content"] or not all(call.get("tool_calls") for call in calls):
+        sys.exit("an answer above is wrong, or has no tool call")
 
 
 if __name__ == "__main__":
