@@ -305,12 +305,12 @@ EXPERTD_INLINE const char* row_ahead(const Matrix& w, int64_t pitch, int64_t row
 // The rows between those that a tile multiplies and those that it prefetches.
 constexpr int64_t lead_rows(int64_t pitch) { return round_up(pieces(kBlockPrefetchBytes, pitch), kBlockRows); }
 
-// One row of x. Weights go from memory through registers alone. A row's sums are scaled a few rows later, when they are
+// One row of x. Weights go from memory through registers alone. A row's sums are scaled a row or two later, when they are
 // ready: instructions that wait for them would fill the processor's scheduler.
 template <Format F>
 void multiply_one(const Superblock* x, const Matrix& w, const char* next, float* out) {
   using Kind = typename Blocks<F>::Kind;
-  constexpr int kLag = 2;
+  constexpr int kLag = kLanes > 8 ? 2 : 1;  // AVX2 has half the registers to hold sums in
   BlockRows<F> rows(w);
   const int64_t pitch = row_bytes(w), lead = lead_rows(pitch);
   for (int64_t first = 0; first < w.rows; first += kBlockRows) {
