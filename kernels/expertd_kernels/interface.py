@@ -5,7 +5,7 @@ pairs, O an expert's output size, S sequences, V vocabulary.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import StrEnum
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -15,6 +15,7 @@ from expertd_kernels.compatibility import renamed_fields
 from expertd_kernels.weights import Encoding, Format, Host, Weight
 
 BLOCK_TOKENS = 16
+_STRIP = 32  # the CPU kernels pad the values of a recurrent state to a multiple of it
 
 
 class Array(Protocol):
@@ -33,6 +34,12 @@ class Array(Protocol):
     def __setitem__(self, index: Any, values: Any, /) -> None: ...
 
     def __add__(self, other: Any, /) -> "Array": ...
+
+    def __sub__(self, other: Any, /) -> "Array": ...
+
+    def __pow__(self, exponent: float, /) -> "Array": ...
+
+    def sum(self, axis: int, /) -> "Array": ...
 
     def __mul__(self, other: Any, /) -> "Array": ...
 
@@ -58,6 +65,8 @@ class Activation(StrEnum):
     RELU = "relu"
     RELU2 = "relu2"
     IDENTITY = "identity"
+    SIGMOID = "sigmoid"
+    TANH = "tanh"
 
 
 class Norm(NamedTuple, Generic[A_co]):
@@ -89,6 +98,33 @@ class Clamp(NamedTuple):
     alpha: float
 
 
+@dataclass(frozen=True)
+class SwigluClamp:
+    """DeepSeek-V4's gate: `activation(g) * u`, with g at most `limit` and u within it."""
+
+    limit: float
+
+
+@dataclass(frozen=True)
+class Softcap:
+    """Inkling's gate: `cap(g, gate) * sigmoid(g) * cap(u, up)`, where `cap(x, c)` is `c * tanh(x / c)`."""
+
+    gate: float
+    up: float
+
+
+AnyClamp: TypeAlias = Clamp | SwigluClamp | Softcap
+CLAMPS: dict[str, type[AnyClamp]] = {"offset": Clamp, "swiglu": SwigluClamp, "softcap": Softcap}
+
+
+def clamp_parts(clamp: AnyClamp | None) -> tuple[str, tuple[float, ...]]:
+    """The name of its kind in `CLAMPS`, or "none", and its numbers."""
+    if clamp is None:
+        return "none", ()
+    kind = next(name for name, kind in CLAMPS.items() if isinstance(clamp, kind))
+    return kind, tuple(clamp) if isinstance(clamp, Clamp) else astuple(clamp)
+
+
 @renamed_fields(width="hidden_size", inner="intermediate_size", out_width="output_size")
 @dataclass(frozen=True)
 class ExpertShape:
@@ -100,7 +136,7 @@ class ExpertShape:
     output_size: int
     gated: bool
     activation: Activation
-    clamp: Clamp | None = None  # takes the place of a gated expert's activation
+    clamp: AnyClamp | None = None  # takes the place of a gated expert's `activation(g) * u`
     block: tuple[int, int] | None = None  # that of their `Scaling`, for a table that is given one format
 
 
@@ -175,6 +211,9 @@ class KVShape:
     kv_heads: int
     head_dim: int
     window: int | None = None
+    latent_dim: int = (
+        0  # if not 0, there is one key a token, and so many of its last dimensions are its value
+    )
 
 
 class KVCache(NamedTuple, Generic[A_co]):
@@ -190,6 +229,61 @@ class Batch(NamedTuple, Generic[A_co]):
     blocks: A_co  # int32 [S, longest], each sequence's cache blocks, padded with any valid block
     cos: A_co  # float32 [T, rotated dimensions / 2]
     sin: A_co
+
+
+class Selection(NamedTuple, Generic[A_co]):
+    """The groups of tokens that each row may attend to. Group g starts at position `g * group_tokens`."""
+
+    visible: A_co  # bool [T, the groups in the longest row of the batch's blocks]
+    group_tokens: int  # divides BLOCK_TOKENS
+
+
+class SlotBatch(NamedTuple, Generic[A_co]):
+    """Where the rows of one step find their recurrent state, and where they leave it.
+
+    No slot is both read and written, so a step can be repeated.
+    """
+
+    starts: A_co  # int32 [S + 1], as in `Batch`
+    sources: A_co  # int32 [S], the state before each sequence's rows, or -1 at its start
+    targets: A_co  # int32 [T], where the state after each row goes, or -1 for nowhere
+
+
+class Convolution(NamedTuple, Generic[A_co]):
+    """A causal convolution of each channel over the tokens. The last tap is for the token itself."""
+
+    weight: A_co  # float32 [taps, channels]
+    bias: A_co | None = None
+    dilation: int = 1
+    activation: Activation = Activation.SILU
+
+
+class ScanShape(NamedTuple):
+    """Each head keeps a state `S[key_dim, value_dim]`. Several heads may share their queries and keys."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    delta: bool  # Gated DeltaNet, or else Mamba 2
+    tiled: bool = False  # whether head h has key head `h % key_heads`, and not the same as its neighbours
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def slot_size(self) -> int:
+        return self.heads * self.key_dim * (self.value_dim + -self.value_dim % _STRIP)
+
+
+class Scan(NamedTuple, Generic[A_co]):
+    """The vectors are float32 `[heads]`."""
+
+    shape: ScanShape
+    rates: A_co  # negative
+    step_bias: A_co
+    skip: A_co | None = None
 
 
 class Sampling(NamedTuple):
@@ -247,14 +341,55 @@ class Kernels(Protocol[A, M]):
     def add(self, hidden: A, y: A, scale: float) -> None:
         """`hidden += scale * y`."""
 
+    def activate(self, x: A, activation: Activation, times: A | None = None) -> A:
+        """`activation(x) * times`, for `[T, N]`."""
+
+    def state(self, count: int, size: int) -> A:
+        """Room for `[count, size]` in float32, of which only what has been written may be read."""
+
+    def convolve(self, x: A, convolution: Convolution[A], state: A, slots: SlotBatch[A]) -> A:
+        """Of `x[T, channels]`. A slot holds a sequence's last `(taps - 1) * dilation` rows."""
+
+    def scan(self, x: A, steps: A, scan: Scan[A], state: A, slots: SlotBatch[A]) -> A:
+        """Runs each head's recurrence over `x[T, channels]`, and gives `[T, heads * value_dim]`.
+
+        With `dt = softplus(step + step_bias)`, a token takes S to `S' = exp(rate * dt) * S`, then to
+        `S = S' + outer(k, u)`, and gives `q @ S + skip * v`.
+
+        In Mamba 2, x is (v, k, q), `steps` is `[T, heads]`, and `u = dt * v`. In Gated DeltaNet, x is
+        (q, k, v), `steps` is (b, step), k has length 1 and q length `key_dim ** -0.5`, and
+        `u = sigmoid(b) * (v - k @ S')`.
+        """
+
+    def select(
+        self, queries: A, keys: A, cache: A, batch: Batch[A], group_tokens: int, count: int
+    ) -> Selection[A]:
+        """Lets each row see its own unfinished group of tokens, and the best `count` whole ones.
+
+        Of `keys[T, size]`, those of the rows that end a group are stored, in a `state` with a row for each
+        block. A group scores the sum over `queries[T, heads * size]` of `relu(query @ key)`. Ties go to the
+        earliest.
+        """
+
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[A]:
         """A layer's cache, at the precision that suits weights of this format."""
 
-    def attend(self, qkv: A, cache: KVCache[A], batch: Batch[A], scale: float, sinks: A | None = None) -> A:
+    def attend(
+        self,
+        qkv: A,
+        cache: KVCache[A],
+        batch: Batch[A],
+        scale: float,
+        sinks: A | None = None,
+        selection: Selection[A] | None = None,
+    ) -> A:
         """Rotates queries and keys, stores keys and values, and attends causally.
 
         `qkv[T, (heads + 2 * kv_heads) * head_dim]` gives `[T, heads * head_dim]`. Each of the float32
-        `sinks[heads]` is one more score in its head's softmax, with no value.
+        `sinks[heads]` is one more score in its head's softmax, with no value. For a latent cache,
+        `qkv[T, (heads + 1) * head_dim]` gives `[T, heads * latent_dim]`.
+
+        Blocks that lie wholly behind a sequence's window are never read.
         """
 
     def gate(

@@ -1,5 +1,6 @@
 """The kernels in plain PyTorch: slow and obvious. Tests compare every fast kernel with these."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -15,8 +16,11 @@ from expertd_kernels.interface import (
     BLOCK_TOKENS,
     SOFTMAX,
     Activation,
+    AnyClamp,
     AnyShare,
     Batch,
+    Clamp,
+    Convolution,
     Expert,
     ExpertShape,
     ExpertTable,
@@ -25,9 +29,14 @@ from expertd_kernels.interface import (
     Norm,
     Owners,
     Sampling,
+    Scan,
     Scores,
     Scoring,
+    Selection,
     Share,
+    SlotBatch,
+    Softcap,
+    SwigluClamp,
 )
 from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight
 
@@ -38,7 +47,21 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.RELU: functional.relu,
     Activation.RELU2: lambda x: functional.relu(x).square(),
     Activation.IDENTITY: lambda x: x,
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.TANH: torch.tanh,
 }
+
+
+def apply_gate(gate: Tensor, up: Tensor, activation: Activation, clamp: AnyClamp | None) -> Tensor:
+    match clamp:
+        case Clamp(limit, alpha):
+            gate = gate.clamp(max=limit)
+            return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+        case Softcap(gate_cap, up_cap):
+            return gate_cap * (gate / gate_cap).tanh() * gate.sigmoid() * up_cap * (up / up_cap).tanh()
+        case SwigluClamp(limit):
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation](gate) * up
 
 
 def _in_memory(weight: Weight) -> Weight:
@@ -102,6 +125,23 @@ def rotate(heads: Tensor, batch: Batch[Tensor]) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
+def _rows_of_each(starts: Tensor) -> list[range]:
+    return [range(start, end) for start, end in itertools.pairwise(starts.tolist())]
+
+
+def _scan_inputs(x: Tensor, scan: Scan[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each head's queries, keys and values, `[T, heads, size]`."""
+    heads, key_heads, key_dim, value_dim, delta, tiled = scan.shape
+    keys, values = key_heads * key_dim, heads * value_dim
+    q, k, v = x.split([keys, keys, values], 1) if delta else x.split([values, keys, keys], 1)[::-1]
+    own = torch.arange(heads) % key_heads if tiled else torch.arange(heads) // (heads // key_heads)
+    q, k = (part.unflatten(1, (key_heads, key_dim))[:, own] for part in (q, k))
+    if delta:
+        q, k = (part * (part.square().sum(2, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
+        q = q * key_dim**-0.5
+    return q, k, v.unflatten(1, (heads, value_dim))
+
+
 class ReferenceKernels:
     device, host_weights = "cpu", True
 
@@ -140,10 +180,78 @@ class ReferenceKernels:
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
         hidden += y.float() * scale
 
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        return ACTIVATIONS[activation](x.float()) * (1 if times is None else times.float())
+
+    def state(self, count: int, size: int) -> Tensor:
+        return torch.full((count, size), torch.nan)
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution[Tensor], state: Tensor, slots: SlotBatch[Tensor]
+    ) -> Tensor:
+        weight, bias, dilation, activation = convolution
+        history, out = ((len(weight) - 1) * dilation, x.shape[1]), torch.empty(x.shape)
+        for rows, source in zip(_rows_of_each(slots.starts), slots.sources.tolist(), strict=True):
+            past = state[source].view(history) if source >= 0 else torch.zeros(history)
+            for row in rows:
+                inputs = torch.cat([past, x[row, None].float()])
+                out[row], past = (inputs[::dilation] * weight).sum(0), inputs[1:]
+                if (target := slots.targets[row]) >= 0:
+                    state[target] = past.flatten()
+        return ACTIVATIONS[activation](out if bias is None else out + bias)
+
+    def scan(
+        self, x: Tensor, steps: Tensor, scan: Scan[Tensor], state: Tensor, slots: SlotBatch[Tensor]
+    ) -> Tensor:
+        q, k, v = _scan_inputs(x.float(), scan)
+        heads, sizes = scan.shape.heads, (*k.shape[1:], v.shape[2])
+        dt = functional.softplus(steps[:, -heads:].float() + scan.step_bias)
+        out = torch.empty(v.shape)
+        for rows, source in zip(_rows_of_each(slots.starts), slots.sources.tolist(), strict=True):
+            memory = state[source, : math.prod(sizes)].view(sizes) if source >= 0 else torch.zeros(sizes)
+            for row in rows:
+                memory = memory * (scan.rates * dt[row]).exp()[:, None, None]
+                if scan.shape.delta:
+                    recalled = torch.einsum("hk,hkv->hv", k[row], memory)
+                    written = steps[row, :heads, None].float().sigmoid() * (v[row] - recalled)
+                else:
+                    written = dt[row, :, None] * v[row]
+                memory = memory + torch.einsum("hk,hv->hkv", k[row], written)
+                out[row] = torch.einsum("hk,hkv->hv", q[row], memory)
+                if (target := slots.targets[row]) >= 0:
+                    state[target, : memory.numel()] = memory.flatten()
+        return (out if scan.skip is None else out + scan.skip[:, None] * v).flatten(1)
+
+    def select(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        cache: Tensor,
+        batch: Batch[Tensor],
+        group_tokens: int,
+        count: int,
+    ) -> Selection[Tensor]:
+        in_block, size = BLOCK_TOKENS // group_tokens, keys.shape[1]
+        stored = cache.view(-1, in_block, size)
+        groups = torch.arange(batch.blocks.shape[1] * in_block)
+        visible = torch.zeros(len(keys), len(groups), dtype=torch.bool)
+        for s, rows in enumerate(_rows_of_each(batch.starts)):
+            blocks, offsets = batch.blocks[s, groups // in_block], groups % in_block
+            for row in rows:
+                whole, rest = divmod(int(batch.lengths[s]) - (rows[-1] - row), group_tokens)
+                if rest:
+                    visible[row, whole] = True
+                else:
+                    stored[blocks[whole - 1], offsets[whole - 1]] = keys[row].float()
+                products = queries[row].float().reshape(-1, size) @ stored[blocks[:whole], offsets[:whole]].T
+                visible[row, products.relu().sum(0).argsort(descending=True, stable=True)[:count]] = True
+        return Selection(visible, group_tokens)
+
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[Tensor]:
         dtype = torch.float32 if weights is Format.FLOAT32 else torch.float16
+        halves = 1 if shape.latent_dim else 2
         return KVCache(
-            shape, torch.zeros(2, blocks, BLOCK_TOKENS, shape.kv_heads, shape.head_dim, dtype=dtype)
+            shape, torch.zeros(halves, blocks, BLOCK_TOKENS, shape.kv_heads, shape.head_dim, dtype=dtype)
         )
 
     def attend(
@@ -153,11 +261,13 @@ class ReferenceKernels:
         batch: Batch[Tensor],
         scale: float,
         sinks: Tensor | None = None,
+        selection: Selection[Tensor] | None = None,
     ) -> Tensor:
         shape = cache.shape
         heads = qkv.float().unflatten(1, (-1, shape.head_dim))
-        q, k, v = heads.split([heads.shape[1] - 2 * shape.kv_heads, shape.kv_heads, shape.kv_heads], dim=1)
-        q, new = rotate(q, batch), torch.stack([rotate(k, batch), v])
+        cached = [shape.kv_heads] * len(cache.blocks)
+        q, k, *v = heads.split([heads.shape[1] - sum(cached), *cached], dim=1)
+        q, new = rotate(q, batch), torch.stack([rotate(k, batch), *v])
         largest = torch.finfo(cache.blocks.dtype).max
         out = torch.empty_like(q)
         for s, length in enumerate(batch.lengths.tolist()):
@@ -167,16 +277,19 @@ class ReferenceKernels:
             fresh = positions[length - (end - start) :]
             stored = new[:, start:end].clamp(-largest, largest).to(cache.blocks.dtype)
             cache.blocks[:, blocks[fresh], offsets[fresh]] = stored
-            keys, values = (
-                cache.blocks[:, blocks, offsets].float().repeat_interleave(q.shape[1] // shape.kv_heads, 2)
-            )
+            oldest = max(int(fresh[0]) + 1 - (shape.window or length), 0) if len(fresh) else 0
+            positions, seen = positions[oldest:], cache.blocks[:, blocks[oldest:], offsets[oldest:]]
+            keys, values = seen[[0, -1]].float().repeat_interleave(q.shape[1] // shape.kv_heads, 2)
             age = fresh[:, None] - positions
             scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * scale
             scores = scores.masked_fill((age < 0) | (age >= (shape.window or length)), -torch.inf)
+            if selection:
+                visible = selection.visible[start:end, positions // selection.group_tokens]
+                scores = scores.masked_fill(~visible, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - start, 1)], -1)
-            out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
-        return out.flatten(1)
+            out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(values)], values)
+        return out[..., -shape.latent_dim :].flatten(1)
 
     def gate(
         self,
@@ -224,23 +337,15 @@ class ReferenceKernels:
     def experts(self, share: AnyShare[Tensor], table: ExpertTable, out: Host | None = None) -> Tensor:
         assert isinstance(table, Table)
         rows, ids = torch.as_tensor(share.pairs)
-        activation = ACTIVATIONS[table.shape.activation]
+        activation, clamp = table.shape.activation, table.shape.clamp
         y = torch.zeros(len(ids), table.shape.output_size) if out is None else torch.from_numpy(out).zero_()
         for index in ids[ids >= 0].unique().tolist():
             gate, up, down = table.experts[index]
             x = share.x[rows[ids == index]]
-            if gate and table.shape.clamp:
-                limit, alpha = table.shape.clamp
-                bounded = self.matrix(gate)(x).clamp(max=limit)
-                intermediate = (
-                    bounded * (alpha * bounded).sigmoid() * (self.matrix(up)(x).clamp(-limit, limit) + 1)
-                )
+            if gate:
+                intermediate = apply_gate(self.matrix(gate)(x), self.matrix(up)(x), activation, clamp)
             else:
-                intermediate = (
-                    activation(self.matrix(gate)(x)) * self.matrix(up)(x)
-                    if gate
-                    else activation(self.matrix(up)(x))
-                )
+                intermediate = ACTIVATIONS[activation](self.matrix(up)(x))
             y[ids == index] = self.matrix(down)(intermediate)
         return y
 

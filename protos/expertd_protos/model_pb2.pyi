@@ -157,12 +157,15 @@ class ExpertLayer(_message.Message):
     ACTIVATION_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     CLAMP_FIELD_NUMBER: _builtins.int
+    CLAMP_KIND_FIELD_NUMBER: _builtins.int
     activation: _builtins.str
+    clamp_kind: _builtins.str
+    """`swiglu` or `softcap`; empty for gpt-oss's"""
     @_builtins.property
     def experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertRegions]: ...
     @_builtins.property
     def clamp(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """for gpt-oss's gate: its limit and its alpha"""
+        """the numbers of a bounded gate; for gpt-oss's, its limit and its alpha"""
 
     def __init__(
         self,
@@ -170,10 +173,11 @@ class ExpertLayer(_message.Message):
         activation: _builtins.str = ...,
         experts: _abc.Iterable[Global___ExpertRegions] | None = ...,
         clamp: _abc.Iterable[_builtins.float] | None = ...,
+        clamp_kind: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "clamp", b"clamp", "experts", b"experts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "clamp", b"clamp", "clamp_kind", b"clamp_kind", "experts", b"experts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,6 +29,31 @@ VARIANTS = {
         "deepseek_v3",
         {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
     ),
+    **{f"{family}, text only": (family, {"text_only": True}) for family in ("qwen3_5_moe", "gemma4")},
+    "qwen3_next with a dense layer": ("qwen3_next", {"mlp_only_layers": [1], "linear_conv_kernel_dim": 1}),
+    "qwen4 with longer n-grams": (
+        "qwen4_exp",
+        {
+            "ngram_size": 4,
+            "ple_embed_dim": 18,
+            "ple_layer_ids": [1, 3],
+            "eos_token_id": 7,
+            "output_gate_type": None,
+        },
+    ),
+    "qwen4 with groups of one": ("qwen4_exp", {"indexer_compress_ratio": 1, "ple_layer_ids": []}),
+    "granite hybrid with rope": (
+        "granitemoehybrid",
+        {"position_embedding_type": "rope", "mamba_proj_bias": True, "mamba_conv_bias": False},
+    ),
+    "nemotron with latent experts": (
+        "nemotron_h",
+        {
+            "moe_latent_size": 22,
+            "layers_block_type": ["linear_attention", "mlp", "moe", "full_attention", "moe"],
+        },
+    ),
+    "gemma with its own values": ("gemma4", {"attention_k_eq_v": False, "final_logit_softcapping": None}),
     "own head size": ("mixtral", {"head_dim": 24, "sliding_window": None}),
     "linear rope": (
         "mixtral",

@@ -1,5 +1,6 @@
 """The memory planner."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,13 +8,15 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 from expertd.config.commands import ServeConfig
 from expertd.config.groups import MemoryConfig, ModelConfig
 from expertd.hardware.topology import DeviceLayout
 from expertd.models.locate import open_source
 from expertd.models.native import NativeSource
-from expertd.planner.plan import GIB, MIB, plan, roles_of
+from expertd.models.state import PoolSizes
+from expertd.planner.plan import GIB, MIB, KVBudget, plan, roles_of
 from expertd.planner.requirements import requirements_of
 from expertd.runtime.errors import ExpertdError
 from expertd.supervisor.dry_run import print_plan
@@ -66,7 +69,7 @@ def held(one, requirements):
 
 
 def test_qwen3_30b_on_one_24_gb_gpu_with_64_gb_of_ram(qwen):
-    assert (qwen.experts.count, qwen.experts.largest, qwen.kv_block) == (6144, 9 * MIB, 16 * 96 * 1024)
+    assert (qwen.experts.count, qwen.experts.largest, qwen.kv.state.full) == (6144, 9 * MIB, 96 * 1024)
     assert (qwen.dense + qwen.experts.count * qwen.experts.largest) / 2 == pytest.approx(
         30.5e9, rel=0.005
     )  # its parameters
@@ -97,10 +100,13 @@ def test_a_tight_fit_keeps_a_usable_context_and_pins_only_what_is_left(qwen):
         planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 4 * GB}, host_memory=9 * GB)
 
 
-def test_the_context_follows_the_kv_cache_on_a_cpu(qwen):
-    long = replace(qwen, context=131072)
-    assert planned(long, CPU, {"cpu": 128 * GB}).kv == (2730, 341, 43680)  # 4 GiB
-    assert planned(long, CPU, {"cpu": 128 * GB}, max_model_len=131072).kv.blocks == 8192
+def test_a_cpu_gets_the_whole_context_if_memory_allows(qwen):
+    long = replace(qwen, kv=replace(qwen.kv, context=131072))
+    assert planned(long, CPU, {"cpu": 128 * GB}).kv == KVBudget(PoolSizes(8192), 1024, 131072)
+    assert 32768 < planned(long, CPU, {"cpu": 78 * GB}).kv.max_model_len < 131072  # what the experts leave
+    assert (
+        planned(qwen, CPU, {"cpu": 128 * GB}).kv.pools.blocks == 2730
+    )  # 4 GiB, which is more than a context
 
 
 @pytest.mark.parametrize(
@@ -143,7 +149,7 @@ def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
             sum(held(one, qwen) for one in budgets if one.role.device == device) + pinned * (device == "cpu")
             <= size
         )
-    assert pinned <= (memory.host_memory or pinned) and kv.blocks >= 1
+    assert pinned <= (memory.host_memory or pinned) and kv.pools.blocks >= 1
     assert all(
         qwen.experts.largest <= one.experts <= (memory.expert_memory or one.experts)
         for one in budgets
@@ -157,9 +163,17 @@ def test_the_config_alone_gives_the_real_sizes(family, tmp_path):
     parts = Parts(models.save(model, tmp_path))
     requirements = implied_requirements(tmp_path)
     assert requirements == parts.requirements
-    dense = sum(weights.nbytes for name, weights in model.named_parameters() if ".experts." not in name)
+    elsewhere = re.compile(r"\.experts\.|ngram_embedding|visual|vision|projector")
+    dense = sum(weights.nbytes for name, weights in model.named_parameters() if not elsewhere.search(name))
     assert requirements.experts.largest == slot_bytes(parts.layers)
-    assert requirements.kv_block == sum(cache.blocks.nbytes for cache in parts.decoder.new_caches(1))
+    sizes = requirements.kv.state
+    for pools, planned in [
+        ((1, 0, 0), 16 * sizes.full),
+        ((0, 1, 0), 16 * sizes.windowed),
+        ((0, 0, 1), sizes.recurrent),
+    ]:
+        arrays = tree_leaves(parts.decoder.new_states(PoolSizes(*pools)))
+        assert planned == sum(getattr(array, "nbytes", 0) for array in arrays)
     assert dense <= requirements.dense <= 1.1 * dense
 
 
@@ -176,7 +190,9 @@ def loaded_bytes(source):
             return super().matrix(weight)
 
         def expert_table(self, shape, format):
-            return SimpleNamespace(put=lambda _, expert: [*map(count, expert)], warm_up=lambda: None)
+            return SimpleNamespace(
+                put=lambda _, expert: [*map(count, filter(None, expert))], warm_up=lambda: None
+            )
 
     def count(weight):
         sizes.extend(part.nbytes for part in (weight.values, weight.bias) if part is not None)

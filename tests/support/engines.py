@@ -1,25 +1,26 @@
 """The router's parts in the test's own process, with local workers."""
 
-import numpy as np
-
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
 from expertd.models.gguf.source import GgufSource
 from expertd.models.native import NativeSource
+from expertd.models.state import PoolSizes, blocks_for
 from expertd.planner.requirements import requirements_of
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.membership import Membership
 from expertd.router.cluster.placer import Placer
 from expertd.router.dispatch.dispatcher import Dispatcher
-from expertd.router.engine.block_pool import BlockPool
+from expertd.router.engine.buffers import InputBuffers
 from expertd.router.engine.core import Engine, RequestStream
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Scheduler
+from expertd.router.engine.sequence import Chunk, EngineRequest, Sequence
+from expertd.router.engine.state_manager import StateManager
 from expertd.router.engine.step import StepLimits
 from expertd.router.placement.quotas import Speed
 from expertd.weights.quantized_cache import open_quantized
 from expertd.worker.worker import Worker
-from expertd_kernels import BLOCK_TOKENS, Batch
+from expertd_kernels import BLOCK_TOKENS
 from tests.support.kernels import cpu_kernels
 from tests.support.waiting import wait_for
 
@@ -61,19 +62,25 @@ class Parts(Loaded):
         self.spec, self.decoder = self.source.spec, self.loaded.language
 
     def logits(self, tokens):
-        blocks = -(-len(tokens) // BLOCK_TOKENS)
-        indices = [
-            np.array(values, np.int32) for values in ([0, len(tokens)], [len(tokens)], [range(blocks)])
-        ]
-        batch = Batch(*map(self.kernels.upload, [*indices, *self.spec.rope.at(np.arange(len(tokens)))]))
-        tokens = self.kernels.upload(np.array(tokens, np.int32))
-        hidden = self.decoder.forward(tokens, batch, self.decoder.new_caches(blocks), self.dispatcher)
+        sequence, blocks = Sequence(EngineRequest(tokens, 1)), blocks_for(len(tokens))
+        sequence.blocks = sequence.window_blocks = list(range(blocks))
+        buffers = InputBuffers(self.decoder, StepLimits(len(tokens), 1, len(tokens)))
+        step = buffers.fill([Chunk(sequence, 0, len(tokens))], [0, len(tokens)])
+        hidden = self.decoder.forward(
+            step, self.decoder.new_states(PoolSizes(blocks, blocks, 1)), self.dispatcher
+        )
         return self.kernels.download(self.decoder.logits(hidden))
 
-    def engine(self, blocks=256, max_batch_tokens=512, running=64):
-        scheduler = Scheduler(BlockPool(blocks, blocks), max_batch_tokens, running)
+    def engine(self, blocks=256, max_batch_tokens=512, running=64, window_blocks=None, slots=64):
+        sizes = self.source.state_sizes()
+        pools = PoolSizes(
+            blocks, (window_blocks or blocks) if sizes.windowed else 0, slots if sizes.recurrent else 0
+        )
+        scheduler = Scheduler(
+            StateManager.of(pools, blocks, sizes.window, max_batch_tokens), max_batch_tokens, running
+        )
         limits = StepLimits(max_batch_tokens, running, blocks * BLOCK_TOKENS)
-        return Engine(scheduler, ModelRunner(self.decoder, blocks, limits), self.dispatcher)
+        return Engine(scheduler, ModelRunner(self.decoder, pools, limits), self.dispatcher)
 
 
 def implied_requirements(folder, quantize=None):

@@ -13,6 +13,7 @@ from expertd.router.engine.block_pool import BlockPool
 from expertd.router.engine.core import Engine
 from expertd.router.engine.hf_runner import TransformersRunner
 from expertd.router.engine.scheduler import Scheduler
+from expertd.router.engine.state_manager import StateManager
 from tests.support import models
 from tests.support.engines import Loaded
 
@@ -111,7 +112,7 @@ class TransformersParts(Loaded):
         return np.concatenate([self.model.kernels.download(part) for part in parts])
 
     def engine(self, blocks=256, max_batch_tokens=512):
-        scheduler = Scheduler(BlockPool(blocks, 0), max_batch_tokens, 16, prefix_caching=False)
+        scheduler = Scheduler(StateManager(BlockPool(blocks, 0), prefix_caching=False), max_batch_tokens, 16)
         return Engine(scheduler, TransformersRunner(self.model, max_batch_tokens), self.dispatcher)
 
 

@@ -1,6 +1,7 @@
 """Inputs for the kernels, and ways to run one on any implementation."""
 
 import inspect
+import itertools
 import os
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from expertd_kernels import BLOCK_TOKENS, PLAIN, Batch, Expert, Format, Share, Weight
+from expertd_kernels import BLOCK_TOKENS, PLAIN, Batch, Expert, Format, Share, SlotBatch, Weight
 from expertd_kernels.reference import Dense, ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -117,11 +118,34 @@ def run_experts(kernels, shape, weights, x, pairs):
     return kernels.download(kernels.experts(share, table_of(kernels, shape, weights)))
 
 
-def run_attention(kernels, shape, format, sequences, steps, rotary_half, sinks=None):
-    """`sequences` are qkv arrays; each step says how many more rows each takes. Gives each one's output."""
+def run_recurrence(kernels, run, slot_size, sequences, steps):
+    """As `run_attention`, with `run(x, state, slots)`. A step also saves the state after its first row."""
+    state, sources, free = kernels.state(2 * len(sequences) * len(steps), slot_size), {}, itertools.count()
+    done, outputs = [0] * len(sequences), [[] for _ in sequences]
+    for counts in steps:
+        rows = {s: sequences[s][done[s] : done[s] + count] for s, count in enumerate(counts) if count}
+        starts = np.cumsum([0, *map(len, rows.values())])
+        targets = np.full(starts[-1], -1)
+        for row in {*starts[:-1], *(starts[1:] - 1)}:
+            targets[row] = next(free)
+        indices = starts, [sources.get(s, -1) for s in rows], targets
+        slots = SlotBatch(*(kernels.upload(np.int32(one)) for one in indices))
+        out = kernels.download(run(kernels.upload(np.concatenate(list(rows.values()))), state, slots))
+        for s, own, end in zip(rows, np.split(out, starts[1:-1]), starts[1:], strict=True):
+            outputs[s].append(own)
+            done[s], sources[s] = done[s] + len(own), targets[end - 1]
+    return [np.concatenate(own) for own in outputs]
+
+
+def run_attention(kernels, shape, format, sequences, steps, rotary_half, sinks=None, indexer=None):
+    """`sequences` are qkv arrays; each step says how many more rows each takes. Gives each one's output.
+
+    `indexer` is the size of its heads, and its group's tokens and count. It reads the first columns of qkv.
+    """
     longest = max(-(-len(qkv) // BLOCK_TOKENS) for qkv in sequences)
     blocks = np.random.default_rng(0).permutation(longest * len(sequences)).reshape(len(sequences), -1)
     cache = kernels.kv_cache(shape, format, blocks.size)
+    group_keys = indexer and kernels.state(blocks.size, BLOCK_TOKENS // indexer[1] * indexer[0])
     done, outputs = [0] * len(sequences), [[] for _ in sequences]
     for counts in steps:
         spans = {s: np.arange(done[s], done[s] + count) for s, count in enumerate(counts) if count}
@@ -132,13 +156,18 @@ def run_attention(kernels, shape, format, sequences, steps, rotary_half, sinks=N
             f(angles).astype(np.float32) for f in (np.cos, np.sin)
         ]
         qkv = kernels.upload(np.concatenate([sequences[s][span] for s, span in spans.items()]))
+        batch, selection = Batch(*map(kernels.upload, arrays)), None
+        if indexer:
+            size, *groups = indexer
+            selection = kernels.select(qkv[:, size : 4 * size], qkv[:, :size], group_keys, batch, *groups)
         out = kernels.download(
             kernels.attend(
                 qkv,
                 cache,
-                Batch(*map(kernels.upload, arrays)),
+                batch,
                 shape.head_dim**-0.5,
                 None if sinks is None else kernels.upload(sinks),
+                selection,
             )
         )
         for s, rows in zip(spans, np.split(out, starts[1:-1]), strict=True):

@@ -38,7 +38,7 @@ def test_published_names_transformers_5_names_and_shards_agree(family, tmp_path)
     renamed = models.save(model, tmp_path / "renamed", save_original_format=False)
     sharded = models.save(model, tmp_path / "sharded", max_shard_size="100KB")
     names = [load_file(one / "model.safetensors").keys() for one in (published, renamed)]
-    assert (names[0] == names[1]) == (family == "gpt_oss")  # which has only the one form
+    assert (names[0] == names[1]) == (family in ("gpt_oss", "gemma4"))  # which has only the one form
     assert len(Checkpoint(sharded).shards) > 2
     assert same_logits(published, renamed) and same_logits(published, sharded)
 
@@ -105,7 +105,7 @@ DAMAGE = {
     "quantised by hqq": config(quantization_config={"quant_method": "hqq"}),
     "quantised by MLX": config(quantization={"bits": 4}),
     "RoPE type spiral": config(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}),
-    "activation tanh": config(hidden_act="tanh"),
+    "activation mish": config(hidden_act="mish"),
 }
 
 

@@ -94,10 +94,8 @@ def test_the_budget_keeps_latent_attentions_unquantised_matrix_at_its_size(tmp_p
     model = models.build("deepseek_v3")
     wide = Parts(models.save(model, tmp_path / "wide"), quantize=Format.INT8)
     narrow = Parts(models.save(model.bfloat16(), tmp_path / "narrow"), quantize=Format.INT8)
-    spec, sizes = wide.spec, wide.spec.attention.latent
-    kept = sum(
-        sizes.kv_lora_rank * one.heads * (sizes.qk_nope_head_dim + sizes.v_head_dim) for one in spec.layers
-    )
+    spec = wide.spec
+    kept = sum(one.self_attn.kv_b_proj.weight.numel() for one in model.model.layers)
     gates = sum(shape.experts for shape in spec.experts) * spec.hidden_size
     assert wide.requirements.dense - narrow.requirements.dense == 2 * (kept + gates)
 

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import TypeAlias
 
-from expertd_kernels.interface import Array, Batch, Norm, Scoring
+from expertd_kernels.interface import Array, Batch, Norm, Scan, Scoring, Selection, SlotBatch
 from expertd_kernels.weights import Host
 
 # In memory, or a file's descriptor, an offset, and the rows and bytes of each.
@@ -18,6 +18,14 @@ class Activation(Enum):
     relu = 3
     relu2 = 4
     identity = 5
+    sigmoid = 6
+    tanh = 7
+
+class ClampKind(Enum):
+    none = 0
+    offset = 1
+    swiglu = 2
+    softcap = 3
 
 class Matrix:
     rows: int
@@ -44,8 +52,9 @@ class Table:
         out_width: int,
         gated: bool,
         activation: Activation,
-        limit: float,
-        alpha: float,
+        clamp: ClampKind,
+        first: float,
+        second: float,
         /,
     ) -> None: ...
     def put(self, expert: int, gate: Matrix | None, up: Matrix, down: Matrix) -> None: ...
@@ -70,11 +79,37 @@ class Processor:
         batch: Batch,
         cache: Host,
         head_dim: int,
+        latent_dim: int,
         window: int,
         scale: float,
         sinks: Array | None,
+        selection: Selection | None,
         /,
     ) -> Host: ...
+    def select(
+        self,
+        queries: Array,
+        keys: Array,
+        cache: Host,
+        batch: Batch,
+        group_tokens: int,
+        count: int,
+        visible: Host,
+        /,
+    ) -> None: ...
+    def convolve(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        dilation: int,
+        activation: Activation,
+        state: Host,
+        slots: SlotBatch,
+        /,
+    ) -> Host: ...
+    def scan(self, x: Array, steps: Array, scan: Scan, state: Host, slots: SlotBatch, /) -> Host: ...
+    def activate(self, x: Array, activation: Activation, times: Array | None, /) -> Host: ...
     def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int, /) -> Host: ...
 
 def split(

@@ -9,9 +9,11 @@ from expertd_kernels.cpu import _native, packing, sampling
 from expertd_kernels.interface import (
     BLOCK_TOKENS,
     SOFTMAX,
+    Activation,
     AnyShare,
     Array,
     Batch,
+    Convolution,
     Expert,
     ExpertShape,
     ExpertTable,
@@ -20,14 +22,19 @@ from expertd_kernels.interface import (
     Norm,
     Owners,
     Sampling,
+    Scan,
     Scores,
     Scoring,
+    Selection,
     Share,
+    SlotBatch,
+    clamp_parts,
 )
 from expertd_kernels.memory import reserve
 from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight
 
 F32 = np.dtype(np.float32)
+_ACTIVATIONS = {activation: _native.Activation[activation] for activation in Activation}
 
 
 def _part(values: Host | InFile, format: Format) -> Host | tuple[int, int, int, int]:
@@ -60,7 +67,11 @@ def _bind(weight: Weight) -> _native.Matrix:
 
 def _kv_layout(shape: KVShape, weights: Format) -> tuple[tuple[int, int, int], np.dtype[np.floating]]:
     # float16 for 16-bit models: it rounds eight times finer than bfloat16, and the kernel saturates it.
-    block = (shape.kv_heads, 2, BLOCK_TOKENS * (shape.head_dim + -shape.head_dim % 16))
+    block = (
+        shape.kv_heads,
+        1 if shape.latent_dim else 2,
+        BLOCK_TOKENS * (shape.head_dim + -shape.head_dim % 16),
+    )
     return block, F32 if weights is Format.FLOAT32 else np.dtype(np.float16)
 
 
@@ -69,15 +80,16 @@ class Table:
 
     def __init__(self, shape: ExpertShape) -> None:
         self.shape, self.reading_seconds = shape, 0.0
-        activation = _native.Activation[shape.activation]
+        kind, numbers = clamp_parts(shape.clamp)
         self.native = _native.Table(
             shape.experts,
             shape.hidden_size,
             shape.intermediate_size,
             shape.output_size,
             shape.gated,
-            activation,
-            *(shape.clamp or (0.0, 0.0)),
+            _ACTIVATIONS[shape.activation],
+            _native.ClampKind[kind],
+            *(*numbers, 0.0, 0.0)[:2],
         )
 
     def put(self, index: int, expert: Expert) -> None:
@@ -147,16 +159,44 @@ class CpuKernels:
     def add(self, hidden: Host, y: Array, scale: float) -> None:
         self._cpu.add(y, scale, hidden)
 
+    def activate(self, x: Array, activation: Activation, times: Array | None = None) -> Host:
+        return self._cpu.activate(x, _ACTIVATIONS[activation], times)
+
+    def state(self, count: int, size: int) -> Host:
+        return reserve(4 * count * size, huge_pages=True).view(F32).reshape(count, size)
+
+    def convolve(self, x: Array, convolution: Convolution, state: Host, slots: SlotBatch) -> Host:
+        weight, bias, dilation, activation = convolution
+        return self._cpu.convolve(x, weight, bias, dilation, _ACTIVATIONS[activation], state, slots)
+
+    def scan(self, x: Array, steps: Array, scan: Scan, state: Host, slots: SlotBatch) -> Host:
+        return self._cpu.scan(x, steps, scan, state, slots)
+
+    def select(
+        self, queries: Array, keys: Array, cache: Host, batch: Batch, group_tokens: int, count: int
+    ) -> Selection[Host]:
+        visible = np.zeros((len(keys), batch.blocks.shape[1] * BLOCK_TOKENS // group_tokens), np.bool_)
+        self._cpu.select(queries, keys, cache, batch, group_tokens, count, visible)
+        return Selection(visible, group_tokens)
+
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[Host]:
         block, dtype = _kv_layout(shape, weights)
         memory = reserve(blocks * int(np.prod(block)) * dtype.itemsize, huge_pages=True)
         return KVCache(shape, memory.view(dtype).reshape(blocks, *block))
 
     def attend(
-        self, qkv: Array, cache: KVCache[Host], batch: Batch, scale: float, sinks: Array | None = None
+        self,
+        qkv: Array,
+        cache: KVCache[Host],
+        batch: Batch,
+        scale: float,
+        sinks: Array | None = None,
+        selection: Selection | None = None,
     ) -> Host:
         shape, blocks = cache
-        return self._cpu.attend(qkv, batch, blocks, shape.head_dim, shape.window or 0, scale, sinks)
+        return self._cpu.attend(
+            qkv, batch, blocks, shape.head_dim, shape.latent_dim, shape.window or 0, scale, sinks, selection
+        )
 
     def gate(
         self, hidden: Array, weight: _native.Matrix, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX

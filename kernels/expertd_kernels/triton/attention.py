@@ -2,6 +2,7 @@
 
 The cache is `[blocks, BLOCK_TOKENS, 2, kv_heads, head_dim]`. A tile's queries are those of one sequence
 and one key-value head, counted token by token, so the heads of a group share each read of the cache.
+A latent cache has one half instead of two. Its keys are read in two parts, of which the second is the value.
 """
 
 import torch
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import BLOCK_TOKENS, Batch, KVCache
+from expertd_kernels.interface import BLOCK_TOKENS, Batch, KVCache, Selection
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.device import dot
 from expertd_kernels.triton.tiles import attention_tile
@@ -19,7 +20,7 @@ _VARYING = ["sequences", "longest"]
 
 
 @triton.jit
-def _sequence_of(
+def sequence_of(
     index: tl.tensor,
     starts: tl.tensor,
     sequences: tl.tensor,
@@ -51,22 +52,23 @@ def rotate_and_store(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    HALVES: tl.constexpr,
     PADDED: tl.constexpr,
     HALF: tl.constexpr,
     HEADS_AT_ONCE: tl.constexpr,
 ) -> None:
     """Takes some of one token's heads: queries go to `queries`, keys and values to the cache."""
-    sequence = _sequence_of(tl.program_id(0), starts, sequences, 1, 1, 0)
+    sequence = sequence_of(tl.program_id(0), starts, sequences, 1, 1, 0)
     token = tl.program_id(0).to(tl.int64)
     heads, dims = (
         (tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE))[:, None],
         tl.arange(0, PADDED)[None, :],
     )
     query_heads = KV_HEADS * GROUP
-    real = (heads < query_heads + 2 * KV_HEADS) & (dims < DIM)
+    real = (heads < query_heads + HALVES * KV_HEADS) & (dims < DIM)
     turned = (heads < query_heads + KV_HEADS) & (dims < 2 * HALF)
 
-    at = qkv + (token * (query_heads + 2 * KV_HEADS) + heads) * DIM + dims
+    at = qkv + (token * (query_heads + HALVES * KV_HEADS) + heads) * DIM + dims
     x, partner = (
         tl.load(at, real, other=0.0),
         tl.load(at + tl.where(dims < HALF, HALF, -HALF), turned, other=0.0),
@@ -82,7 +84,7 @@ def rotate_and_store(
 
     position = tl.load(lengths + sequence) - (tl.load(starts + sequence + 1) - token)
     block = tl.load(blocks + sequence * longest + position // _BLOCK_TOKENS).to(tl.int64)
-    cell = (block * _BLOCK_TOKENS + position % _BLOCK_TOKENS) * 2 * KV_HEADS
+    cell = (block * _BLOCK_TOKENS + position % _BLOCK_TOKENS) * HALVES * KV_HEADS
     tl.store(cache + (cell + heads - query_heads) * DIM + dims, x, real & (heads >= query_heads))
 
 
@@ -92,6 +94,7 @@ def attend_tiles(
     out: tl.tensor,
     log_totals: tl.tensor,
     sinks: tl.tensor,
+    visible: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     cache: tl.tensor,
@@ -103,14 +106,22 @@ def attend_tiles(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    HALVES: tl.constexpr,
     PADDED: tl.constexpr,
+    LEADING: tl.constexpr,
+    LEADING_PADDED: tl.constexpr,
+    GROUP_TOKENS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """An online softmax over one split of the keys. Each sequence has one spare tile, for its ragged end."""
+    """An online softmax over one split of the keys. Each sequence has one spare tile, for its ragged end.
+
+    `LEADING` counts the dimensions of a latent key that are not its value.
+    """
+    VALUES: tl.constexpr = DIM - LEADING
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    sequence = _sequence_of(tile, starts, sequences, GROUP, QUERIES, 1)
+    sequence = sequence_of(tile, starts, sequences, GROUP, QUERIES, 1)
     start, length = tl.load(starts + sequence), tl.load(lengths + sequence)
     count = tl.load(starts + sequence + 1) - start
     first = (tile - (start * GROUP // QUERIES + sequence)) * QUERIES
@@ -121,7 +132,10 @@ def attend_tiles(
     numbers = tl.minimum(numbers, count * GROUP - 1)
     rows = ((start + numbers // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + numbers % GROUP
     own = length - count + numbers // GROUP
-    q = tl.load(queries + rows[:, None] * DIM + dims, dims < DIM, other=0.0)
+    q = tl.load(queries + rows[:, None] * DIM + LEADING + dims, dims < VALUES, other=0.0)
+    if LEADING > 0:
+        leading = tl.arange(0, LEADING_PADDED)[None, :]
+        leading_q = tl.load(queries + rows[:, None] * DIM + leading, leading < LEADING, other=0.0)
 
     oldest, end = tl.maximum(tl.min(own) - window + 1, 0), tl.max(own) + 1
     span = tl.cdiv(end - oldest, SPLITS * KEYS) * KEYS
@@ -140,14 +154,23 @@ def attend_tiles(
         )
         keys = (
             cache
-            + ((block * _BLOCK_TOKENS + positions % _BLOCK_TOKENS) * 2 * KV_HEADS + kv_head)[:, None] * DIM
-            + dims
+            + ((block * _BLOCK_TOKENS + positions % _BLOCK_TOKENS) * HALVES * KV_HEADS + kv_head)[:, None]
+            * DIM
         )
-        k = tl.load(keys, stored[:, None] & (dims < DIM), other=0.0)
-        v = tl.load(keys + KV_HEADS * DIM, stored[:, None] & (dims < DIM), other=0.0)
-        scores = dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32)) * scale
+        k = tl.load(keys + LEADING + dims, stored[:, None] & (dims < VALUES), other=0.0)
+        v = k
+        if HALVES == 2:
+            v = tl.load(keys + KV_HEADS * DIM + dims, stored[:, None] & (dims < DIM), other=0.0)
+        scores = dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32))
+        if LEADING > 0:
+            leading_k = tl.load(keys + leading, stored[:, None] & (leading < LEADING), other=0.0)
+            scores = dot(leading_q, tl.trans(leading_k), scores)
         age = own[:, None] - positions[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+        seen = (age >= 0) & (age < window)
+        if visible is not None:
+            marks = (start + numbers // GROUP).to(tl.int64) * longest * (_BLOCK_TOKENS // GROUP_TOKENS)
+            seen &= tl.load(visible + marks[:, None] + positions[None, :] // GROUP_TOKENS, seen, other=0) != 0
+        scores = tl.where(seen, scores * scale, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         peak, total = higher, total * fading + tl.sum(weights, 1)
@@ -155,7 +178,9 @@ def attend_tiles(
 
     total = tl.where(total == 0, 1.0, total)  # a split that this query sees nothing of
     tl.store(
-        out + (rows[:, None] * SPLITS + split) * DIM + dims, y / total[:, None], real[:, None] & (dims < DIM)
+        out + (rows[:, None] * SPLITS + split) * VALUES + dims,
+        y / total[:, None],
+        real[:, None] & (dims < VALUES),
     )
     if SPLITS > 1:
         tl.store(log_totals + rows * SPLITS + split, peak + tl.log(total), real)
@@ -178,39 +203,56 @@ def merge_splits(
     tl.store(out + row * DIM + dims, tl.sum(y * weights[:, None], 0) / tl.sum(weights), dims < DIM)
 
 
+def _padded(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
+
+
+def paging_of(batch: Batch[Tensor]) -> tuple[Tensor | int, ...]:
+    """The kernels' arguments from `starts` to `longest`."""
+    indices = (gpu.packed(part, torch.int32) for part in (batch.starts, batch.lengths, batch.blocks))
+    return *indices, *batch.blocks.shape
+
+
 def attend(
-    qkv: Tensor, cache: KVCache[Tensor], batch: Batch[Tensor], scale: float, sinks: Tensor | None = None
+    qkv: Tensor,
+    cache: KVCache[Tensor],
+    batch: Batch[Tensor],
+    scale: float,
+    sinks: Tensor | None = None,
+    selection: Selection[Tensor] | None = None,
 ) -> Tensor:
-    kv_heads, dim = cache.shape.kv_heads, cache.shape.head_dim
+    kv_heads, dim, halves = cache.shape.kv_heads, cache.shape.head_dim, cache.blocks.shape[2]
     tokens, (sequences, longest) = len(qkv), batch.blocks.shape
-    group, rest = divmod(qkv.shape[1] - 2 * kv_heads * dim, kv_heads * dim)
+    group, rest = divmod(qkv.shape[1] - halves * kv_heads * dim, kv_heads * dim)
     if group < 1 or rest or len(batch.cos) != tokens or not 2 <= 2 * batch.cos.shape[1] <= dim:
         raise ValueError(f"qkv {tuple(qkv.shape)} and its angles do not fit {cache.shape}")
-    heads, padded = kv_heads * group, max(16, triton.next_power_of_2(dim))
-    indices = (gpu.packed(part, torch.int32) for part in (batch.starts, batch.lengths, batch.blocks))
-    paging = cache.blocks, *indices, sequences, longest, kv_heads, group, dim, padded
+    visible, group_tokens = selection or (None, 1)
+    if visible is not None and visible.shape != (tokens, longest * BLOCK_TOKENS // group_tokens):
+        raise ValueError("the selection was made for another batch")
+    heads, values = kv_heads * group, cache.shape.latent_dim or dim
+    paging = cache.blocks, *paging_of(batch), kv_heads, group, dim, halves
 
     queries = cache.blocks.new_empty(tokens, heads, dim)
     inputs = (gpu.packed(part, torch.float32) for part in (qkv, batch.cos, batch.sin))
-    grid = tokens, triton.cdiv(heads + 2 * kv_heads, 8)
-    gpu.launch(rotate_and_store, grid, *inputs, queries, *paging, batch.cos.shape[1], 8)
+    grid = tokens, triton.cdiv(heads + halves * kv_heads, 8)
+    gpu.launch(rotate_and_store, grid, *inputs, queries, *paging, _padded(dim), batch.cos.shape[1], 8)
 
+    padded = _padded(values)
     tile = attention_tile(tokens, sequences, longest * BLOCK_TOKENS, padded * queries.element_size())
-    out = parts = log_totals = qkv.new_empty((tokens, heads * dim), dtype=torch.float32)
+    out = parts = log_totals = qkv.new_empty((tokens, heads * values), dtype=torch.float32)
     if tile.splits > 1:
-        parts, log_totals = (
-            out.new_empty(tokens, heads, tile.splits, dim),
-            out.new_empty(tokens, heads, tile.splits),
-        )
+        parts = out.new_empty(tokens, heads, tile.splits, values)
+        log_totals = out.new_empty(tokens, heads, tile.splits)
     tiles, window = tokens * group // tile.queries + sequences, min(cache.shape.window or 2**30, 2**30)
-    arguments = parts, log_totals, sinks, float(scale), window, *paging, *tile
+    sizes = padded, dim - values, _padded(dim - values), group_tokens
     gpu.launch(
         attend_tiles,
         (tiles, kv_heads, tile.splits),
         queries,
-        *arguments,
+        *(parts, log_totals, sinks, visible, float(scale), window, *paging, *sizes, *tile),
         num_stages=2 if padded <= 256 else 1,
+        num_warps=4 if padded <= 256 else 8,
     )
     if tile.splits > 1:
-        gpu.launch(merge_splits, (tokens * heads,), parts, log_totals, out, dim, padded, tile.splits)
+        gpu.launch(merge_splits, (tokens * heads,), parts, log_totals, out, values, padded, tile.splits)
     return out

@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import Expert, ExpertShape
+from expertd_kernels.interface import Expert, ExpertShape, clamp_parts
 from expertd_kernels.triton import device as gpu
+from expertd_kernels.triton.activations import activate, apply_gate
 from expertd_kernels.triton.matrix import (
     ENTRY,
     DeviceMatrix,
@@ -81,24 +82,6 @@ def _find_tile(
     return bucket, first, start + tl.sum(tl.where(buckets == bucket, sizes, 0)) - 1, column
 
 
-@triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        y = x * tl.sigmoid(x)
-    elif ACTIVATION == "gelu":
-        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u
-        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif ACTIVATION == "identity":
-        y = x
-    elif ACTIVATION == "relu":
-        y = tl.where(x < 0, 0.0, x)
-    else:
-        tl.static_assert(ACTIVATION == "relu2")
-        y = tl.where(x < 0, 0.0, x * x)
-    return y
-
-
 @triton.jit(do_not_specialize_on_alignment=["row_of"])
 def experts_up(
     x: tl.tensor,
@@ -111,8 +94,9 @@ def experts_up(
     UP: tl.constexpr,
     INTERMEDIATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
+    CLAMP: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
     COLUMNS: tl.constexpr,
     BUCKETS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -142,14 +126,9 @@ def experts_up(
             gate = multiply(values, gates, k, gate, GATE)
     up += load_bias(entries + _UP, wrapped)
     if GATE is None:
-        y = _activate(up, ACTIVATION)
-    elif LIMIT > 0:
-        gate += load_bias(entries + _GATE, wrapped)
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        y = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+        y = activate(up, ACTIVATION)
     else:
-        y = _activate(gate + load_bias(entries + _GATE, wrapped), ACTIVATION) * up
+        y = apply_gate(gate + load_bias(entries + _GATE, wrapped), up, ACTIVATION, CLAMP, FIRST, SECOND)
     real = (places <= last)[:, None] & (columns < INTERMEDIATE)[None, :]
     tl.store(
         hidden + places[:, None].to(tl.int64) * INTERMEDIATE + columns[None, :],
@@ -289,7 +268,8 @@ class Table:
         tiling = buckets, triton.next_power_of_2(buckets), tile.rows, tile.depth
         columns = tile.columns // 2 if shape.gated else tile.columns
         grid = (tiles * triton.cdiv(shape.intermediate_size, columns),)
-        activation = shape.activation.value, *(shape.clamp or (0.0, 0.0))
+        clamp, numbers = clamp_parts(shape.clamp)
+        activation = shape.activation.value, clamp, *(*numbers, 0.0, 0.0)[:2]
         up = self._gate, self._up, shape.intermediate_size, *activation, columns
         gpu.launch(experts_up, grid, x, rows, *where, hidden, *up, *tiling, **tile.options)
         grid = (tiles * triton.cdiv(shape.output_size, tile.columns),)

@@ -9,8 +9,10 @@ from torch import Tensor
 from expertd_kernels.interface import (
     BLOCK_TOKENS,
     SOFTMAX,
+    Activation,
     AnyShare,
     Batch,
+    Convolution,
     ExpertShape,
     ExpertTable,
     KVCache,
@@ -18,13 +20,17 @@ from expertd_kernels.interface import (
     Norm,
     Owners,
     Sampling,
+    Scan,
     Scores,
     Scoring,
+    Selection,
+    SlotBatch,
 )
-from expertd_kernels.triton import attention, routing, sampling
+from expertd_kernels.triton import activations, attention, recurrent, routing, sampling
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.dense import Dense, Projection, Stack, bind, normalize
 from expertd_kernels.triton.experts import Table
+from expertd_kernels.triton.selection import select
 from expertd_kernels.weights import Encoding, Format, Host, Weight, encodings_of
 
 
@@ -93,8 +99,35 @@ class TritonKernels:
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
         hidden.add_(y, alpha=scale)
 
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        return activations.activate_all(x, activation, times)
+
+    def state(self, count: int, size: int) -> Tensor:
+        return torch.empty(count, size, device=self._device)
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution[Tensor], state: Tensor, slots: SlotBatch[Tensor]
+    ) -> Tensor:
+        return recurrent.convolve(x, convolution, state, slots)
+
+    def scan(
+        self, x: Tensor, steps: Tensor, scan: Scan[Tensor], state: Tensor, slots: SlotBatch[Tensor]
+    ) -> Tensor:
+        return recurrent.scan(x, steps, scan, state, slots)
+
+    def select(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        cache: Tensor,
+        batch: Batch[Tensor],
+        group_tokens: int,
+        count: int,
+    ) -> Selection[Tensor]:
+        return select(queries, keys, cache, batch, group_tokens, count)
+
     def kv_cache(self, shape: KVShape, weights: Format, blocks: int) -> KVCache[Tensor]:
-        size = blocks, BLOCK_TOKENS, 2, shape.kv_heads, shape.head_dim
+        size = blocks, BLOCK_TOKENS, 1 if shape.latent_dim else 2, shape.kv_heads, shape.head_dim
         return KVCache(shape, torch.empty(size, dtype=_kv_dtype(weights), device=self._device))
 
     def attend(
@@ -104,8 +137,9 @@ class TritonKernels:
         batch: Batch[Tensor],
         scale: float,
         sinks: Tensor | None = None,
+        selection: Selection[Tensor] | None = None,
     ) -> Tensor:
-        return attention.attend(qkv, cache, batch, scale, sinks)
+        return attention.attend(qkv, cache, batch, scale, sinks, selection)
 
     def gate(
         self,

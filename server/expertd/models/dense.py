@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertd.models.tensor_map import Projection
+from expertd.models.finder import Projection
 from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.disk_table import DiskTable
 from expertd.weights.regions import Region, StoredMatrix
-from expertd_kernels import PLAIN, Array, Format, Host, Kernels, Matrix, Norm, Weight, integers
+from expertd_kernels import PLAIN, Format, Host, Kernels, Matrix, Weight, integers
 from expertd_kernels.memory import reserve
 
 _WIDENED_ROWS = 512
@@ -54,9 +55,9 @@ class DenseFormats(NamedTuple):
                 runs.append(PartRun(format, [part]))
         return runs
 
-    def nbytes(self, tensor: Region | Projection) -> int:
+    def nbytes(self, tensor: Region | Host | Projection) -> int:
         """Vectors and biases are held in float32."""
-        if isinstance(tensor, Region):
+        if not isinstance(tensor, Projection):
             return 4 * math.prod(tensor.shape)
         return sum(run.nbytes for run in self.runs(tensor))
 
@@ -68,16 +69,14 @@ class DenseFormats(NamedTuple):
 
 
 class DenseLoader:
-    def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels, formats: DenseFormats, norm_eps: float
-    ) -> None:
-        self._checkpoint, self.kernels, self._formats, self._eps = checkpoint, kernels, formats, norm_eps
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, formats: DenseFormats) -> None:
+        self._checkpoint, self.kernels, self._formats = checkpoint, kernels, formats
 
-    def vector(self, region: Region) -> Array:
-        return self.kernels.upload(self._checkpoint.read_floats(region))
+    def floats(self, vector: Region | Host) -> Host:
+        return self._checkpoint.read_floats(vector) if isinstance(vector, Region) else vector
 
-    def norm(self, region: Region, eps: float | None = None) -> Norm:
-        return Norm(self.vector(region), eps or self._eps)
+    def table(self, shards: list[StoredMatrix]) -> DiskTable:
+        return DiskTable(self._checkpoint, shards)
 
     def matrix(self, projection: Projection) -> Matrix:
         return self.kernels.matrix(*map(self._load, self._formats.runs(projection)))

@@ -9,12 +9,12 @@ from expertd.layers.conversion import cached
 from expertd.layers.folder import MANIFEST, is_converted
 from expertd.layers.reading.ranks import Files, matching
 from expertd.layers.settings import SettingOverrides
-from expertd.models.families import FAMILIES
+from expertd.models.families import family_named
 from expertd.models.gguf.source import GgufSource
 from expertd.models.native import NativeSource
 from expertd.models.single_layers import LayersSource
 from expertd.models.source import ModelSource
-from expertd.runtime.errors import ExpertdError
+from expertd.runtime.errors import ExpertdError, NotNative
 from expertd.weights import hub
 from expertd.weights.checkpoint import INDEX, SINGLE_FILE, read_json
 from expertd.weights.gguf.container import choose_in, first_part, ggufs_in, is_gguf
@@ -42,7 +42,11 @@ def open_source(path: Path, config: ModelConfig, *, has_weights: bool = True) ->
             )
         return GgufSource(path, expert_format, has_weights=has_weights)
     if config.backend == "native" or (config.backend == "auto" and _has_native_family(path)):
-        return NativeSource(path, expert_format, has_weights=has_weights)
+        try:
+            return NativeSource(path, expert_format, has_weights=has_weights)
+        except NotNative:
+            if config.backend == "native":
+                raise
     _refuse_to_quantize(config, "one that runs through transformers")
     from expertd.models.hf.source import TransformersSource  # it imports torch
 
@@ -125,7 +129,7 @@ def _one_gguf(pattern: str, paths: list[Path]) -> Path:
 
 
 def _has_native_family(folder: Path) -> bool:
-    return str(read_json(folder / "config.json").get("model_type")) in FAMILIES
+    return bool(family_named(read_json(folder / "config.json").get("model_type")))
 
 
 def _refuse_to_quantize(config: ModelConfig, what: str) -> None:

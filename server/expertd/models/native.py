@@ -11,6 +11,8 @@ from expertd.models.decoder import Decoder
 from expertd.models.dense import DenseFormats, DenseLoader
 from expertd.models.source import LoadedModel, ModelSource, Scratch, worker_scratch
 from expertd.models.spec import ModelSpec, read_spec
+from expertd.models.state import StateSizes
+from expertd.models.sublayers.feed_forward import Moe, SparseBlock
 from expertd.models.tensor_map import ModelTensors, find_tensors
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import ExpertLayer
@@ -54,29 +56,23 @@ class DecoderSource(ModelSource):
     def dense_bytes(self) -> dict[str, int]:
         return {name: self._formats.nbytes(tensor) for name, tensor in self.tensors.dense().items()}
 
-    def kv_bytes(self) -> int:
-        """The CPU pads a head to whole vectors."""
-        values = sum(one.kv.kv_heads * (one.kv.head_dim + -one.kv.head_dim % 16) for one in self.spec.layers)
-        return 2 * values * self.tensors.format.storage.itemsize
+    def state_sizes(self) -> StateSizes:
+        return self.spec.state_sizes(self.tensors.format)
 
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch:
-        spec, layers, hidden_size = self.spec, self.spec.layers, self.spec.hidden_size
-        pairs = max_batch_tokens * max(layer.top_k for layer in layers)
-        widest = max(
-            12 * hidden_size,
-            *(4 * layer.heads * layer.kv.head_dim for layer in layers),
-            *(2 * layer.dense.intermediate_size for layer in layers if layer.dense),
-        )
+        spec, hidden_size = self.spec, self.spec.hidden_size
+        pairs = max_batch_tokens * max(body.top_k for body in spec.bodies if isinstance(body, Moe))
+        each_token = 8 * spec.streams * hidden_size + max(body.scratch for body in spec.bodies)
         logits = 3 * min(max_batch_tokens, max_sequences) * spec.vocab_size
         gates = hidden_size * sum(shape.experts for shape in spec.experts)  # a GPU keeps float32 copies
-        block_table = max_sequences * spec.context // BLOCK_TOKENS
-        router = 4 * (max_batch_tokens * widest + 2 * pairs * hidden_size + logits + gates + block_table)
+        block_tables = 2 * max_sequences * spec.context // BLOCK_TOKENS
+        router = 4 * (max_batch_tokens * each_token + logits + gates + block_tables)
         return Scratch(router, worker_scratch(spec.experts, pairs, hidden_size))
 
     def load(self, kernels: Kernels) -> LoadedModel:
         if slow := [format for format in self.tensors.formats() if format.traits.codebook]:
             log.warning("weights in %s take a slower path than those of the other types", _names(slow))
-        loader = DenseLoader(self.checkpoint, kernels, self._formats, self.spec.norm_eps)
+        loader = DenseLoader(self.checkpoint, kernels, self._formats)
         decoder = Decoder(self.spec, self.tensors, loader)
         return LoadedModel(_moe_blocks(decoder), decoder)
 
@@ -104,18 +100,19 @@ def _names(formats: list[Format]) -> str:
 
 
 def _moe_blocks(decoder: Decoder) -> list[MoeLayer]:
-    """Each is named as its module is in transformers."""
+    """Those that are a gate and experts on one input. Each is named as its module is in transformers."""
 
-    def route(number: int, request: LayerRequest) -> Routed:
+    def route(block: SparseBlock, request: LayerRequest) -> Routed:
         shape = request.x.shape
-        x, ids, weights, shared = decoder.route(
-            number, decoder.kernels.upload(request.x.reshape(-1, shape[-1]))
-        )
+        x, ids, weights = block.gate(decoder.kernels.upload(request.x.reshape(-1, shape[-1])), None)
+        shared = block.shared(x) if block.shared else None
         return Routed(x, ids, weights, lambda y: (y if shared is None else y + shared).reshape(shape))
 
-    blocks: list[MoeLayer] = []
-    for number, layer in enumerate(decoder.spec.layers):
-        if shape := layer.experts:
-            name, settings = f"model.layers.{number}.{decoder.spec.family.block}", {"top_k": layer.top_k}
-            blocks.append(MoeLayer(name, Kind.BLOCK, settings, len(blocks), shape, partial(route, number)))
+    blocks = []
+    for (number, _), body in zip(decoder.spec.sublayers, decoder.bodies, strict=True):
+        if isinstance(body, SparseBlock) and not body.spec.latent:
+            name, settings = f"model.layers.{number}.{body.spec.module}", {"top_k": body.spec.top_k}
+            blocks.append(
+                MoeLayer(name, Kind.BLOCK, settings, body.index, body.spec.shape, partial(route, body))
+            )
     return blocks

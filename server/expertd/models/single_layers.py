@@ -9,6 +9,7 @@ from expertd.layers.conversion import settled
 from expertd.layers.layer import MoeLayer
 from expertd.layers.settings import SettingOverrides
 from expertd.models.source import LoadedModel, ModelSource, Scratch
+from expertd.models.state import StateSizes
 from expertd.weights.experts import WAVE_BYTES, ExpertLayer
 from expertd_kernels import Kernels
 
@@ -31,8 +32,8 @@ class LayersSource(ModelSource):
         names = (name for entry in self._entries for name in entry.router_names(self.checkpoint).values())
         return {name: 4 * math.prod(self.checkpoint.whole(name).shape) for name in names}
 
-    def kv_bytes(self) -> int:
-        return 0
+    def state_sizes(self) -> StateSizes:
+        return StateSizes()
 
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch:
         shapes = [layer.shape for layer in self._experts]

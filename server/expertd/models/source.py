@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from expertd.layers.layer import MoeLayer
 from expertd.models.decoder import Decoder
+from expertd.models.state import StateSizes
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import WAVE_BYTES, ExpertLayer
 from expertd.weights.gguf.container import open_checkpoint
@@ -70,8 +71,8 @@ class ModelSource(ABC):
         """The tensors that the router loads, each with the bytes that it then takes."""
 
     @abstractmethod
-    def kv_bytes(self) -> int:
-        """What one token takes in the KV cache, over all layers."""
+    def state_sizes(self) -> StateSizes:
+        """What a sequence takes of the KV cache, over all layers."""
 
     @abstractmethod
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch: ...

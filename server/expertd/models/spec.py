@@ -5,34 +5,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from expertd.models.families import Attention, DenseMlp, Family, Scales, family_of
-from expertd.models.rope import Rope, context_of, may_be_scaled, rope_of
+from expertd.models.families import family_of
+from expertd.models.families.family import Family, Scales, Sublayer
+from expertd.models.mixers.attention import Attention
+from expertd.models.mixers.recurrent import Recurrence
+from expertd.models.rope import context_of, may_be_scaled
+from expertd.models.state import BatchKey, StateSizes
+from expertd.models.sublayers.body import BodySpec
+from expertd.models.sublayers.feed_forward import Moe
+from expertd.models.sublayers.residual import HyperConnection, ResidualSpec
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.imports import torch_hidden
 from expertd.weights.checkpoint import read_json
 from expertd.weights.quantization import Quantization, quantization_of
-from expertd_kernels import PLAIN, Activation, ExpertShape, Format, KVShape, Scoring
+from expertd_kernels import PLAIN, ExpertShape, Format
 
-_ACTIVATIONS = {activation.value: activation for activation in Activation} | {
-    "swish": Activation.SILU,
-    "gelu_new": Activation.GELU_TANH,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-}
 _POSITIVE = """
     hidden_size intermediate_size moe_intermediate_size vocab_size head_dim num_hidden_layers
     num_attention_heads num_key_value_heads max_position_embeddings logits_scaling rope_theta factor
     partial_rotary_factor decoder_sparse_step n_group topk_group swiglu_limit clip_qkv
-    kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim
+    kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim final_logit_softcapping
+    hc_lowrank ple_conv_kernel_size moe_latent_size
 """.split()  # noqa: SIM905
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    heads: int
-    kv: KVShape
-    experts: ExpertShape | None
-    top_k: int
-    dense: DenseMlp | None  # beside the experts, or in their place
 
 
 @dataclass(frozen=True)
@@ -42,20 +36,34 @@ class ModelSpec:
     vocab_size: int
     hidden_size: int
     context: int
-    layers: tuple[LayerSpec, ...]
+    sublayers: tuple[tuple[int, Sublayer], ...]  # each with the number of its layer
+    final: ResidualSpec
     norm_eps: float
-    rope: Rope
+    norm_offset: float
     scales: Scales
     tied_head: bool
-    attention: Attention
-    scoring: Scoring
-    activation: Activation
+    roots: tuple[str, ...]  # what its tensors' names may start with, the usual one first
     quantization: Quantization | None
     end_tokens: frozenset[int]
 
     @property
+    def bodies(self) -> list[BodySpec]:
+        return [sublayer.body for _, sublayer in self.sublayers]
+
+    @property
     def experts(self) -> list[ExpertShape]:
-        return [layer.experts for layer in self.layers if layer.experts]
+        return [body.shape for body in self.bodies if isinstance(body, Moe)]
+
+    @property
+    def streams(self) -> int:
+        return self.final.streams if isinstance(self.final, HyperConnection) else 1
+
+    @property
+    def batch_keys(self) -> list[BatchKey]:
+        return list(dict.fromkeys(key for body in self.bodies for key in body.batch_keys))
+
+    def state_sizes(self, format: Format) -> StateSizes:
+        return sum((body.state_sizes(format) for body in self.bodies), StateSizes())
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -71,78 +79,71 @@ def spec_of(
     more_end_tokens: frozenset[int] = frozenset(),
 ) -> ModelSpec:
     """`content` is that of a config.json, and `origin` is what errors call it."""
-    config = _parse_config(content, origin)
-    for name in _POSITIVE:
-        value = config.rope_parameters.get(name, getattr(config, name, None))
-        if value is not None and not (isinstance(value, int | float) and value > 0):
-            raise ExpertdError(f"{name} in {origin} must be a positive number, not {value!r}")
-    hidden_size, heads = config.hidden_size, config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or hidden_size // heads
-    if config.hidden_act not in _ACTIVATIONS:
-        raise ExpertdError(
-            f"cannot serve activation {config.hidden_act}; use one of {', '.join(_ACTIVATIONS)}"
-        )
-    activation = _ACTIVATIONS[config.hidden_act]
-    attention, scoring, shared = family.attention(config), family.scoring(config), family.shared(config)
-    count, intermediate_size = getattr(config, family.num_experts), getattr(config, family.intermediate_size)
-    experts = ExpertShape(
-        count, hidden_size, intermediate_size, hidden_size, True, activation, family.clamp(config)
-    )
-    _check_choice(count, config.num_experts_per_tok, scoring, origin)
-
-    def layer(index: int) -> LayerSpec:
-        window, latent = family.window(config, index), attention.latent
-        if window is not None and window < 1:
-            raise ExpertdError(f"sliding_window in {origin} must be a positive number, not {window}")
-        kv = (
-            KVShape(1, latent.qk_rope_head_dim + latent.kv_lora_rank)
-            if latent
-            else KVShape(config.num_key_value_heads or heads, head_dim, window)
-        )
-        if not family.sparse(config, index):
-            return LayerSpec(heads, kv, None, 0, DenseMlp("mlp", config.intermediate_size))
-        return LayerSpec(
-            heads,
-            kv,
-            experts,
-            config.num_experts_per_tok,
-            shared if shared and shared.intermediate_size else None,
-        )
-
-    layers = tuple(map(layer, range(config.num_hidden_layers)))
-    if not any(one.experts for one in layers):
-        raise ExpertdError(f"{origin} makes every layer dense; expertd serves only models with experts")
-    return ModelSpec(
+    whole = _parse_config(content | {"model_type": family.config_type or content["model_type"]}, origin)
+    config = whole.get_text_config()
+    _check_sizes(config, origin)
+    layers = range(config.num_hidden_layers)
+    sublayers = tuple((number, sublayer) for number in layers for sublayer in family.layer(config, number))
+    for _, sublayer in sublayers:
+        _check_body(sublayer.body, origin)
+    roots = family.root if whole is config else family.multimodal_root, "model.", "model.language_model."
+    spec = ModelSpec(
         family=family,
-        format=_format(config, quantised=quantization is not None),
+        format=_format(config.dtype or whole.dtype, quantised=quantization is not None),
         vocab_size=config.vocab_size,
-        hidden_size=hidden_size,
+        hidden_size=config.hidden_size,
         context=context_of(config),
-        layers=layers,
-        norm_eps=config.rms_norm_eps,
-        rope=rope_of(config, head_dim),
+        sublayers=sublayers,
+        final=family.final(config),
+        norm_eps=getattr(config, family.norm_eps),
+        norm_offset=family.norm_offset,
         scales=family.scales(config),
-        tied_head=config.tie_word_embeddings,
-        attention=attention,
-        scoring=scoring,
-        activation=activation,
+        tied_head=whole.tie_word_embeddings,
+        roots=roots,
         quantization=quantization,
-        end_tokens=more_end_tokens | _token_set(config.eos_token_id),
+        end_tokens=more_end_tokens | _token_set(config.eos_token_id, content.get("eos_token_id")),
     )
+    if not any(shape.experts for shape in spec.experts):
+        raise ExpertdError(f"{origin} makes every layer dense; expertd serves only models with experts")
+    return spec
 
 
-def _format(config: Any, *, quantised: bool) -> Format:
-    declared = str(config.dtype).removeprefix("torch.")
+def _format(dtype: object, *, quantised: bool) -> Format:
+    declared = str(dtype).removeprefix("torch.")
     usual = Format.BFLOAT16 if quantised else Format.FLOAT32
     return next((format for format in PLAIN if format == declared), usual)
 
 
-def _check_choice(experts: int, top_k: int | None, scoring: Scoring, origin: str) -> None:
-    size, rest = divmod(experts, scoring.groups)
-    if rest or scoring.top_groups > scoring.groups or (size < 2 and scoring.top_groups < scoring.groups):
-        raise ExpertdError(f"n_group and topk_group in {origin} do not fit its {experts} experts")
-    if not 1 <= (top_k or 0) <= size * scoring.top_groups:
-        raise ExpertdError(f"num_experts_per_tok in {origin} must be from 1 to {size * scoring.top_groups}")
+def _check_sizes(config: Any, origin: str) -> None:
+    for part in config.per_layer_config if config.is_heterogeneous else [config]:
+        for name in _POSITIVE:
+            value = (getattr(part, "rope_parameters", None) or {}).get(name, getattr(part, name, None))
+            if value is not None and not (isinstance(value, int | float) and value > 0):
+                raise ExpertdError(f"{name} in {origin} must be a positive number, not {value!r}")
+
+
+def _check_body(body: BodySpec, origin: str) -> None:
+    match body:
+        case Attention(kv=kv) if kv.window is not None and kv.window < 1:
+            raise ExpertdError(f"sliding_window in {origin} must be a positive number, not {kv.window}")
+        case Recurrence(shape=scan, taps=taps) if min(*scan[:4], taps) < 1 or scan.heads % scan.key_heads:
+            raise ExpertdError(
+                f"the recurrent layers in {origin} need positive sizes, and groups that divide their heads"
+            )
+        case Moe(shape=shape, scoring=scoring, top_k=top_k) if shape.experts:
+            size, rest = divmod(shape.experts, scoring.groups)
+            if (
+                rest
+                or scoring.top_groups > scoring.groups
+                or (size < 2 and scoring.top_groups < scoring.groups)
+            ):
+                raise ExpertdError(
+                    f"n_group and topk_group in {origin} do not fit its {shape.experts} experts"
+                )
+            if not 1 <= (top_k or 0) <= size * scoring.top_groups:
+                raise ExpertdError(
+                    f"num_experts_per_tok in {origin} must be from 1 to {size * scoring.top_groups}"
+                )
 
 
 def _parse_config(content: dict[str, Any], origin: str) -> Any:
@@ -150,9 +151,22 @@ def _parse_config(content: dict[str, Any], origin: str) -> Any:
     with contextlib.nullcontext() if may_be_scaled(content) else torch_hidden():
         from transformers import AutoConfig
     try:
-        return AutoConfig.for_model(**content)
+        return AutoConfig.for_model(**_with_infinities(content))
     except Exception as error:  # its validators raise several unrelated types
         raise ExpertdError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
+
+
+def _with_infinities(value: Any) -> Any:
+    """transformers saves a float that JSON lacks as `{"__float__": "Infinity"}`."""
+    if isinstance(value, list):
+        return list(map(_with_infinities, value))
+    if not isinstance(value, dict):
+        return value
+    return (
+        float(value["__float__"])
+        if "__float__" in value
+        else {k: _with_infinities(v) for k, v in value.items()}
+    )
 
 
 def end_tokens(folder: Path, *configured: Any) -> frozenset[int]:

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from expertd.config.groups import MemoryConfig
 from expertd.hardware.topology import DeviceLayout, has_local_worker
-from expertd.planner.requirements import MAX_RUNNING, Requirements
+from expertd.models.state import PoolSizes, blocks_for
+from expertd.planner.kv_cache import MAX_RUNNING, MODEST_CONTEXT, MODEST_SEQUENCES
+from expertd.planner.requirements import Requirements
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
-from expertd_kernels import BLOCK_TOKENS
 
 MIB, GIB = 1 << 20, 1 << 30
 # What a process takes before any weights: with torch; without it; and CUDA's, on the device and on the host.
 _TORCH, _LIGHT, _CUDA, _CUDA_HOST = 320 * MIB, 64 * MIB, GIB, GIB
 _HEADROOM = 0.1  # of free memory, which defaults leave alone. On a host it is the page cache's.
-_CPU_KV = 4 * GIB  # the most by default, since a CPU serves few long requests at once
-_MODEST_CONTEXT = 32768  # the KV cache that is worth offloading experts for
-_MIN_CONTEXT = 2048  # and the one that is worth the headroom
+_CPU_KV = 4 * GIB  # or one whole context if that is more, since a CPU serves few long requests at once
+_MIN_CONTEXT = 2048  # the KV cache that is worth the headroom
 _STAGING_SLOTS = 2
 
 
@@ -51,9 +51,10 @@ class Budget:
 
 
 class KVBudget(NamedTuple):
-    blocks: int
+    pools: PoolSizes
     idle_limit: int  # see `BlockPool`
     max_model_len: int
+    window: int = 0
 
 
 class MemoryPlan(NamedTuple):
@@ -83,11 +84,11 @@ def plan(
 ) -> MemoryPlan:
     """`free` has the bytes of each device, and of the host as `cpu`. Raises if the roles cannot fit."""
     model.experts.check(config.expert_memory)
-    if not model.kv_block and (config.kv_memory or config.max_model_len):
+    if not model.kv.context and (config.kv_memory or config.max_model_len):
         raise ExpertdError("--kv-memory and --max-model-len are for language models, not for single layers")
-    if config.max_model_len and config.max_model_len > model.context:
+    if config.max_model_len and config.max_model_len > model.kv.context:
         raise ExpertdError(
-            f"--max-model-len is {config.max_model_len}, but the model's context is {model.context}"
+            f"--max-model-len is {config.max_model_len}, but the model's context is {model.kv.context}"
         )
 
     def on(device: str) -> list[Budget]:
@@ -105,7 +106,7 @@ def plan(
     router = next((one for one in by_role.values() if one.role.router), None)
     return MemoryPlan(
         [by_role[role] for role in roles],
-        _kv_budget(model, router, config) if router and model.kv_block else None,
+        _kv_budget(model, router, config) if router and model.kv.context else None,
     )
 
 
@@ -149,17 +150,18 @@ def _share_device(
     spare = max(int(free * (1 - _HEADROOM)) - fixed, 0)
     kv = min_kv
     if min_kv and config.kv_memory is None:
+        context = config.max_model_len or model.kv.context
         modest = min(
             spare // 4,
-            model.kv_bytes(min(model.context, _MODEST_CONTEXT)),
+            model.kv.bytes_for(min(model.kv.context, MODEST_CONTEXT), MODEST_SEQUENCES),
             spare - min_experts,
         )
-        max_kv = (
-            _CPU_KV
-            if device == "cpu"
-            else MAX_RUNNING * model.kv_bytes(config.max_model_len or model.context)
-        )
-        usable = min(model.kv_bytes(min(model.context, _MIN_CONTEXT)), free - fixed - min_experts)
+        if device == "cpu":
+            bounded = min(model.kv.bounded_bytes(MAX_RUNNING, context), _CPU_KV)
+            max_kv = max(_CPU_KV, model.kv.block_bytes(context) + bounded)
+        else:
+            max_kv = MAX_RUNNING * model.kv.bytes_for(context)
+        usable = min(model.kv.bytes_for(min(model.kv.context, _MIN_CONTEXT)), free - fixed - min_experts)
         kv = max(min_kv, usable, min(max_kv, max(modest, spare - wanted)))
     budget = config.expert_memory or max((spare - kv) // max(len(placed), 1), model.experts.largest)
     budget = model.experts.slots(budget).nbytes
@@ -180,7 +182,7 @@ def _pin(model: Requirements, workers: list[Budget], cap: int) -> list[Budget]:
 
 
 def _min_kv(model: Requirements, config: MemoryConfig) -> int:
-    needed = model.kv_bytes(config.max_model_len or 1)
+    needed = model.kv.bytes_for(config.max_model_len or 1)
     if config.kv_memory is not None and config.kv_memory < needed:
         what = f"--max-model-len {config.max_model_len}" if config.max_model_len else "one block"
         raise ExpertdError(
@@ -190,11 +192,16 @@ def _min_kv(model: Requirements, config: MemoryConfig) -> int:
 
 
 def _kv_budget(model: Requirements, router: Budget, config: MemoryConfig) -> KVBudget:
-    blocks = router.kv // model.kv_block
-    # Memory that is set aside in any case may all be filled with idle prefixes.
-    lazy = router.role.device == "cpu" and config.kv_memory is None
-    return KVBudget(
-        blocks,
-        blocks // 8 if lazy else blocks,
-        config.max_model_len or min(model.context, blocks * BLOCK_TOKENS),
+    pools, context = (
+        model.kv.pools(router.kv, config.max_model_len),
+        config.max_model_len or model.kv.longest(router.kv),
     )
+    if not model.kv.state.full:  # its blocks only count tokens
+        idle_limit = blocks_for(context)
+    elif (
+        router.role.device == "cpu" and config.kv_memory is None and not (pools.slots or pools.window_blocks)
+    ):
+        idle_limit = pools.blocks // 8
+    else:  # The memory is set aside in any case, or losing a prefix's last block would lose all of it.
+        idle_limit = pools.blocks
+    return KVBudget(pools, idle_limit, context, model.kv.state.window)

@@ -1,13 +1,11 @@
 """The bytes that a model needs, from its source's list of tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from expertd.models.source import ModelSource
+from expertd.planner.kv_cache import MAX_RUNNING, CacheSizes
 from expertd.planner.slots import ExpertSizes
 from expertd.weights.quantized_cache import quantized_sizes
-from expertd_kernels import BLOCK_TOKENS
-
-MAX_RUNNING = 256  # sequences in a step
 
 
 @dataclass(frozen=True)
@@ -16,11 +14,7 @@ class Requirements:
     worker_scratch: int
     dense: int = 0
     router_scratch: int = 0
-    kv_block: int = 0  # over all layers
-    context: int = 0
-
-    def kv_bytes(self, tokens: int) -> int:
-        return -(-tokens // BLOCK_TOKENS) * self.kv_block
+    kv: CacheSizes = field(default_factory=CacheSizes)
 
 
 def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
@@ -33,6 +27,5 @@ def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
         worker_scratch=scratch.worker,
         dense=sum(source.dense_bytes().values()),
         router_scratch=scratch.router,
-        kv_block=BLOCK_TOKENS * source.kv_bytes(),
-        context=source.context,
+        kv=CacheSizes(source.state_sizes(), source.context, max_batch_tokens),
     )

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from expertd.models.decoder import Decoder
+from expertd.planner.kv_cache import MAX_RUNNING
 from expertd.planner.plan import KVBudget
-from expertd.planner.requirements import MAX_RUNNING
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.engine.block_pool import BlockPool
 from expertd.router.engine.core import Engine
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Scheduler
+from expertd.router.engine.state_manager import StateManager
 from expertd.router.engine.step import StepLimits
 from expertd.router.engine.warmup import warm_up
 from expertd.router.sampling.grammars import Grammars
@@ -43,11 +44,11 @@ def make_engine(
     if isinstance(model, Decoder):
         warm_up(model, kv.max_model_len)
         limits = StepLimits(max_batch_tokens, MAX_RUNNING, kv.max_model_len)
-        scheduler = Scheduler(BlockPool(kv.blocks, kv.idle_limit), limits.tokens, limits.sequences)
-        return Engine(scheduler, ModelRunner(model, kv.blocks, limits), dispatcher, wake)
+        state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
+        scheduler = Scheduler(state, limits.tokens, limits.sequences)
+        return Engine(scheduler, ModelRunner(model, kv.pools, limits), dispatcher, wake)
     from expertd.router.engine.hf_runner import TransformersRunner  # it imports torch
 
-    scheduler = Scheduler(
-        BlockPool(kv.blocks, 0), max_batch_tokens, _MAX_TRANSFORMERS_RUNNING, prefix_caching=False
-    )
+    state = StateManager(BlockPool(kv.pools.blocks, 0), prefix_caching=False)
+    scheduler = Scheduler(state, max_batch_tokens, _MAX_TRANSFORMERS_RUNNING)
     return Engine(scheduler, TransformersRunner(model, max_batch_tokens), dispatcher, wake)

@@ -159,6 +159,6 @@ class RouterService(router_pb2_grpc.RouterServicer):
             scheduler = self.language.engine.scheduler
             state.running += len(scheduler.running)
             state.waiting, state.preemptions = len(scheduler.waiting), scheduler.preemptions
-            state.kv_blocks, state.kv_blocks_used = scheduler.blocks.count, scheduler.blocks.used
+            state.kv_blocks, state.kv_blocks_used = scheduler.state.blocks.count, scheduler.state.blocks.used
             state.steps = self.language.engine.steps
         return state

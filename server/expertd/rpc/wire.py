@@ -8,10 +8,12 @@ from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions
 from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import PLAIN, WHOLE, Activation, Clamp, Format
+from expertd_kernels.interface import CLAMPS, clamp_parts
 from expertd_protos import model_pb2, worker_pb2
 
 # Add one when a router and a worker of different versions would misunderstand each other.
-PROTOCOLS = 2, 3
+PROTOCOLS = 2, 3, 4
+_ACTIVATIONS_OF_PROTOCOL_4 = Activation.SIGMOID, Activation.TANH
 
 
 def protocol_for(layers: Sequence[ExpertLayer]) -> int:
@@ -22,9 +24,15 @@ def protocol_for(layers: Sequence[ExpertLayer]) -> int:
         is_known = format in (*PLAIN, Format.MXFP4) or (format is Format.FLOAT8 and scales in PLAIN)
         return is_known and WHOLE not in (block or ()) and not any(part.layout for part in matrix.regions)
 
+    if any(_clamp_kind(layer) or layer.activation in _ACTIVATIONS_OF_PROTOCOL_4 for layer in layers):
+        return 4
     matrices = (matrix for layer in layers for matrix in layer.experts[0] if matrix)
     is_uniform = all(len(set(layer.encodings)) == 1 for layer in layers)
     return 2 if is_uniform and all(map(is_in_protocol_2, matrices)) else 3
+
+
+def _clamp_kind(layer: ExpertLayer) -> str:
+    return "" if isinstance(layer.clamp, Clamp | None) else clamp_parts(layer.clamp)[0]
 
 
 def identity(
@@ -73,7 +81,10 @@ def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
 
     return [
         model_pb2.ExpertLayer(
-            activation=layer.activation, experts=map(expert, layer.experts), clamp=layer.clamp or ()
+            activation=layer.activation,
+            experts=map(expert, layer.experts),
+            clamp=clamp_parts(layer.clamp)[1],
+            clamp_kind=_clamp_kind(layer),
         )
         for layer in layers
     ]
@@ -91,7 +102,7 @@ def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
         ExpertLayer(
             Activation(layer.activation),
             tuple(map(expert, layer.experts)),
-            Clamp(*layer.clamp) if layer.clamp else None,
+            CLAMPS[layer.clamp_kind or "offset"](*layer.clamp) if layer.clamp else None,
         )
         for layer in layers
     ]

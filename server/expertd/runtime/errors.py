@@ -15,3 +15,7 @@ class WorkerLost(Unavailable):
 
 class Superseded(Unavailable):
     """Another router now places that worker's experts."""
+
+
+class NotNative(ExpertdError):
+    """A variant of a native family that only the transformers backend can run."""

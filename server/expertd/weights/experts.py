@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from expertd.weights.regions import Region, StoredMatrix
-from expertd_kernels import Activation, Clamp, Encoding, Expert, ExpertShape
+from expertd_kernels import Activation, AnyClamp, Encoding, Expert, ExpertShape
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
@@ -63,7 +63,7 @@ class ExpertLayer:
 
     activation: Activation
     experts: tuple[ExpertRegions, ...]
-    clamp: Clamp | None = None
+    clamp: AnyClamp | None = None
 
     @property
     def encodings(self) -> list[Encoding]:

@@ -94,6 +94,9 @@ class StoredMatrix(NamedTuple):
         return StoredMatrix(self.values.item(index), *(part and part.item(index) for part in self[1:]))
 
     def rows(self, start: int, count: int, every: int = 1) -> "StoredMatrix":
+        if any(part.layout.startswith(("awq", "gptq", "compressed")) for part in self.regions):
+            raise ExpertdError("cannot serve gate and up rows that are packed together in this quantisation")
+
         def blocks(part: Region | None) -> Region | None:
             if not part or (height := part.block[0]) == WHOLE:
                 return part

@@ -1,6 +1,10 @@
 """Finds a model's tensors by the names that transformers gives them, however they are stored."""
 
+import itertools
+from dataclasses import replace
 from typing import Protocol
+
+import numpy as np
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, Checkpoint
@@ -22,6 +26,11 @@ class TensorIndex(Protocol):
         """A matrix `[out, in]` or a stack of them, in any format, and without its bias."""
 
     def is_quantized(self, name: str) -> bool: ...
+
+    def table(self, module: str, columns: int) -> list[StoredMatrix]:
+        """The shards of an embedding with any number of rows, as `DiskTable` reads them."""
+
+    def integers(self, name: str, count: int) -> list[int]: ...
 
 
 class SafetensorsIndex:
@@ -46,6 +55,32 @@ class SafetensorsIndex:
             packed = packed_name(self._checkpoint, name)
             raise ExpertdError(f"{packed} is quantised, but config.json has no quantization_config")
         return MatrixFinder(self._checkpoint, self._how, name, shape).find()
+
+    def table(self, module: str, columns: int) -> list[StoredMatrix]:
+        """A table in FP8 has one scale, whatever the config says of the other tensors."""
+        checkpoint, numbered = self._checkpoint, (f"{module}.shard_{n}.weight" for n in itertools.count())
+        names = list(itertools.takewhile(checkpoint.__contains__, numbered)) or [f"{module}.weight"]
+        dtype, scale = checkpoint.describe(names[0]).dtype, None
+        if dtype == "F8_E4M3":
+            scale = replace(checkpoint.whole(f"{module}.weight_scale"), shape=(1,))
+        elif dtype not in FORMATS:
+            raise ExpertdError(
+                f"cannot serve {names[0]} in {dtype}; a table may be in 16 or 32 bits, or in FP8"
+            )
+        formats = {dtype: FORMATS.get(dtype, Format.FLOAT8)}
+        shapes = ((*checkpoint.describe(name).shape[:1], columns) for name in names)
+        regions = (
+            checkpoint.region(name, *shape, formats=formats)
+            for name, shape in zip(names, shapes, strict=True)
+        )
+        return [StoredMatrix(region, global_scale=scale) for region in regions]
+
+    def integers(self, name: str, count: int) -> list[int]:
+        entry = self._checkpoint.describe(name)
+        if (entry.dtype, entry.shape, entry.nbytes) != ("I64", (count,), 8 * count):
+            raise ExpertdError(f"{name} must be {count} integers of 64 bits")
+        stored = self._checkpoint.read(Region(entry.file, entry.offset, (entry.nbytes,), Format.UINT8))
+        return list(map(int, stored.view(np.int64)))
 
 
 class ImpliedIndex:
@@ -76,6 +111,13 @@ class ImpliedIndex:
             zeros=Region(0, 0, sides, Format.UINT8, block=block) if scheme.zeros else None,
             global_scale=Region(0, 0, (*stack, 1), Format.FLOAT32) if format is Format.NVFP4 else None,
         )
+
+    def table(self, module: str, columns: int) -> list[StoredMatrix]:
+        """It takes no memory, so two rows stand for all."""
+        return [StoredMatrix(self.region(module, 2, columns))]
+
+    def integers(self, name: str, count: int) -> list[int]:
+        return [1] * count
 
     def _scheme(self, name: str) -> Scheme | None:
         return self._how.scheme_of(name.removesuffix(".weight")) if self._how else None

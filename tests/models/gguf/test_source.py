@@ -175,7 +175,7 @@ UNSERVABLE = {
     "holds no tensors": changed(tensors=dict.fromkeys(TENSORS)),
     "has no granitemoe.context_length": changed({"granitemoe.context_length": None}),
     "RoPE scaling is longrope": changed({"granitemoe.rope.scaling.type": "longrope"}),
-    "differs from layer to layer": changed({"granitemoe.attention.head_count_kv": [2, 0]}),
+    "differs from layer to layer": changed({"granitemoe.attention.head_count_kv": [2, 1]}),
     "num_experts_per_tok in m.gguf must be": changed({"granitemoe.expert_used_count": 5}),
     f"has no tensor {UP}": changed(tensors={UP: None}),
     r"has shape \[3, 32, 32\], but its metadata implies": changed(tensors={UP: TENSORS[UP][:3]}),

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from expertd.models.decoder import Decoder
 from expertd.router.dispatch.failover import Failover
 from expertd.router.engine.core import RequestStream
 from expertd.router.engine.sequence import EngineRequest, FinishReason
@@ -60,7 +61,7 @@ def test_preemption_changes_no_bit(parts, alone, max_batch_tokens):
     engine = parts.engine(blocks=10, max_batch_tokens=max_batch_tokens)
     assert list(map(bits, generate(engine, REQUESTS))) == alone
     assert engine.scheduler.preemptions > 0
-    assert engine.scheduler.blocks.used == 0
+    assert engine.scheduler.state.blocks.used == 0
 
 
 def test_a_warm_prefix_cache_changes_no_bit(parts, alone):
@@ -106,7 +107,7 @@ def test_cancelling_takes_effect_at_the_next_step(parts):
     rows = parts.workers[0].stats().rows
     engine.step()
     assert parts.workers[0].stats().rows - rows == 2 * 3
-    assert engine.scheduler.blocks.used == 0
+    assert engine.scheduler.state.blocks.used == 0
     assert staying.outputs.get_nowait()[0].finish is FinishReason.LENGTH
 
 
@@ -131,11 +132,17 @@ def test_a_step_whose_reply_was_lost_on_its_way_is_done_again(parts, alone, monk
     assert list(map(bits, generate(parts.engine(max_batch_tokens=40), REQUESTS))) == alone
 
 
-def test_steps_of_any_size_read_the_same_buffers(parts, monkeypatch):
-    def forward(tokens, batch, *rest, forward=parts.decoder.forward):
-        addresses.add(tuple(array.ctypes.data for array in (tokens, *batch)))
-        sizes.add(len(tokens))
-        return forward(tokens, batch, *rest)
+def test_steps_of_any_size_read_the_same_buffers(tmp_path, monkeypatch):
+    def forward(
+        step,
+        *rest,
+    ):
+        arrays = itertools.chain([step.tokens], *step.batches.values(), step.slots, step.lookups.values())
+        addresses.add(tuple(array.ctypes.data for array in arrays))
+        sizes.add(len(step.tokens))
+        return Decoder.forward(parts.decoder, step, *rest)
+
+    parts = Parts(models.save(models.build("qwen4_exp"), tmp_path))  # it has every kind of input
 
     addresses, sizes = set(), set()
     monkeypatch.setattr(parts.decoder, "forward", forward)

@@ -7,11 +7,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from expertd.models.state import PoolSizes
 from expertd.router.dispatch.failover import Failover
 from expertd.router.engine.buffers import InputBuffers
 from expertd.router.engine.runner import ModelRunner
-from expertd.router.engine.scheduler import Chunk
-from expertd.router.engine.sequence import EngineRequest, Sequence
+from expertd.router.engine.sequence import Chunk, EngineRequest, Sequence
 from expertd.router.engine.step import StepLimits
 from expertd.router.engine.warmup import run_steps
 from expertd_kernels.triton import TritonKernels, device
@@ -77,7 +77,7 @@ def run_step(folder, workers, waits, on_host=()):
     with FakeTensorMode(allow_non_fake_inputs=True), OneDevice():
         run_steps(parts.decoder, 4096)
         waits.clear()
-        runner = ModelRunner(parts.decoder, 3, StepLimits(8, 2, 48))
+        runner = ModelRunner(parts.decoder, PoolSizes(3, 3, 2), StepLimits(8, 2, 48))
         runner.prepare([Chunk(sequences[0], 0, 5), Chunk(sequences[1], 19, 20)])
         with Failover(parts.dispatcher).attempt() as experts:
             runner.execute(experts)
@@ -88,6 +88,11 @@ def run_step(folder, workers, waits, on_host=()):
 
 def test_no_layer_waits_when_a_local_worker_has_every_expert(folder, waits):
     assert run_step(folder, 1, waits) == []
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen4_exp", "nemotron_h", "gemma4", "deepseek_v3"])
+def test_no_mixer_waits(family, waits, tmp_path):
+    assert run_step(models.save(models.build(family).bfloat16(), tmp_path), 1, waits) == []
 
 
 def test_each_layer_waits_once_with_more_workers(folder, waits):

@@ -49,6 +49,11 @@ struct Array {
   }
 };
 
+using Rows = Array<const float, 2>;
+using OutRows = Array<float, 2>;
+using Ids = Array<const int32_t, 1>;
+using IdRows = Array<const int32_t, 2>;
+using OutIds = Array<int32_t, 2>;
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }

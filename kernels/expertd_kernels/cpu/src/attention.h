@@ -36,7 +36,8 @@ struct Head {
 };
 
 const float* head_of(const AttentionJob& job, int64_t token, int64_t head) {
-  return job.qkv + (token * (job.heads + 2 * job.cache.kv_heads) + head) * job.cache.head_dim;
+  const int64_t cached = job.cache.latent_dim ? 1 : 2 * job.cache.kv_heads;
+  return job.qkv + (token * (job.heads + cached) + head) * job.cache.head_dim;
 }
 
 void rotate(const AttentionJob& job, int64_t token, int64_t head, float* __restrict out) {
@@ -97,6 +98,15 @@ void score(const Head<F>& head, const Query* queries, int64_t begin, int64_t end
     EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
       EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) store(queries[r].scores + position + c * kLanes, acc[r][c] * scale);
     }
+  }
+}
+
+void hide_unselected(const AttentionJob& job, int64_t token, const Query& query) {
+  const bool* visible = job.visible + token * job.groups;
+  for (int64_t group = query.begin / job.group_tokens; group * job.group_tokens < query.end; ++group) {
+    if (visible[group]) continue;
+    const int64_t first = group * job.group_tokens;
+    for (int64_t p = first; p < least(first + job.group_tokens, query.end); ++p) query.scores[p] = -INFINITY;
   }
 }
 
@@ -180,6 +190,7 @@ void attend_tile(const AttentionJob& job, const Head<F>& head, int64_t sequence,
   const int64_t shared_begin = queries[Rows - 1].begin, shared_end = most(shared_begin, queries[0].end);
   float totals[Rows];
   for (int r = 0; r < Rows; ++r) {
+    if (job.visible) hide_unselected(job, job.starts[sequence] + (first + r) / group, queries[r]);
     totals[r] = exponentiate(queries[r], job.sinks ? job.sinks + head.index * group + (first + r) % group : nullptr);
     std::memset(queries[r].vector, 0, padded * sizeof(float));
     gather<F, 1>(head, queries + r, queries[r].begin, least(shared_begin, queries[r].end));

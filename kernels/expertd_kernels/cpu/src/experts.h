@@ -1,46 +1,12 @@
 // The grouped expert FFN, and the weighted sum of its outputs.
 #pragma once
 
+#include "activations.h"
 #include "files.h"
 #include "matmul.h"
 
 namespace expertd {
 namespace {
-
-// The normal distribution's mass below x, to 1e-7, by Abramowitz and Stegun's formula 7.1.26 for erfc.
-EXPERTD_INLINE Floats normal_below(Floats x) {
-  const Floats t = 1.f / fma(x < 0.f ? -x : x, splat(0.3275911f * 0.70710678f), splat(1.f));
-  constexpr float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  Floats series = splat(1.061405429f);
-  EXPERTD_UNROLL for (float term : terms) series = fma(series, t, splat(term));
-  const Floats tail = 0.5f * series * t * exp(-0.5f * x * x);
-  return x < 0.f ? tail : 1.f - tail;
-}
-
-EXPERTD_INLINE Floats activate(Activation activation, Floats x) {
-  const Floats positive = x < 0.f ? Floats{} : x;
-  switch (activation) {
-    case Activation::silu:
-      return x / (1.f + exp(-x));
-    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
-      return x / (1.f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
-    case Activation::gelu:
-      return x * normal_below(x);
-    case Activation::relu2:
-      return positive * positive;
-    case Activation::identity:
-      return x;
-    case Activation::relu:
-      break;
-  }
-  return positive;
-}
-
-EXPERTD_INLINE Floats apply_gate(const ExpertsJob& job, Floats gate, Floats up) {
-  if (job.limit == 0) return activate(job.activation, gate) * up;
-  const Floats limit = splat(job.limit), g = gate > limit ? limit : gate;
-  return g / (1.f + exp(-job.alpha * g)) * ((up > limit ? limit : up < -limit ? -limit : up) + 1.f);
-}
 
 // Rows [first, first + count) of a matrix. From a file, a task reads just its own: they are still in the
 // cache when it multiplies them, and no page of the file is ever mapped.
@@ -93,7 +59,7 @@ void experts(Team& team, const ExpertsJob& job) {
       for (int64_t r = 0; r < x.count; ++r) {
         for (int64_t n = 0; n < count; n += kLanes) {
           const Floats u = load_some(up[r] + n, count - n);
-          store(up[r] + n, gated ? apply_gate(job, load_some(gate[r] + n, count - n), u) : activate(job.activation, u));
+          store(up[r] + n, gated ? apply_gate(job.activation, job.clamp, load_some(gate[r] + n, count - n), u) : activate(job.activation, u));
         }
         float* to = hidden + (group.first + at + r) * hidden_stride + first;
         if (integer) std::memcpy(to, up[r], count * sizeof(float));  // a group spans several tasks

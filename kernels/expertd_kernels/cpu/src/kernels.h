@@ -8,9 +8,18 @@
 
 namespace expertd {
 
-enum class Activation { silu, gelu, gelu_tanh, relu, relu2, identity };
+enum class Activation { silu, gelu, gelu_tanh, relu, relu2, identity, sigmoid, tanh };
+
+// The bound on a gated expert's gate. Its two numbers are those of its class in `interface.py`.
+enum class ClampKind { none, offset, swiglu, softcap };
+
+struct Clamp {
+  ClampKind kind;
+  float first, second;
+};
 
 constexpr int kBlockTokens = 16, kMaxHeadDim = 1024;
+constexpr int kStrip = 32;  // the columns of a head's recurrent state that lie together
 
 struct Norm {
   const float* weight;  // null: rows pass unchanged
@@ -47,34 +56,85 @@ struct ExpertsJob {
   const int32_t* rows;   // the row of x that each entry reads
   const int32_t* pairs;  // the row of out that each entry writes
   Activation activation;
-  float limit, alpha;  // of a clamped gate; otherwise the limit is 0
+  Clamp clamp;
   float* out;
   int64_t* reading;  // the nanoseconds that all threads spend reading files are added here
 };
 
 // One layer's cache, [blocks, kv_heads, 2, kBlockTokens * padded_dim]. Keys are stored as
 // [dim, token] and values as [token, dim], so that neither product needs a sum across lanes.
+// A latent cache is [blocks, 1, 1, kBlockTokens * padded_dim], with keys as [token, dim].
 struct Cache {
   char* data;
   Format format;
   int64_t kv_heads, head_dim, padded_dim;
+  int64_t latent_dim;  // if not 0, a value is so many last dimensions of its key
 };
 
-struct AttentionJob {
-  const float* qkv;  // [tokens, (heads + 2 kv_heads) * head_dim]
-  int64_t heads;
-  const float *cos, *sin;  // [tokens, rotary_half]
-  int64_t rotary_half;
+// Where the rows of one step belong.
+struct Paging {
   int64_t sequences;
   const int32_t* starts;   // [sequences + 1]: each sequence's first row
   const int32_t* lengths;  // [sequences]: its tokens, the new ones included
   const int32_t* blocks;   // [sequences, max_blocks]
   int64_t max_blocks;
+};
+
+struct AttentionJob : Paging {
+  const float* qkv;  // [tokens, (heads + 2 kv_heads) * head_dim], without the values if the cache is latent
+  int64_t heads;
+  const float *cos, *sin;  // [tokens, rotary_half]
+  int64_t rotary_half;
   Cache cache;
   int64_t window;  // 0: the whole sequence
   float scale;
   const float* sinks;  // [heads], or null
-  float* out;  // [tokens, heads * head_dim]
+  const bool* visible;  // [tokens, groups], or null
+  int64_t groups, group_tokens;
+  float* out;  // [tokens, heads * the size of a value]
+};
+
+struct SelectionJob : Paging {
+  const float* queries;  // [tokens, heads, dim]
+  const float* keys;     // [tokens, dim]
+  int64_t heads, dim, group_tokens, count;
+  float* cache;   // [blocks, kBlockTokens / group_tokens, dim]
+  bool* visible;  // [tokens, max_blocks * kBlockTokens / group_tokens], all false
+};
+
+// Where the rows of one step find their recurrent state, and where they leave it. No slot is both.
+struct Slots {
+  int64_t sequences;
+  const int32_t* starts;   // [sequences + 1]
+  const int32_t* sources;  // [sequences]; -1 for zeros
+  const int32_t* targets;  // [tokens]; -1 for none
+  float* state;
+  int64_t slot_size;
+};
+
+// A slot is [(taps - 1) * dilation, channels], the latest inputs.
+struct ConvolutionJob : Slots {
+  const float *x, *weight, *bias;  // [tokens, channels], [taps, channels], and [channels] or null
+  int64_t channels, taps, dilation;
+  Activation activation;
+  float* out;
+};
+
+// A slot is [heads, strips, key_dim, kStrip].
+struct ScanJob : Slots {
+  const float *x, *steps;
+  const float *rates, *step_bias, *skip;  // [heads]; `skip` may be null
+  int64_t heads, key_heads, key_dim, value_dim;
+  bool delta, tiled;
+  float* out;  // [tokens, heads * value_dim]
+};
+
+// out = activation(x) * times, where `times` may be null.
+struct ActivationJob {
+  const float *x, *times;
+  int64_t size;
+  Activation activation;
+  float* out;
 };
 
 // y[t] = the sum over j, in order, of weights[t, j] * sources[t, j]. A null source is skipped.
@@ -92,6 +152,11 @@ struct Build {
   void (*linear)(Team&, const LinearJob&);
   void (*experts)(Team&, const ExpertsJob&);
   void (*attend)(Team&, const AttentionJob&);
+  void (*attend_latent)(Team&, const AttentionJob&);
+  void (*select)(Team&, const SelectionJob&);
+  void (*convolve)(Team&, const ConvolutionJob&);
+  void (*scan)(Team&, const ScanJob&);
+  void (*activate)(Team&, const ActivationJob&);
   void (*combine)(Team&, const CombineJob&);
 };
 

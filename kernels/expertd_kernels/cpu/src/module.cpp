@@ -16,6 +16,7 @@
 #include "arrays.h"
 #include "bound.h"
 #include "kernels.h"
+#include "mixers.h"
 #include "routing.h"
 
 using namespace nanobind::literals;
@@ -23,11 +24,6 @@ using namespace nanobind::literals;
 namespace expertd {
 namespace {
 
-using Rows = Array<const float, 2>;
-using OutRows = Array<float, 2>;
-using Ids = Array<const int32_t, 1>;
-using IdRows = Array<const int32_t, 2>;
-using OutIds = Array<int32_t, 2>;
 using GivenNorm = std::optional<std::pair<Array<const float, 1>, float>>;
 
 Norm norm_of(const GivenNorm& norm, int64_t width) {
@@ -48,12 +44,12 @@ struct Table {
   int64_t width, intermediate, out_width;
   bool gated;
   Activation activation;
-  float limit, alpha;
+  Clamp clamp;
 
-  Table(uint32_t experts, int64_t width, int64_t intermediate, int64_t out_width, bool gated, Activation activation, float limit,
-        float alpha)
+  Table(uint32_t experts, int64_t width, int64_t intermediate, int64_t out_width, bool gated, Activation activation, ClampKind kind,
+        float first, float second)
       : entries(experts), width(width), intermediate(intermediate), out_width(out_width), gated(gated), activation(activation),
-        limit(limit), alpha(alpha) {}
+        clamp{kind, first, second} {}
 
   void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
     require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
@@ -86,12 +82,8 @@ const Build& build_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run a build named '" + name + "'");
 }
 
-struct Processor {
-  const Build& build;
-  Team team;
-
-  Processor(const std::string& name, int threads, const std::vector<int>& cores)
-      : build(build_named(name)), team(threads, cores) {}
+struct Processor : Mixers {
+  Processor(const std::string& name, int threads, const std::vector<int>& cores) : Mixers(build_named(name), threads, cores) {}
 
   OutRows embed(const Bound& table, const Ids& tokens, float scale) {
     const auto rows = in_range(tokens, "token", 0, table.rows);
@@ -137,7 +129,20 @@ struct Processor {
     require(width > 0 && dim(x, 1) % width == 0, "the norm's width does not divide the rows'");
     require_shape(out, "out", dim(x, 0), dim(x, 1));
     nb::gil_scoped_release release;
-    for (size_t at = 0; at < x.size(); at += width) build.normalize(x.data() + at, width, {norm.data(), eps}, out.data() + at);
+    const int64_t columns = dim(x, 1);
+    team.each(dim(x, 0), [&](int64_t row) {
+      for (int64_t at = row * columns; at < (row + 1) * columns; at += width) {
+        build.normalize(x.data() + at, width, {norm.data(), eps}, out.data() + at);
+      }
+    });
+  }
+
+  OutRows activate(const Rows& x, Activation activation, const std::optional<Rows>& times) {
+    if (times) require_shape(*times, "times", dim(x, 0), dim(x, 1));
+    OutRows out = OutRows::empty(dim(x, 0), dim(x, 1));
+    nb::gil_scoped_release release;
+    build.activate(team, {x.data(), times ? times->data() : nullptr, dim(x, 0) * dim(x, 1), activation, out.data()});
+    return out;
   }
 
   void add(Rows x, float scale, OutRows out) {
@@ -203,41 +208,10 @@ struct Processor {
       const int64_t skipped = first->first;
       for (; end != groups.end() && formats_of(end->expert) == formats_of(first->expert); ++end) end->first -= skipped;
       build.experts(team, {x.data(), dim(x, 0), &*first, end - first, rows.data() + skipped, by_expert.order.data() + skipped,
-                           table.activation, table.limit, table.alpha, out.data(), &reading});
+                           table.activation, table.clamp, out.data(), &reading});
     }
     team.rest();
     return reading * 1e-9 / team.threads();
-  }
-
-  OutRows attend(const Rows& qkv, const std::tuple<Ids, Ids, IdRows, Rows, Rows>& batch, const Array<void, 4>& cache,
-                 int64_t head_dim, int64_t window, float scale, const Vector& sinks) {
-    const auto& [starts, lengths, blocks, cos, sin] = batch;
-    const int64_t tokens = dim(qkv, 0), sequences = dim(lengths, 0), kv_heads = dim(cache, 1);
-    require(head_dim >= 1 && head_dim <= kMaxHeadDim && window >= 0, "the head size or window is out of range");
-    const int64_t heads = dim(qkv, 1) / head_dim - 2 * kv_heads, padded = (head_dim + 15) / 16 * 16;
-    require(kv_heads >= 1 && heads >= 1 && heads % kv_heads == 0, "heads must be a multiple of key-value heads");
-    require(cache.type() == NPY_FLOAT16 || cache.type() == NPY_FLOAT32, "the cache must be float16 or float32");
-    require(dim(cache, 2) == 2 && dim(cache, 3) == kBlockTokens * padded, "the cache was made for another head size");
-    require(2 * dim(cos, 1) <= head_dim, "more dimensions are rotated than a head has");
-    require(!sinks || dim(*sinks, 0) == heads, "there must be one sink for each head");
-    require_shape(qkv, "qkv", tokens, (heads + 2 * kv_heads) * head_dim);
-    require_shape(cos, "cos", tokens, dim(cos, 1));
-    require_shape(sin, "sin", tokens, dim(cos, 1));
-    require_shape(blocks, "blocks", sequences, dim(blocks, 1));
-    const auto start = in_range(starts, "start", 0, tokens + 1);
-    const auto length = in_range(lengths, "length", 0, dim(blocks, 1) * kBlockTokens + 1);
-    const auto table = in_range(blocks, "block", 0, dim(cache, 0));
-    require(std::ssize(start) == sequences + 1 && start[0] == 0 && start.back() == tokens, "starts must run from 0 to the last row");
-    for (int64_t s = 0; s < sequences; ++s) {
-      require(start[s] <= start[s + 1] && start[s + 1] - start[s] <= length[s], "a sequence's rows do not fit its length");
-    }
-    const Cache layer{static_cast<char*>(cache.data()), cache.type() == NPY_FLOAT16 ? Format::float16 : Format::float32,
-                      kv_heads, head_dim, padded};
-    OutRows out = OutRows::empty(tokens, heads * head_dim);
-    nb::gil_scoped_release release;
-    build.attend(team, {qkv.data(), heads, cos.data(), sin.data(), dim(cos, 1), sequences, start.data(), length.data(),
-                        table.data(), dim(blocks, 1), layer, window, scale, sinks ? sinks->data() : nullptr, out.data()});
-    return out;
   }
 
   OutRows combine(const std::vector<Rows>& parts, const IdRows& slots, const Rows& weights, int64_t width) {
@@ -308,7 +282,14 @@ NB_MODULE(_native, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
       .value("relu2", Activation::relu2)
-      .value("identity", Activation::identity);
+      .value("identity", Activation::identity)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh);
+  nb::enum_<ClampKind>(m, "ClampKind")
+      .value("none", ClampKind::none)
+      .value("offset", ClampKind::offset)
+      .value("swiglu", ClampKind::swiglu)
+      .value("softcap", ClampKind::softcap);
   nb::class_<Bound>(m, "Matrix")
       .def(nb::init<const Bound::Part&, uint32_t, Format, const Vector&>(), exact("values"), "cols"_a, "format"_a, "bias"_a.none())
       .def("scale_by", &Bound::scale_by, exact("scales"), "format"_a, "block_rows"_a, "block_cols"_a, "global_scale"_a, exact("zeros").none())
@@ -317,7 +298,7 @@ NB_MODULE(_native, m) {
       .def_prop_ro("rows", &Bound::stacked_rows)
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
   nb::class_<Table>(m, "Table")
-      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, float, float>())
+      .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, ClampKind, float, float>())
       .def("put", &Table::put, "expert"_a, "gate"_a.none(), "up"_a, "down"_a)
       .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
   nb::class_<Processor>(m, "Processor")
@@ -330,6 +311,10 @@ NB_MODULE(_native, m) {
       .def("gate", &Processor::gate)
       .def("experts", &Processor::experts)
       .def("attend", &Processor::attend)
+      .def("select", &Processor::select)
+      .def("convolve", &Processor::convolve)
+      .def("scan", &Processor::scan)
+      .def("activate", &Processor::activate)
       .def("combine", &Processor::combine);
   m.def("split", &split);
   m.def("builds", [] {

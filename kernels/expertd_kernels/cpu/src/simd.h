@@ -198,6 +198,13 @@ EXPERTD_INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
+// The sequence that a row of a step belongs to.
+inline int64_t sequence_of(const int32_t* starts, int64_t row) {
+  int64_t sequence = 0;
+  while (starts[sequence + 1] <= row) ++sequence;
+  return sequence;
+}
+
 // Calls body.operator()<N>() with N = count, for a count from 1 to Max.
 template <int Max, class Body>
 EXPERTD_INLINE void with_count(int64_t count, const Body& body) {

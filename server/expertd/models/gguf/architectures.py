@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from expertd.models.families import FAMILIES
+from expertd.models.families.family import Family
+from expertd.models.gguf.hyperparameters import Hyperparameters
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.gguf.header import GgufHeader
 
 Config = dict[str, Any]
-_REQUIRED = object()
 _SIGMOID_GATING = 2
 _NOT_MODELS = {
     "adapter": "a LoRA adapter; merge it into its model with llama-export-lora",
@@ -18,49 +19,13 @@ _NOT_MODELS = {
 }
 
 
-class Hyperparameters:
-    """The keys under a file's architecture, and what its tensors add to them."""
-
-    def __init__(self, header: GgufHeader, name: str) -> None:
-        self.name, self._metadata, self._tensors = name, header.metadata, header.tensors
-        self.architecture = str(header.metadata.get("general.architecture"))
-
-    def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self._metadata.get(f"{self.architecture}.{key}", default)
-        if value is _REQUIRED:
-            raise ExpertdError(f"{self.name} has no {self.architecture}.{key} in its metadata")
-        if isinstance(value, list):
-            raise ExpertdError(f"cannot serve {self.name}, whose {key} differs from layer to layer")
-        if isinstance(value, str) != isinstance(default, str):
-            raise ExpertdError(f"{self.name} has {value!r} for its {key}; convert the model again")
-        return value
-
-    def has(self, ending: str) -> bool:
-        return any(name.endswith(ending) for name in self._tensors)
-
-    def rows(self, *endings: str) -> int:
-        """Those of the first matrix with one of these names, or of each in a stack."""
-        for name, entry in self._tensors.items():
-            if name.endswith(endings) and len(entry.shape) > 1:
-                return entry.shape[-2]
-        raise ExpertdError(f"{self.name} has no tensor {endings[0]}")
-
-    @property
-    def head_dim(self) -> int:
-        usual = self.get("embedding_length") // (self.get("attention.head_count") or 1)
-        if not (size := int(self.get("attention.key_length", usual))):
-            raise ExpertdError(f"{self.name} has attention heads of no size; convert the model again")
-        return size
-
-
 def _common(keys: Hyperparameters) -> Config:
     return {
         "vocab_size": keys.rows("token_embd.weight"),
         "hidden_size": keys.get("embedding_length"),
-        "intermediate_size": keys.get("feed_forward_length"),
-        "num_hidden_layers": keys.get("block_count") - keys.get("nextn_predict_layers", 0),
+        "intermediate_size": keys.get("feed_forward_length", 0) or keys.rows("_exps.weight"),
+        "num_hidden_layers": keys.layers,
         "num_attention_heads": keys.get("attention.head_count"),
-        "num_key_value_heads": keys.get("attention.head_count_kv", keys.get("attention.head_count")),
         "head_dim": keys.head_dim,
         "num_experts_per_tok": keys.get("expert_used_count"),
         "max_position_embeddings": keys.get("context_length"),
@@ -137,12 +102,140 @@ def _sigmoid_gated(keys: Hyperparameters) -> Config:
     }
 
 
-def _glm(keys: Hyperparameters) -> Config:
+def _partial_rope(keys: Hyperparameters) -> Config:
     rotated = keys.get("rope.dimension_count", keys.head_dim) / keys.head_dim
-    return _sigmoid_gated(keys) | {
-        "use_qk_norm": keys.has("attn_q_norm.weight"),
-        "rope_parameters": _rope(keys) | {"partial_rotary_factor": rotated},
+    return {"rope_parameters": _rope(keys) | {"partial_rotary_factor": rotated}}
+
+
+def _glm(keys: Hyperparameters) -> Config:
+    return _sigmoid_gated(keys) | _partial_rope(keys) | {"use_qk_norm": keys.has("attn_q_norm.weight")}
+
+
+def _layer_types(keys: Hyperparameters) -> list[str]:
+    recurrent = (keys.has(f"blk.{layer}.ssm_a") for layer in range(keys.layers))
+    return ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in recurrent]
+
+
+def _scan_heads(keys: Hyperparameters) -> tuple[int, int]:
+    """Their number and their size."""
+    heads = keys.get("ssm.time_step_rank")
+    return heads, keys.get("ssm.inner_size") // (heads or 1)
+
+
+def _qwen_hybrid(keys: Hyperparameters) -> Config:
+    heads, head_dim = _scan_heads(keys)
+    return (
+        _qwen3(keys)
+        | _partial_rope(keys)
+        | {
+            "shared_expert_intermediate_size": keys.rows("ffn_up_shexp.weight"),
+            "layer_types": _layer_types(keys),
+            "linear_num_value_heads": heads,
+            "linear_value_head_dim": head_dim,
+            "linear_num_key_heads": keys.get("ssm.group_count"),
+            "linear_key_head_dim": keys.get("ssm.state_size"),
+            "linear_conv_kernel_dim": keys.get("ssm.conv_kernel"),
+        }
+    )
+
+
+def _qwen4(keys: Hyperparameters) -> Config:
+    config = _qwen_hybrid(keys) | {
+        "output_gate_type": "sigmoid",  # it is not stored, and llama.cpp assumes the same
+        "hc_count": keys.get("hyper_connection.count"),
+        "hc_lowrank": keys.get("hyper_connection.low_rank"),
+        "indexer_n_heads": keys.get("attention.indexer.head_count"),
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": keys.get("attention.indexer.key_length"),
+        "indexer_budget": keys.get("attention.indexer.top_k"),
+        "indexer_compress_ratio": keys.get("attention.compress_ratios"),
     }
+    if not (layers := keys.integers("ple.layers", default=[])):
+        return config
+    size, heads = keys.get("ple.ngram_size"), keys.get("ple.heads_per_ngram")
+    return config | {
+        "ple_layer_ids": [layer + 1 for layer in layers],
+        "ngram_size": size,
+        "heads_per_ngram": heads,
+        "ple_embed_dim": (size - 1) * heads * keys.get("embedding_length_per_layer_input"),
+        "ple_conv_kernel_size": keys.get("ple.conv_kernel"),
+        "eos_token_id": keys.get("ple.eos_token_id"),
+    }
+
+
+def _granite_hybrid(keys: Hyperparameters) -> Config:
+    heads, head_dim = _scan_heads(keys)
+    return _granite(keys) | {
+        "shared_intermediate_size": keys.get("expert_shared_feed_forward_length", 0),
+        "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else None,
+        "layer_types": _layer_types(keys),
+        "mamba_n_heads": heads,
+        "mamba_d_head": head_dim,
+        "mamba_expand": heads * head_dim // (keys.get("embedding_length") or 1),
+        "mamba_n_groups": keys.get("ssm.group_count"),
+        "mamba_d_state": keys.get("ssm.state_size"),
+        "mamba_d_conv": keys.get("ssm.conv_kernel"),
+        "mamba_conv_bias": keys.has("ssm_conv1d.bias"),
+        "mamba_proj_bias": keys.has("ssm_in.bias"),
+    }
+
+
+def _nemotron(keys: Hyperparameters) -> Config:
+    heads, head_dim = _scan_heads(keys)
+    kinds = enumerate(_layer_types(keys))
+    return _sigmoid_gated(keys) | {
+        "layers_block_type": [
+            "moe" if keys.has(f"blk.{n}.ffn_gate_inp.weight") else kind for n, kind in kinds
+        ],
+        "layer_norm_epsilon": keys.get("attention.layer_norm_rms_epsilon"),
+        "moe_shared_expert_intermediate_size": keys.rows("ffn_up_shexp.weight"),
+        "moe_latent_size": keys.get("moe_latent_size", 0) or None,
+        "mamba_num_heads": heads,
+        "mamba_head_dim": head_dim,
+        "n_groups": keys.get("ssm.group_count"),
+        "ssm_state_size": keys.get("ssm.state_size"),
+        "conv_kernel": keys.get("ssm.conv_kernel"),
+        "use_conv_bias": keys.has("ssm_conv1d.bias"),
+        "use_bias": keys.has("ssm_in.bias"),
+        "rope_parameters": None,
+    }
+
+
+def _gemma(keys: Hyperparameters) -> Config:
+    """The tensor `rope_freqs` says which pairs of a global layer's head turn."""
+    sliding, key = keys.per_layer("attention.sliding_window_pattern"), "attention.head_count_kv"
+    heads = list(zip(sliding, keys.per_layer(key), strict=True))
+    if all(sliding) or not any(sliding):
+        raise ExpertdError(f"cannot serve {keys.name}, which lacks either sliding or global layers")
+    global_layer = {
+        "head_dim": keys.head_dim,
+        "num_key_value_heads": keys.uniform(key, [n for slides, n in heads if not slides]),
+    }
+    return {
+        "enable_moe_block": True,
+        "top_k_experts": keys.get("expert_used_count"),
+        "moe_intermediate_size": keys.get("expert_feed_forward_length"),
+        "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
+        "sliding_window": keys.get("attention.sliding_window"),
+        "head_dim": keys.get("attention.key_length_swa"),
+        "num_key_value_heads": keys.uniform(key, [n for slides, n in heads if slides]),
+        "per_layer_config": {layer: global_layer for layer, slides in enumerate(sliding) if not slides},
+        "attention_k_eq_v": _shares_keys_and_values(keys, sliding.index(False)),
+        "rope_parameters": {
+            "full_attention": _rope(keys),
+            "sliding_attention": {
+                "rope_type": "default",
+                "rope_theta": keys.get("rope.freq_base_swa", 10000.0),
+            },
+        },
+        "final_logit_softcapping": keys.get("final_logit_softcapping", 0.0) or None,
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers", 0),
+    }
+
+
+def _shares_keys_and_values(keys: Hyperparameters, layer: int) -> bool:
+    return keys.has(f"blk.{layer}.attn_k.weight") and not keys.has(f"blk.{layer}.attn_v.weight")
 
 
 def _gpt_oss(keys: Hyperparameters) -> Config:
@@ -171,9 +264,17 @@ def _deepseek(keys: Hyperparameters) -> Config:
 
 
 class Architecture(NamedTuple):
-    model_type: str  # its family
+    model_type: str  # of its text model
     config: Callable[[Hyperparameters], Config] = lambda keys: {}  # beyond what all have
     rope_interleave: bool = False  # whether the converter reorders the rows of queries and keys
+    tiled_heads: bool = False  # whether it reorders the value heads of Gated DeltaNet
+    named_as: str | None = (
+        None  # an older architecture with the same tensors, if the gguf package lacks this one
+    )
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type.removesuffix("_text")]
 
 
 ARCHITECTURES = {
@@ -185,6 +286,13 @@ ARCHITECTURES = {
     "glm4moe": Architecture("glm4_moe", _glm),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "deepseek2": Architecture("deepseek_v3", _deepseek),
+    "minimax-m2": Architecture("minimax_m2", _partial_rope),
+    "qwen3next": Architecture("qwen3_next", _qwen_hybrid),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen_hybrid, tiled_heads=True),
+    "qwen4exp": Architecture("qwen4_exp_text", _qwen4, tiled_heads=True, named_as="qwen35moe"),
+    "granitehybrid": Architecture("granitemoehybrid", _granite_hybrid, rope_interleave=True),
+    "nemotron_h_moe": Architecture("nemotron_h", _nemotron),
+    "gemma4": Architecture("gemma4_text", _gemma),
 }
 
 
@@ -213,11 +321,15 @@ def config_of(header: GgufHeader, name: str) -> Config:
     architecture, keys = architecture_of(header, name), Hyperparameters(header, name)
     own = {
         "model_type": architecture.model_type,
-        FAMILIES[architecture.model_type].num_experts: keys.get("expert_count"),
+        architecture.family.num_experts: keys.get("expert_count"),
         "tie_word_embeddings": "output.weight" not in header.tensors,
     }
-    config = _common(keys) | own | architecture.config(keys)
-    rotated = round(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1))
-    if keys.get("rope.dimension_count", rotated) != rotated:
+    own |= architecture.config(keys)
+    if "num_key_value_heads" not in own:
+        own["num_key_value_heads"] = keys.get("attention.head_count_kv", keys.get("attention.head_count"))
+    config = _common(keys) | own
+    rope = config["rope_parameters"] or {}
+    rotated = round(config["head_dim"] * rope.get("partial_rotary_factor", 1))
+    if "rope_type" in rope and keys.get("rope.dimension_count", rotated) != rotated:
         raise ExpertdError(f"cannot serve {name}, which rotates only a part of each head")
     return config

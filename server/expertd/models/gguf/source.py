@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from expertd.models.families import FAMILIES
 from expertd.models.gguf.architectures import architecture_of, config_of
-from expertd.models.gguf.tensor_names import ROPE_FACTORS, GgufIndex, as_converted
+from expertd.models.gguf.conversion_effects import as_converted, with_rope_factors
+from expertd.models.gguf.tensor_names import ROPE_FACTORS, GgufIndex
 from expertd.models.native import DecoderSource
 from expertd.models.source import LoadedModel
 from expertd.models.spec import spec_of
@@ -23,9 +23,9 @@ class GgufSource(DecoderSource):
         """Without weights, the parts that are yet to download have their headers read on the hub."""
         header, name = read_headers(path, None if has_weights else open_on_hub, vocabulary=True), path.name
         architecture = architecture_of(header, name)
-        family = as_converted(FAMILIES[architecture.model_type], rope_interleave=architecture.rope_interleave)
-        spec = spec_of(family, config_of(header, name), name)
-        index = GgufIndex(header, name, len(spec.layers))
+        config = config_of(header, name)
+        spec = as_converted(spec_of(architecture.family, config, name), architecture)
+        index = GgufIndex(header, name, config["num_hidden_layers"], architecture)
         self._tensors = find_tensors(spec, index)
         index.check_all_used()
         self._tokenizer = tokenizer_files(header.metadata)
@@ -42,8 +42,7 @@ class GgufSource(DecoderSource):
         return self._tokenizer
 
     def load(self, kernels: Kernels) -> LoadedModel:
-        if ROPE_FACTORS in self.checkpoint:  # Llama 3's scaling, as a divisor for each frequency
-            rope = self.spec.rope
-            factors = self.checkpoint.read_floats(self.checkpoint.region(ROPE_FACTORS, len(rope.frequencies)))
-            self.spec = replace(self.spec, rope=rope._replace(frequencies=rope.frequencies / factors))
+        if ROPE_FACTORS in self.checkpoint:
+            factors = self.checkpoint.read_floats(self.checkpoint.whole(ROPE_FACTORS))
+            self.spec = with_rope_factors(self.spec, factors)
         return super().load(kernels)

@@ -1,12 +1,12 @@
 """Finds a GGUF file's tensors by the names that transformers gives them."""
 
+import math
 import re
-from dataclasses import replace
 
 import gguf
 
-from expertd.models.families import PER_EXPERT, Family, Separate
-from expertd.models.gguf.architectures import Hyperparameters
+from expertd.models.gguf.architectures import Architecture
+from expertd.models.gguf.hyperparameters import Hyperparameters
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.gguf.header import TYPES, GgufHeader
 from expertd.weights.regions import Region, StoredMatrix
@@ -21,26 +21,49 @@ _FUSED = {
     "ffn_gate_exps": ("ffn_gate_up_exps", 0),
     "ffn_up_exps": ("ffn_gate_up_exps", -1),
 }
-_ONE_EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+)_proj\.weight")
-
-
-def as_converted(family: Family, *, rope_interleave: bool) -> Family:
-    """Experts are stacked by role. The first files of Mixtral had a tensor for each."""
-    stacks = Separate(*(f"mlp.experts.{role}_proj.weight" for role in Separate._fields))
-    return replace(
-        family,
-        gates=("mlp.gate",),
-        experts=(stacks, PER_EXPERT),
-        attention=lambda config: family.attention(config)._replace(rope_interleave=rope_interleave),
-    )
+_IN_LAYER = re.compile(r"\w+\.layers\.(\d+)\.(.+)")
+_ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)_proj\.weight")
+_STREAM_PARTS = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
+# Names that the converter gives by its own code, or that the gguf package does not know yet.
+_RENAMED_IN_LAYER = {
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"mlp.experts.{role}_proj": f"ffn_{role}_exps" for role in ("gate", "up", "down")},
+    **{f"{module}.dt_bias": "ssm_dt.bias" for module in ("linear_attn", "mamba", "mixer")},
+    "self_attn.sinks": "attn_sinks.weight",
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    **{f"self_attn.indexer.{role}_proj": f"indexer.{role}_proj" for role in "qk"},
+    **{f"self_attn.indexer.{role}_layernorm": f"indexer.{role}_norm" for role in "qk"},
+    **{f"ple.{role}_proj": f"ple_{role}" for role in ("key", "value")},
+    **{f"ple.{role}": f"ple_{role}" for role in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    **{
+        f"{module}_hyper_connection.{part}": f"hc_{sublayer}_{role}"
+        for module, sublayer in (("attn", "attn"), ("mlp", "ffn"))
+        for part, role in (_STREAM_PARTS | {"block_inject_weight": "inject"}).items()
+    },
+}
+_RENAMED = {
+    f"model.hyper_connection_mixer.{part}.weight": f"output_hc_{role}.weight"
+    for part, role in _STREAM_PARTS.items()
+}
+_TABLE = "per_layer_token_embd.weight"
+_INTEGER_KEYS = {
+    "layer_multipliers": "ple.layer_multipliers",
+    "ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
+    "ngram_heads_offsets": "ple.head_offsets",
+}
 
 
 class GgufIndex:
-    def __init__(self, header: GgufHeader, name: str, layers: int) -> None:
-        self._tensors, self._name = header.tensors, name
-        self._predicting_ahead = range(layers, Hyperparameters(header, name).get("block_count"))
-        known = {text: architecture for architecture, text in gguf.MODEL_ARCH_NAMES.items()}
-        self._names = gguf.get_tensor_name_map(known[header.metadata["general.architecture"]], layers)
+    def __init__(self, header: GgufHeader, name: str, layers: int, architecture: Architecture) -> None:
+        self._tensors, self._name, self._keys = header.tensors, name, Hyperparameters(header, name)
+        self._predicting_ahead = range(layers, self._keys.get("block_count"))
+        known = {text: member for member, text in gguf.MODEL_ARCH_NAMES.items()}
+        self._names = gguf.get_tensor_name_map(
+            known[architecture.named_as or self._keys.architecture], layers
+        )
         self._used = {ROPE_FACTORS}
 
     def __contains__(self, name: str) -> bool:
@@ -63,7 +86,9 @@ class GgufIndex:
         axis = len(shape) - (2 if stored.endswith(".weight") else 1)
         if position is not None and len(entry.shape) == len(shape):
             whole[axis] = max(entry.shape[axis], max(-position, 1) * shape[axis])
-        if [n for n in entry.shape if n != 1] != [n for n in whole if n != 1]:  # some writers drop a 1
+        if len(shape) == 1 and position is None and math.prod(entry.shape) == shape[0]:
+            pass  # Mamba 2's norm has a row for each group.
+        elif [n for n in entry.shape if n != 1] != [n for n in whole if n != 1]:  # some writers drop a 1
             raise ExpertdError(
                 f"{stored} in {self._name} has shape {list(entry.shape)}, but its metadata implies {whole}"
             )
@@ -71,6 +96,12 @@ class GgufIndex:
         if position is not None:
             region = region.narrowed(axis, position * shape[axis] % whole[axis], shape[axis])
         return StoredMatrix(region)
+
+    def table(self, module: str, columns: int) -> list[StoredMatrix]:
+        return [self.matrix(_TABLE, self._keys.rows(_TABLE), columns)]
+
+    def integers(self, name: str, count: int) -> list[int]:
+        return self._keys.integers(_INTEGER_KEYS[name.rpartition(".")[2]], count)
 
     def check_all_used(self) -> None:
         """A tensor that is left over belongs to a variant, whose answers would be wrong without it."""
@@ -83,13 +114,20 @@ class GgufIndex:
 
     def _find(self, name: str) -> tuple[str, int | None]:
         """Its name in the file, and its position among the rows if it is part of that tensor."""
-        if one := _ONE_EXPERT.fullmatch(name):
-            return f"blk.{one[1]}.ffn_{one[3]}.{one[2]}.weight", None
-        spelt = name.replace("correction_bias", "correction.bias").replace(".sinks", ".sinks.weight")
-        stored = self._names.get_name(spelt, (".weight", ".bias")) or name
+        stored = self._stored_name(name)
         *block, role, suffix = stored.split(".")
         if stored not in self._tensors and role in _FUSED:
             joined, position = _FUSED[role]
             if (fused := ".".join([*block, joined, suffix])) in self._tensors:
                 return fused, position
         return stored, None
+
+    def _stored_name(self, name: str) -> str:
+        if in_layer := _IN_LAYER.fullmatch(name):
+            layer, rest = in_layer.groups()
+            if one := _ONE_EXPERT.fullmatch(rest):
+                return f"blk.{layer}.ffn_{one[2]}.{one[1]}.weight"
+            for suffix in ("", ".weight", ".bias"):
+                if renamed := _RENAMED_IN_LAYER.get(rest.removesuffix(suffix)):
+                    return f"blk.{layer}.{renamed}{suffix}"
+        return _RENAMED.get(name) or self._names.get_name(name, (".weight", ".bias")) or name

@@ -8,6 +8,7 @@ from expertd.models.hf.expert_regions import CheckpointLayout, find_experts, imp
 from expertd.models.hf.meta_model import MetaModel
 from expertd.models.hf.model import TransformersModel
 from expertd.models.source import LoadedModel, ModelSource, Scratch, worker_scratch
+from expertd.models.state import StateSizes
 from expertd.weights.experts import ExpertLayer
 from expertd_kernels import Kernels
 
@@ -48,7 +49,7 @@ class TransformersSource(ModelSource):
             if name not in experts and (name in distinct or name in stored)
         }
 
-    def kv_bytes(self) -> int:
+    def state_sizes(self) -> StateSizes:
         """Every layer counts as full attention, which bounds the cache."""
         largest = self.meta.largest
         heads = largest("num_attention_heads") or 1
@@ -56,7 +57,7 @@ class TransformersSource(ModelSource):
             max(map(largest, ("head_dim", "qk_head_dim", "v_head_dim"))) or largest("hidden_size") // heads
         )
         layers = largest("num_hidden_layers") or len(self.meta.blocks)
-        return layers * 2 * (largest("num_key_value_heads") or heads) * head_dim * 4
+        return StateSizes(layers * 2 * (largest("num_key_value_heads") or heads) * head_dim * 4)
 
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch:
         hidden_size = self.meta.largest("hidden_size")

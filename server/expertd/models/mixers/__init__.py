@@ -1,1 +1,1 @@
-"""The part of a layer that mixes tokens: each form of attention."""
+"""The sublayers that mix tokens, and so keep state: each form of attention, and the recurrences."""

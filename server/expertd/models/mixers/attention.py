@@ -1,90 +1,132 @@
-"""The two forms of attention. Each gives the heads' outputs `[T, heads * size]`, before their projection."""
+"""Attention with grouped-query heads."""
 
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-import numpy as np
+from expertd.models.finder import Finder
+from expertd.models.mixers.indexer import Indexer, IndexerState, IndexerWeights
+from expertd.models.mixers.mixer import Mixer, paged_sizes
+from expertd.models.rope import Rope
+from expertd.models.state import BatchKey, PoolSizes, StateSizes, StepInputs
+from expertd.models.sublayers.body import BodySpec, SublayerBody, SublayerLoader
+from expertd.weights.regions import StoredMatrix
+from expertd_kernels import Activation, Array, Format, KVCache, KVShape
 
-from expertd.models.dense import DenseLoader
-from expertd.models.spec import LayerSpec, ModelSpec
-from expertd.models.tensor_map import LayerTensors
-from expertd_kernels import Array, Batch, Host, KVCache, Weight
 
-_LATENT_EPS = 1e-6  # whatever the config says of the other norms
+@dataclass(frozen=True)
+class Attention(BodySpec):
+    heads: int
+    kv: KVShape
+    rope: Rope
+    module: str = "self_attn"
+    scale: float | None = None  # None: one over the root of the head size
+    qkv_bias: bool = False
+    out_bias: bool = False
+    norms: Literal["head", "all"] | None = None  # of queries and keys
+    value_norm: bool = False  # for each head, with no weights
+    keys_as_values: bool = False  # whether one projection gives both
+    gated: bool = False  # whether a gate for its output follows each head's query
+    clip: float | None = None
+    sinks: bool = False
+    indexer: Indexer | None = None
+    rope_interleave: bool = False  # whether the stored rows of a rotated pair are neighbours
+
+    @property
+    def scratch(self) -> int:
+        return (7 if self.gated else 4) * self.heads * self.kv.head_dim + (
+            self.indexer.scratch if self.indexer else 0
+        )
+
+    @property
+    def batch_keys(self) -> list[BatchKey]:
+        return [BatchKey(bool(self.kv.window), self.rope), *(self.indexer.batch_keys if self.indexer else ())]
+
+    def state_sizes(self, format: Format) -> StateSizes:
+        return paged_sizes(self.kv, format) + (self.indexer.state_sizes if self.indexer else StateSizes())
+
+    def find(self, tensors: Finder) -> None:
+        module, dim = self.module, self.kv.head_dim
+        queries, keys = self.heads * dim, self.kv.kv_heads * dim
+        sizes = {"q": 2 * queries if self.gated else queries, "k": keys} | (
+            {} if self.keys_as_values else {"v": keys}
+        )
+        qkv = [
+            tensors.linear(f"{module}.{name}_proj", size, bias=self.qkv_bias) for name, size in sizes.items()
+        ]
+        if self.rope_interleave:
+            qkv[:2] = [half for matrix in qkv[:2] for half in _rotary_halves(matrix, dim)]
+        tensors.add_projection("in", *qkv)
+        out = tensors.linear(f"{module}.o_proj", tensors.hidden_size, queries, bias=self.out_bias)
+        tensors.add_projection("out", out)
+        if self.norms:
+            tensors.add_norm("q_norm", f"{module}.q_norm", dim if self.norms == "head" else queries)
+            tensors.add_norm("k_norm", f"{module}.k_norm", dim if self.norms == "head" else keys)
+        if self.value_norm:
+            tensors.add_constant("v_norm", dim)
+        if self.sinks:
+            tensors.add_vector("sinks", f"{module}.sinks", self.heads)
+        if self.indexer:
+            self.indexer.find(tensors)
+
+    def load(self, load: SublayerLoader) -> SublayerBody:
+        return _GroupedAttention(self, load)
 
 
-class GroupedAttention:
-    def __init__(self, spec: ModelSpec, layer: LayerSpec, found: LayerTensors, load: DenseLoader) -> None:
-        vectors, dim = found.vectors, layer.kv.head_dim
-        self._kernels, self._clip = load.kernels, spec.attention.clip
-        self._scale = spec.scales.attention or dim**-0.5
-        self._norm, self._qkv = load.norm(vectors["attention_norm"]), load.matrix(found.matrices["qkv"])
-        self._sinks = load.vector(vectors["sinks"]) if "sinks" in vectors else None
-        queries = layer.heads * dim
-        columns = {"q_norm": slice(queries), "k_norm": slice(queries, queries + layer.kv.kv_heads * dim)}
-        self._norms = [(part, load.norm(vectors[name])) for name, part in columns.items() if name in vectors]
+def _rotary_halves(matrix: StoredMatrix, head_dim: int) -> list[StoredMatrix]:
+    """Each head's even rows and then its odd ones, since the kernels pair dimension d with d + half."""
+    heads = range(0, matrix.shape[0], head_dim)
+    return [matrix.rows(head + odd, head_dim // 2, every=2) for head in heads for odd in (0, 1)]
 
-    def __call__(self, hidden: Array, cache: KVCache, batch: Batch) -> Array:
-        kernels = self._kernels
-        qkv = kernels.linear(hidden, self._qkv, self._norm)
+
+class _AttentionState(NamedTuple):
+    cache: KVCache
+    indexer: IndexerState | None
+
+
+class _GroupedAttention(Mixer):
+    def __init__(self, spec: Attention, load: SublayerLoader) -> None:
+        super().__init__(load)
+        self._spec, self._batch = spec, spec.batch_keys[0]
+        self._scale = spec.scale or spec.kv.head_dim**-0.5
+        self._in, self._sinks = load.matrix("in"), load.optional_vector("sinks")
+        self._indexer = IndexerWeights(spec.indexer, load) if spec.indexer else None
+        self._queries, self._keys = spec.heads * spec.kv.head_dim, spec.kv.kv_heads * spec.kv.head_dim
+        self._norms = []
+        if spec.norms:
+            self._norms.append((slice(self._queries), load.norm("q_norm")))
+            self._norms.append((slice(self._queries, -self._keys), load.norm("k_norm")))
+        if spec.value_norm:
+            self._norms.append((slice(-self._keys, None), load.norm("v_norm", offset=0)))
+
+    def new_state(self, pools: PoolSizes, format: Format) -> _AttentionState:
+        kv = self._spec.kv
+        cache = self._kernels.kv_cache(kv, format, pools.window_blocks if kv.window else pools.blocks)
+        return _AttentionState(cache, self._indexer.new_state(pools) if self._indexer else None)
+
+    def mix(self, x: Array, state: _AttentionState, step: StepInputs) -> Array:
+        kernels, spec = self._kernels, self._spec
+        qkv, gates, selection = kernels.linear(x, self._in, self._norm), None, None
+        if spec.gated:
+            qkv, gates = self._without_gates(qkv)
+        if spec.keys_as_values:
+            qkv = self._with_values(qkv)
         for columns, norm in self._norms:
             qkv[:, columns] = kernels.normalize(qkv[:, columns], norm)
-        if self._clip:
-            qkv = qkv.clip(-self._clip, self._clip)
-        return kernels.attend(qkv, cache, batch, self._scale, self._sinks)
+        if spec.clip:
+            qkv = qkv.clip(-spec.clip, spec.clip)
+        if self._indexer and state.indexer:
+            selection = self._indexer.select(x, self._norm, state.indexer, step)
+        y = kernels.attend(qkv, state.cache, step.batches[self._batch], self._scale, self._sinks, selection)
+        return y if gates is None else y * gates
 
+    def _without_gates(self, projected: Array) -> tuple[Array, Array]:
+        tokens, size = len(projected), self._queries
+        heads = projected[:, : 2 * size].reshape((tokens, self._spec.heads, 2, -1))
+        qkv = self._kernels.zeros(tokens, projected.shape[1] - size)
+        qkv[:, :size], qkv[:, size:] = heads[:, :, 0].reshape((tokens, size)), projected[:, 2 * size :]
+        return qkv, self._kernels.activate(heads[:, :, 1].reshape((tokens, size)), Activation.SIGMOID)
 
-class LatentAttention:
-    """The cache holds a token's rotated key and its compressed vector, as one head that all queries share.
-
-    So keys and values are never expanded: their matrices go onto each query, and onto each head's result.
-    """
-
-    def __init__(self, spec: ModelSpec, layer: LayerSpec, found: LayerTensors, load: DenseLoader) -> None:
-        assert spec.attention.latent and spec.scales.attention
-        vectors, matrices = found.vectors, found.matrices
-        sizes = self._sizes = spec.attention.latent
-        self._kernels, self._heads, self._scale = load.kernels, layer.heads, spec.scales.attention
-        self._norm, self._down = load.norm(vectors["attention_norm"]), load.matrix(matrices["qkv"])
-        self._kv_norm = load.norm(vectors["kv_norm"], _LATENT_EPS)
-        self._q_up = None
-        if sizes.q_lora_rank:
-            self._q_up = load.matrix(matrices["q_up"]), load.norm(vectors["q_norm"], _LATENT_EPS)
-        if "kv_up" not in matrices:
-            self._keys, self._values = load.matrix(matrices["k_up"]), load.matrix(matrices["v_up"])
-            return
-        up = load.weight(matrices["kv_up"])
-        per_head = up.values.reshape(layer.heads, -1, sizes.kv_lora_rank)
-        keys, values = np.split(per_head, [sizes.qk_nope_head_dim], axis=1)
-        self._keys = load.kernels.matrix(_stacked(up, keys.swapaxes(1, 2)))
-        self._values = load.kernels.matrix(_stacked(up, values))
-
-    def __call__(self, hidden: Array, cache: KVCache, batch: Batch) -> Array:
-        kernels, heads, tokens = self._kernels, self._heads, len(hidden)
-        nope_dim, rope_dim = self._sizes.qk_nope_head_dim, self._sizes.qk_rope_head_dim
-        cached_dim = rope_dim + self._sizes.kv_lora_rank
-        down = kernels.linear(hidden, self._down, self._norm)
-        queries, compressed, key = down[:, :-cached_dim], down[:, -cached_dim:-rope_dim], down[:, -rope_dim:]
-        if self._q_up:
-            queries = kernels.linear(queries, *self._q_up)
-        queries = queries.reshape((tokens, heads, -1))
-
-        qkv = kernels.zeros(tokens, (heads + 2) * cached_dim).reshape((tokens, heads + 2, -1))
-        self._put_rotated(qkv[:, :heads], queries[..., nope_dim:])
-        self._put_rotated(qkv[:, heads:], key[:, None])
-        qkv[:, :heads, rope_dim:] = kernels.linear_heads(queries[..., :nope_dim], self._keys)
-        qkv[:, heads:, rope_dim:] = kernels.normalize(compressed, self._kv_norm)[:, None]
-        attended = kernels.attend(qkv.reshape((tokens, -1)), cache, batch, self._scale)
-        latents = attended.reshape((tokens, heads, -1))[..., rope_dim:]
-        return kernels.linear_heads(latents, self._values).reshape((tokens, -1))
-
-    def _put_rotated(self, target: Array, values: Array) -> None:
-        """The kernels pair dimension d with d + half."""
-        half = self._sizes.qk_rope_head_dim // 2
-        if self._sizes.rope_interleave:
-            target[..., :half], target[..., half : 2 * half] = values[..., ::2], values[..., 1::2]
-        else:
-            target[..., : 2 * half] = values
-
-
-def _stacked(like: Weight, matrices: Host) -> Weight:
-    return replace(like, values=np.ascontiguousarray(matrices).reshape(-1, matrices.shape[2]))
+    def _with_values(self, projected: Array) -> Array:
+        qkv = self._kernels.zeros(len(projected), projected.shape[1] + self._keys)
+        qkv[:, : -self._keys], qkv[:, -self._keys :] = projected, projected[:, -self._keys :]
+        return qkv

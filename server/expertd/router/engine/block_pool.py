@@ -1,5 +1,6 @@
 """Accounts for the blocks of the KV cache, and keeps full ones for later requests to share."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -11,10 +12,10 @@ class BlockPool:
     follows the peak in use, and does not creep up to the whole budget.
     """
 
-    def __init__(self, count: int, idle_limit: int) -> None:
-        self.count, self._idle_limit = count, idle_limit
+    def __init__(self, count: int, idle_limit: int | None = None) -> None:
+        self.count, self._idle_limit = count, count if idle_limit is None else idle_limit
         self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # in the order of their eviction
         self._free: list[int] = []
         self._first_fresh = 0
         self._by_key: dict[bytes, int] = {}
@@ -24,44 +25,55 @@ class BlockPool:
     def used(self) -> int:
         return len(self._users)
 
-    def cached(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest prefix of these keys."""
-        blocks = []
-        for key in keys:
-            if key not in self._by_key:
-                break
-            blocks.append(self._by_key[key])
-        return blocks
+    @property
+    def available(self) -> int:
+        return self.count - len(self._users)
 
-    def take(self, shared: list[int], more: int) -> list[int] | None:
-        """The `shared` blocks and `more` empty ones, or None if there are too few."""
-        if self.used + sum(block in self._idle for block in shared) + more > self.count:
-            return None
-        for block in shared:
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
+
+    def prefix_length(self, keys: Iterable[bytes]) -> int:
+        """How many of the first keys are cached."""
+        return sum(1 for _ in itertools.takewhile(self._by_key.__contains__, keys))
+
+    def share(self, keys: Iterable[bytes]) -> list[int]:
+        """Takes the blocks of cached keys."""
+        blocks = [self._by_key[key] for key in keys]
+        for block in blocks:
             self._idle.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1
-        empty = [self._empty() for _ in range(more)]
-        self._users |= dict.fromkeys(empty, 1)
-        return shared + empty
+        return blocks
+
+    def take(self, count: int) -> list[int]:
+        """Empty blocks, of which so many must be available."""
+        blocks = [self._empty() for _ in range(count)]
+        self._users |= dict.fromkeys(blocks, 1)
+        return blocks
 
     def publish(self, block: int, key: bytes) -> None:
         """Offers a full block to later requests. `key` covers its tokens and all before them."""
+        if self._by_key.get(key) in self._idle:  # it would be evicted sooner than this one
+            self.withdraw([key])
         if key not in self._by_key:
             self._by_key[key], self._key_of[block] = block, key
 
-    def withdraw(self, blocks: list[int]) -> None:
-        """Stops offering blocks that are in use."""
-        for block in blocks:
-            if key := self._key_of.pop(block, None):
-                del self._by_key[key]
+    def withdraw(self, keys: Iterable[bytes]) -> None:
+        """Stops offering any blocks with these keys."""
+        for key in filter(self._by_key.__contains__, keys):
+            block = self._by_key.pop(key)
+            del self._key_of[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._free.append(block)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], *, evict_first: bool = False) -> None:
         for block in reversed(blocks):  # a sequence's end is evicted before its start
             self._users[block] -= 1
             if self._users[block] == 0:
                 del self._users[block]
                 if block in self._key_of:
                     self._idle[block] = None
+                    self._idle.move_to_end(block, last=not evict_first)
                 else:
                     self._free.append(block)
 

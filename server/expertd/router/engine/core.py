@@ -11,8 +11,8 @@ from queue import SimpleQueue
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.dispatch.failover import Failover
 from expertd.router.engine.routed_experts import Route
-from expertd.router.engine.scheduler import Chunk, Scheduler
-from expertd.router.engine.sequence import EngineRequest, FinishReason, Sequence
+from expertd.router.engine.scheduler import Scheduler
+from expertd.router.engine.sequence import Chunk, EngineRequest, FinishReason, Sequence
 from expertd.router.engine.step import ChunkOutput, Runner
 from expertd.router.sampling.sampler import Score
 from expertd.runtime.errors import ExpertdError, Unavailable, WorkerLost
@@ -129,13 +129,13 @@ class Engine:
     def _commit(self, chunk: Chunk, result: ChunkOutput) -> None:
         sequence = chunk.sequence
         if not result.finite:
-            self.scheduler.blocks.withdraw(sequence.blocks)  # on a GPU, NaN spreads back within a tile
+            self.scheduler.state.withdraw(sequence)  # on a GPU, NaN spreads back within a tile
             self._fail([sequence], FinishReason.FAILED, "the model's logits for this request are not finite")
             return
         if result.sampled and result.sampled.error:
             self._fail([sequence], FinishReason.INVALID, result.sampled.error)
             return
-        self.scheduler.commit(chunk)
+        self.scheduler.state.commit(chunk)
         sequence.prompt_routes += result.prompt_routes
         sequence.prompt_scores += result.prompt_scores
         if sequence.pending == 0:

@@ -6,8 +6,7 @@ from weakref import WeakKeyDictionary
 from expertd.models.hf.model import SequenceCache, TransformersModel
 from expertd.models.moe import Experts
 from expertd.router.engine.routed_experts import RouteRecorder
-from expertd.router.engine.scheduler import Chunk
-from expertd.router.engine.sequence import Sequence
+from expertd.router.engine.sequence import Chunk, Sequence
 from expertd.router.engine.step import ChunkInput, ChunkOutput, read_outputs
 from expertd.router.sampling.sampler import Sampler
 

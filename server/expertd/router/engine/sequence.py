@@ -5,6 +5,7 @@ import struct
 from array import array
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from expertd.router.engine.routed_experts import Route
 from expertd.router.sampling.constraint import Constraint, Grammar
@@ -45,8 +46,14 @@ class Sequence:
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
         self.tokens = [*request.prompt, *request.generated]
-        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.computed = 0  # tokens that are in its state, which the state manager accounts for in these:
         self.blocks: list[int] = []
+        self.window_blocks: list[int] = []
+        self.first_window_block = 0  # the index that it has among all the sequence's blocks
+        self.slot = -1  # of its recurrent state
+        self.targets: dict[int, int] = {}  # the slot that this step writes after each number of tokens
+        self.checkpoints: set[int] = set()  # the positions from which other requests are likely to resume
+        self.latest_snapshot: list[bytes] = []  # its key, unless it is at a checkpoint
         self.prompt_scores: list[Score] = []
         self.prompt_routes: list[Route] = []
         self.constraint = Constraint(request.grammar, len(request.prompt)) if request.grammar else None
@@ -95,6 +102,13 @@ class Sequence:
             self._keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return self._keys[block]
 
+    def key_at(self, position: int) -> bytes:
+        """That of the block which ends there."""
+        return self.key(position // BLOCK_TOKENS - 1)
+
+    def keys_so_far(self) -> list[bytes]:
+        return [self.key(block) for block in range(self.computed // BLOCK_TOKENS)]
+
     def sampling(self) -> SamplingRow:
         """The draw depends on the seed and the position alone, so a resumed request repeats it."""
         request = self.request
@@ -109,3 +123,11 @@ class Sequence:
             penalties.apply(logits, self.tokens, len(self.request.prompt))
         if self.constraint:
             self.constraint.apply(logits, self.tokens)
+
+
+class Chunk(NamedTuple):
+    """A sequence's tokens in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, Self
 
 from expertd.models.moe import Experts
 from expertd.router.engine.routed_experts import Route, RouteRecorder
-from expertd.router.engine.scheduler import Chunk
+from expertd.router.engine.sequence import Chunk
 from expertd.router.sampling.sampler import Sampled, Sampler, SamplingRow, Score
 from expertd_kernels import Array
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from expertd.models.decoder import Decoder
 from expertd.models.moe import Pending
+from expertd.models.state import PoolSizes, blocks_for
 from expertd.router.engine.runner import ModelRunner
-from expertd.router.engine.scheduler import Chunk
-from expertd.router.engine.sequence import EngineRequest, Sequence
+from expertd.router.engine.sequence import Chunk, EngineRequest, Sequence
 from expertd.router.engine.step import StepLimits
-from expertd_kernels import BLOCK_TOKENS, Array, Owners
+from expertd_kernels import Array, Owners
 
 
 class _NoExperts:
@@ -35,9 +35,11 @@ def warm_up(decoder: Decoder, max_model_len: int) -> None:
 
 
 def run_steps(decoder: Decoder, max_model_len: int) -> None:
-    runner = ModelRunner(decoder, 1, StepLimits(tokens=3, sequences=1, context=max_model_len))
+    runner = ModelRunner(
+        decoder, PoolSizes(1, 1, 1), StepLimits(tokens=3, sequences=1, context=max_model_len)
+    )
     for tokens, longest in [(3, 3), (1, 1), (1, max_model_len)]:
         sequence = Sequence(EngineRequest([0] * tokens, max_tokens=1, temperature=1.0, top_k=2, logprobs=1))
-        sequence.blocks = [0] * -(-longest // BLOCK_TOKENS)
+        sequence.blocks, sequence.targets = [0] * blocks_for(longest), {tokens: 0}
         runner.prepare([Chunk(sequence, 0, tokens)])
         runner.execute(_NoExperts(decoder))

@@ -13,8 +13,9 @@ from expertd_kernels import PLAIN, WHOLE, Format
 
 Config = dict[str, Any]
 
-_LINEAR = Modules.matching(r"model\.layers\.", "lm_head")
-_IN_LAYERS = Modules.matching(r"model\.layers\.")
+_LAYERS = r"(.*\.)?layers\."
+_LINEAR = Modules.matching(_LAYERS, r"(.*\.)?lm_head")
+_IN_LAYERS = Modules.matching(_LAYERS)
 _NVFP4 = Scheme(Format.NVFP4, (1, 16), Format.FLOAT8)
 _MXFP4 = Scheme(Format.MXFP4, (1, 32), Format.POWER)
 _CLASSES = {"Linear": _LINEAR, "Embedding": Modules.named(["embed_tokens"])}

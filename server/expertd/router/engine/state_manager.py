@@ -1,0 +1,245 @@
+"""Accounts for all that sequences keep between steps, and for the prefix cache. It holds no tensor.
+
+A prefix can be reused up to a block's end where every kind of state still has it. Layers that keep every
+token have them all. The others cannot keep one for every block, so they favour a sequence's checkpoints and
+its end.
+"""
+
+from collections.abc import Sequence as Several
+from typing import Protocol, Self
+
+from expertd.models.state import PoolSizes, blocks_for, window_blocks_for
+from expertd.router.engine.block_pool import BlockPool
+from expertd.router.engine.sequence import Chunk, Sequence
+from expertd_kernels import BLOCK_TOKENS
+
+# A checkpoint lies so far before a prompt's end. A template may end it with a few tokens, such as the opening
+# of the reasoning, that the next turn's history leaves out.
+_PROMPT_MARGIN = 16
+
+
+class StateKind(Protocol):
+    """Positions at which a sequence resumes, and its checkpoints, are multiples of `BLOCK_TOKENS`."""
+
+    def has_prefix(self, sequence: Sequence, position: int) -> bool: ...
+
+    def resume(self, sequence: Sequence) -> None:
+        """Takes what the cache has of its first `computed` tokens."""
+
+    def has_room(self, sequence: Sequence) -> bool: ...
+
+    def grow(self, sequence: Sequence) -> None:
+        """Takes what its next chunk needs, once `has_room` has said so."""
+
+    def plan(self, chunks: list[Chunk]) -> None:
+        """Comes before each step. It undoes the plan of a step that was not committed."""
+
+    def commit(self, chunk: Chunk) -> None: ...
+
+    def release(self, sequence: Sequence) -> None: ...
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Takes its prefixes out of the cache."""
+
+
+def _floor(position: int) -> int:
+    return position - position % BLOCK_TOKENS
+
+
+def _finished_blocks(chunk: Chunk) -> range:
+    return range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS)
+
+
+class WindowBlocks:
+    """The blocks of the layers with a sliding window. A sequence gives up those behind it."""
+
+    def __init__(self, pool: BlockPool, window: int, max_batch_tokens: int) -> None:
+        self.pool, self._window, self._max_batch_tokens = pool, window, max_batch_tokens
+
+    def has_prefix(self, sequence: Sequence, position: int) -> bool:
+        return all(sequence.key(block) in self.pool for block in reversed(self._needed_at(position)))
+
+    def resume(self, sequence: Sequence) -> None:
+        needed = self._needed_at(sequence.computed)
+        sequence.first_window_block = needed.start
+        sequence.window_blocks = self.pool.share(map(sequence.key, needed))
+
+    def has_room(self, sequence: Sequence) -> bool:
+        """For the whole prompt's passage, so that it does not start what it cannot finish."""
+        rest = blocks_for(len(sequence.tokens)) - sequence.first_window_block
+        most = min(rest, window_blocks_for(self._window, self._max_batch_tokens))
+        return most - len(sequence.window_blocks) <= self.pool.available
+
+    def grow(self, sequence: Sequence) -> None:
+        end = blocks_for(min(len(sequence.tokens), sequence.computed + self._max_batch_tokens))
+        sequence.window_blocks += self.pool.take(
+            end - sequence.first_window_block - len(sequence.window_blocks)
+        )
+
+    def plan(self, chunks: list[Chunk]) -> None:
+        """A repeated step writes the same keys and values to the same blocks."""
+
+    def commit(self, chunk: Chunk) -> None:
+        sequence, first = chunk.sequence, chunk.sequence.first_window_block
+        for block in _finished_blocks(chunk):
+            self.pool.publish(sequence.window_blocks[block - first], sequence.key(block))
+        for block in range(first, self._needed_at(_floor(chunk.end)).start):
+            is_kept = any(block in self._needed_at(position) for position in sequence.checkpoints)
+            self.pool.release([sequence.window_blocks.pop(0)], evict_first=not is_kept)
+            sequence.first_window_block += 1
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.window_blocks)
+        sequence.window_blocks = []
+
+    def withdraw(self, sequence: Sequence) -> None:
+        self.pool.withdraw(sequence.keys_so_far())
+
+    def _needed_at(self, position: int) -> range:
+        return range(max(position - self._window + 1, 0) // BLOCK_TOKENS, position // BLOCK_TOKENS)
+
+
+class RecurrentSlots:
+    """A step reads a sequence's state from one slot and writes it to another, so it can be repeated.
+
+    A slot never changes once it is committed, so a snapshot is only a slot that is published as blocks are.
+    """
+
+    def __init__(self, pool: BlockPool) -> None:
+        self.pool = pool
+        self._running: set[Sequence] = set()
+        self._planned: list[Sequence] = []
+
+    def has_prefix(self, sequence: Sequence, position: int) -> bool:
+        return not position or sequence.key_at(position) in self.pool
+
+    def resume(self, sequence: Sequence) -> None:
+        self._running.add(sequence)
+        if sequence.computed:
+            (sequence.slot,) = self.pool.share([sequence.key_at(sequence.computed)])
+
+    def has_room(self, sequence: Sequence) -> bool:
+        return 2 * len(self._running) <= self.pool.count
+
+    def grow(self, sequence: Sequence) -> None:
+        """Its state has one size."""
+
+    def plan(self, chunks: list[Chunk]) -> None:
+        for sequence in self._planned:
+            self._drop_targets(sequence)
+        self._planned = [chunk.sequence for chunk in chunks]
+        for sequence, _, end in chunks:
+            (sequence.targets[end],) = self.pool.take(1)
+        for chunk in chunks:
+            for position in self._new_snapshots(chunk):
+                if position != chunk.end and self.pool.available:
+                    (chunk.sequence.targets[position],) = self.pool.take(1)
+
+    def commit(self, chunk: Chunk) -> None:
+        sequence = chunk.sequence
+        self._drop_source(sequence)
+        for position in self._new_snapshots(chunk):
+            if position not in sequence.targets:
+                continue
+            self.pool.publish(sequence.targets[position], key := sequence.key_at(position))
+            if position not in sequence.checkpoints:  # it takes the place of the one before
+                self.pool.withdraw(sequence.latest_snapshot)
+                sequence.latest_snapshot = [key]
+        sequence.slot = sequence.targets.pop(chunk.end)
+        self._drop_targets(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._running.discard(sequence)
+        self._drop_source(sequence)
+        self._drop_targets(sequence)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        self.pool.withdraw(sequence.keys_so_far())
+
+    def _new_snapshots(self, chunk: Chunk) -> list[int]:
+        """At its checkpoints, and at its last whole block, since any chunk may turn out to be the last."""
+        sequence, start, end = chunk
+        positions = sorted(one for one in {*sequence.checkpoints, _floor(end)} if start < one <= end)
+        return [position for position in positions if not self.has_prefix(sequence, position)]
+
+    def _drop_source(self, sequence: Sequence) -> None:
+        if sequence.slot >= 0:
+            self.pool.release([sequence.slot])
+        sequence.slot = -1
+
+    def _drop_targets(self, sequence: Sequence) -> None:
+        self.pool.release(list(sequence.targets.values()))
+        sequence.targets.clear()
+
+
+class StateManager:
+    """`blocks` has a block for every 16 tokens of a sequence, whether or not any layer keeps them all."""
+
+    def __init__(
+        self, blocks: BlockPool, others: Several[StateKind] = (), prefix_caching: bool = True
+    ) -> None:
+        self.blocks, self.others, self._prefix_caching = blocks, others, prefix_caching
+
+    @classmethod
+    def of(cls, pools: PoolSizes, idle_limit: int, window: int, max_batch_tokens: int) -> Self:
+        others: list[StateKind] = []
+        if pools.window_blocks:
+            others.append(WindowBlocks(BlockPool(pools.window_blocks), window, max_batch_tokens))
+        if pools.slots:
+            others.append(RecurrentSlots(BlockPool(pools.slots)))
+        return cls(BlockPool(pools.blocks, idle_limit), others)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Starts it from its longest cached prefix, if there is room for it."""
+        keys = sequence.reusable_keys()
+        shared = position = self.blocks.prefix_length(keys) * BLOCK_TOKENS
+        while not all(kind.has_prefix(sequence, position) for kind in self.others):
+            position -= BLOCK_TOKENS
+        sequence.computed, sequence.blocks = position, self.blocks.share(keys[: position // BLOCK_TOKENS])
+        # Where it starts, where it parts from other prompts, and where the next turn may part from it.
+        sequence.checkpoints = {
+            position,
+            shared,
+            _floor(max(len(sequence.request.prompt) - _PROMPT_MARGIN, 0)),
+        }
+        for kind in self.others:
+            kind.resume(sequence)
+        if self.grow(sequence):
+            return True
+        self.release(sequence)
+        return False
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Takes what its next chunk needs, or nothing if there is too little of any kind."""
+        more = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        if more > self.blocks.available or not all(kind.has_room(sequence) for kind in self.others):
+            return False
+        sequence.blocks += self.blocks.take(more)
+        for kind in self.others:
+            kind.grow(sequence)
+        return True
+
+    def plan(self, chunks: list[Chunk]) -> None:
+        for kind in self.others:
+            kind.plan(chunks)
+
+    def commit(self, chunk: Chunk) -> None:
+        """The chunk's tokens are in the model's state."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        for block in _finished_blocks(chunk) if self._prefix_caching else ():
+            self.blocks.publish(sequence.blocks[block], sequence.key(block))
+        for kind in self.others:
+            kind.commit(chunk)
+
+    def release(self, sequence: Sequence) -> None:
+        for kind in self.others:
+            kind.release(sequence)
+        self.blocks.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Takes its prefixes out of the cache."""
+        self.blocks.withdraw(sequence.keys_so_far())
+        for kind in self.others:
+            kind.withdraw(sequence)
