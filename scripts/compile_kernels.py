@@ -28,6 +28,7 @@ from expertd_kernels import (
     Activation,
     Batch,
     Clamp,
+    Convolution,
     Encoding,
     Expert,
     ExpertShape,
@@ -36,8 +37,13 @@ from expertd_kernels import (
     Norm,
     Owners,
     Scaling,
+    Scan,
+    ScanShape,
     Scoring,
     Share,
+    SlotBatch,
+    Softcap,
+    SwigluClamp,
     Weight,
 )
 from expertd_kernels.triton import TritonKernels, device
@@ -147,7 +153,8 @@ def other_families(kernels) -> None:
         ragged = ExpertShape(5, 1000, 1000, 1000, activation is Activation.GELU_TANH, activation)
         kernels.expert_table(ragged, Format.BFLOAT16).warm_up()
     for format, width, inner, clamp, block in [
-        (Format.FLOAT8, 7168, 2048, None, (128, 128)),
+        (Format.FLOAT8, 7168, 2048, SwigluClamp(10.0), (128, 128)),
+        (Format.BFLOAT16, 2304, 1152, Softcap(4.0, 25.0), None),
         (Format.MXFP4, 2880, 2880, Clamp(7.0, 1.702), (1, 32)),
         (Format.MXFP4_GGUF, 2880, 2880, Clamp(7.0, 1.702), None),
         ([Encoding(Format.FLOAT32)] * 2 + [Encoding(Format.Q8_0)], WIDTH, INNER, None, None),
@@ -156,19 +163,42 @@ def other_families(kernels) -> None:
         kernels.expert_table(
             ExpertShape(32, width, inner, width, True, Activation.SILU, clamp, block), format
         ).warm_up()
-    for heads, kv, sinks in [(64, KVShape(8, 64, 128), torch.zeros(64)), (128, KVShape(1, 576), None)]:
+    for heads, kv, sinks in [
+        (64, KVShape(8, 64, 128), torch.zeros(64)),
+        (128, KVShape(1, 576, latent_dim=512), None),
+        (16, KVShape(2, 512), None),
+    ]:
         for tokens, blocks in [(3, 1), (1, 1), (1, 256)]:
             indices, angles = (
                 (torch.empty(size, dtype=torch.int32) for size in (2, 1, (1, blocks))),
                 torch.empty(tokens, 32),
             )
             qkv, cache = (
-                torch.empty(tokens, (heads + 2 * kv.kv_heads) * kv.head_dim),
+                torch.empty(tokens, (heads + (1 if kv.latent_dim else 2) * kv.kv_heads) * kv.head_dim),
                 kernels.kv_cache(kv, Format.BFLOAT16, 1),
             )
             kernels.attend(qkv, cache, Batch(*indices, angles, angles), 0.1, sinks)
     how = Scoring(True, True, 2.5, 8, 4, torch.zeros(256))
     kernels.gate(torch.empty(1, 64), kernels.matrix(weight(256, 64, Format.BFLOAT16)), None, 8, how)
+
+
+def hybrids(kernels) -> None:
+    """Gated DeltaNet, Mamba 2 and Qwen's sparse attention, at published sizes."""
+    slots = SlotBatch(*(torch.empty(size, dtype=torch.int32) for size in (2, 1, 3)))
+    for shape in (ScanShape(32, 16, 128, 128, delta=True), ScanShape(64, 8, 128, 64, delta=False)):
+        x, vector = torch.empty(3, shape.channels), torch.empty(shape.heads)
+        convolution = Convolution(torch.empty(4, shape.channels), None if shape.delta else x[0])
+        kernels.convolve(x, convolution, kernels.state(1, 3 * shape.channels), slots)
+        scan, steps = (
+            Scan(shape, vector, vector, None if shape.delta else vector),
+            shape.heads * (1 + shape.delta),
+        )
+        kernels.scan(x, torch.empty(3, steps), scan, kernels.state(1, shape.slot_size), slots)
+        kernels.activate(x, Activation.SILU, x)
+    batch = Batch(*(torch.empty(size, dtype=torch.int32) for size in (2, 1, (1, 1))), *torch.empty(2, 3, 32))
+    selection = kernels.select(torch.empty(3, 512), torch.empty(3, 128), kernels.state(1, 512), batch, 4, 512)
+    cache = kernels.kv_cache(KVShape(2, 256), Format.BFLOAT16, 1)
+    kernels.attend(torch.empty(3, 28 * 256), cache, batch, 0.1, None, selection)
 
 
 def inspect(compiled) -> tuple[int, int, bool]:
@@ -208,6 +238,7 @@ def check(capability: int) -> tuple[str, list[str]]:
     faults += quantised(chip, kernels, COMMON)
     if capability == OTHER_FAMILIES_ON:
         other_families(kernels)
+        hybrids(kernels)
     if capability == EVERY_FORMAT_ON:
         for encoding in QUANTISED:
             faults += quantised(chip, kernels, [encoding] * 3)

@@ -145,7 +145,17 @@ def test_offsets_beyond_two_billion_elements(kernels):
     assert cache.blocks[-1, :3].tolist() == cache.blocks[0, :3].tolist()
 
 
-@pytest.mark.parametrize(("family", "workers"), [("granitemoe", 1), ("gpt_oss", 3), ("deepseek_v3", 1)])
+@pytest.mark.parametrize(
+    ("family", "workers"),
+    [
+        ("granitemoe", 1),
+        ("gpt_oss", 3),
+        ("deepseek_v3", 1),
+        ("qwen4_exp", 1),
+        ("nemotron_h", 1),
+        ("gemma4", 1),
+    ],
+)
 @pytest.mark.slow
 def test_a_model_matches_transformers(kernels, tmp_path, family, workers):
     model, prompt = models.build(family), models.random_tokens(0, 23)
@@ -157,6 +167,6 @@ def test_a_model_matches_transformers(kernels, tmp_path, family, workers):
     scores = [score.logprob for score in (*outputs[0].prompt_scores, *(output.score for output in outputs))]
     expected = models.oracle_logits(model, tokens).log_softmax(1)[range(24), tokens[1:]]
     np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-4)
-    stats = [worker.stats() for worker in parts.workers]
-    assert sum(s.rows for s in stats) == 24 * 2 * 3
-    assert 2 * 2 * 3 <= sum(s.hits for s in stats) <= 2 * (8 + 3)
+    stats, layers = [worker.stats() for worker in parts.workers], len(parts.layers)
+    assert sum(s.rows for s in stats) == 24 * layers * 3
+    assert 2 * layers * 3 <= sum(s.hits for s in stats) <= layers * (8 + 3)

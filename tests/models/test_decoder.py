@@ -3,7 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from expertd.config.groups import ModelConfig
+from expertd.models.hf.source import TransformersSource
+from expertd.models.locate import open_source
+from expertd.runtime.errors import ExpertdError
 from expertd_kernels.reference import ReferenceKernels
 from tests.support import models
 from tests.support.engines import Parts
@@ -82,6 +87,36 @@ def test_float32_logits_match_transformers(family, changes, tmp_path):
     models.save(model, tmp_path)
     for kernels in (None, ReferenceKernels()):
         np.testing.assert_allclose(Parts(tmp_path, kernels).logits(TOKENS), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma4", {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": models.VOCAB}),
+        ("nemotron_h", {"time_step_limit": [0.01, 0.5]}),
+    ],
+)
+def test_a_variant_that_the_decoder_lacks_is_left_to_transformers(family, changes, tmp_path):
+    folder = models.save(models.build(family, **changes), tmp_path)
+    assert isinstance(open_source(folder, ModelConfig(model="")), TransformersSource)
+    with pytest.raises(ExpertdError, match=f"whose {next(iter(changes))} is"):
+        open_source(folder, ModelConfig(model="", backend="native"))
+
+
+def test_an_ngram_table_in_fp8_is_read_from_the_disk_with_its_one_scale(tmp_path):
+    model = models.build("qwen4_exp")
+    table = model.model.language_model.layers[0].ple.ple_embedding.ngram_embedding.weight
+    table.copy_((table * 256).to(torch.float8_e4m3fn).float() / 256)
+    path = models.save(model, tmp_path) / "model.safetensors"
+    tensors = {name: one.clone() for name, one in load_file(path).items()}
+    shards = [name for name in tensors if ".shard_" in name]
+    tensors |= {name: (tensors[name] * 256).to(torch.float8_e4m3fn) for name in shards}
+    tensors[shards[0].partition("shard_")[0] + "weight_scale"] = torch.tensor([1 / 256]).bfloat16()
+    save_file(tensors, path)
+    assert len(shards) == 4
+    np.testing.assert_allclose(
+        Parts(tmp_path).logits(TOKENS), models.oracle_logits(model, TOKENS), rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

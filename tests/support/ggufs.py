@@ -20,8 +20,10 @@ _CONVERT = """
 import json, sys
 import convert_hf_to_gguf
 from conversion.base import TextModel
+from conversion.gemma import Gemma4Model
 
 TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
 for arguments in json.loads(sys.argv[1]):
     sys.argv[1:] = arguments
     convert_hf_to_gguf.main()
@@ -60,7 +62,8 @@ def write(path, metadata, tensors, **options):
     for key, value in metadata.items():
         if value is not None and key != "general.architecture":
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
+            items = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") else None
+            writer.add_key_value(key, value, kind, items)
     for name, tensor in tensors.items():
         if tensor is not None:
             values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

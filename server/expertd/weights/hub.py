@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import INDEX, SINGLE_FILE, weight_files
+from expertd.weights.checkpoint import INDEX, SINGLE_FILE, read_json, weight_files
 
 TOKENIZER_FILES = (
     "config.json",
@@ -25,6 +25,7 @@ TOKENIZER_FILES = (
 )
 _CONFIGS = "config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+_KIMI_RANKS = "tiktoken.model"
 
 
 class Snapshot(NamedTuple):
@@ -63,13 +64,13 @@ def locate(
         )
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ExpertdError(f"{model} does not exist")
-    small = [*TOKENIZER_FILES, *_CONFIGS, INDEX] if weights else [*_CONFIGS]
+    small = [*TOKENIZER_FILES, _KIMI_RANKS, *_CONFIGS, INDEX] if weights else [*_CONFIGS]
     folder = download(model, revision, small, progress=False)
     if not (folder / "config.json").exists():
         raise _lacking(model, "config.json")
     if weights and (missing := missing_weights(folder)):
         check(folder)
-        if not any((folder / name).exists() for name in _VOCABULARIES):
+        if not any((folder / name).exists() for name in _VOCABULARIES) and not _has_kimi_ranks(folder):
             raise _lacking(model, "tokenizer.json")
         if _offline():
             raise _not_cached(model, revision)
@@ -122,11 +123,22 @@ def revision_of(path: Path) -> str:
 
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
-    if not files.keys() & _VOCABULARIES:
-        raise ExpertdError(
-            f"{folder} has no tokenizer, or one that needs its own code; save a tokenizer.json there"
-        )
-    return files
+    if files.keys() & _VOCABULARIES:
+        return files
+    if _has_kimi_ranks(folder):
+        from expertd.weights.kimi_tokenizer import converted_tokenizer  # it imports gguf
+
+        return converted_tokenizer(folder / _KIMI_RANKS, files)
+    raise ExpertdError(
+        f"{folder} has no tokenizer, or one that needs its own code; save a tokenizer.json there"
+    )
+
+
+def _has_kimi_ranks(folder: Path) -> bool:
+    """The file does not say how text is split, so only a family that is known can use it."""
+    return (folder / _KIMI_RANKS).is_file() and str(
+        read_json(folder / "config.json").get("model_type")
+    ).startswith("kimi")
 
 
 def _offline() -> bool:

@@ -27,6 +27,10 @@ STORABLE = {
     "glm4_moe": {"num_nextn_predict_layers": 1},
     "gpt_oss": {"swiglu_limit": 7.0},
     "deepseek_v3": {"rope_parameters": {"rope_type": "yarn", "mscale": 0.8, "mscale_all_dim": 0.8, **SCALED}},
+    **{family: {} for family in ("glm4_moe_lite", "kimi_k2", "kimi_k25", "minimax_m2")},
+    "gemma4": {"vocab_size": 270},  # the tokenizer's, to which the converter cuts it
+    **{family: {} for family in models.HYBRIDS},
+    "nemotron_h": {"mamba_head_dim": 32, "vocab_size": 304},
 }
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
 WIDE = {"hidden_size": 96, "intermediate_size": 64, "moe_intermediate_size": 32}
@@ -44,10 +48,14 @@ FLOAT32 = {
     "yarn": ("qwen3_moe", {"rope_parameters": {"rope_type": "yarn", "beta_fast": 8.0, **SCALED}}, FUSED),
     "glm-groups": ("glm4_moe", {"n_group": 2, "use_qk_norm": False}, FUSED),
     "whole-queries": ("deepseek_v3", {"q_lora_rank": None, "norm_topk_prob": False}, FUSED),
+    "latent-experts": ("nemotron_h", {"moe_latent_size": 22}, FUSED),
+    "fused-qwen": ("qwen3_5_moe", {}, [*FUSED, "--fuse-gate-up-exps"]),
+    "fused-gemma": ("gemma4", {}, FUSED),
     "split": ("granitemoe", {}, ["--split-max-tensors=9", "--no-tensor-first-split"]),
 }
 Q8_0 = {
     "granitemoe-q8": ("granitemoe", WIDE | {"attention_bias": True}, ["--outtype=q8_0"]),
+    "qwen4-q8": ("qwen4_exp", WIDE | {"ple_embed_dim": 128}, ["--outtype=q8_0"]),
     "deepseek-q8": (
         "deepseek_v3",
         WIDE | {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 16},
@@ -63,8 +71,9 @@ def converted(tmp_path_factory):
     for name, (family, changes, options) in (FLOAT32 | Q8_0).items():
         model = models.build(family, **STORABLE[family] | changes)
         expected[name], folder = models.oracle_logits(model, TOKENS), models.save(model, root / name)
-        if family == "glm4_moe":
-            add_what_glm_has(folder)
+        as_published(family, folder)
+        if family.startswith(("qwen3_next", "qwen3_5")):
+            options = [*options, "--no-mtp"]
         jobs.append((folder, root / f"{name}.gguf", ["--outtype=f32", *options]))
 
     packed, decoded = quantised.save("gpt_oss", root)
@@ -75,8 +84,24 @@ def converted(tmp_path_factory):
     return {name: (files[name], expected[name]) for name in expected}
 
 
-def add_what_glm_has(folder):
-    """A last layer that predicts ahead, and the special tokens that the converter looks for."""
+def as_published(family, folder):
+    """The converter reads configs as they are published, where transformers saves them otherwise."""
+    config = (folder / "config.json").read_text()
+    if family == "granitemoehybrid":
+        config = config.replace("linear_attention", "mamba").replace("full_attention", "attention")
+    if family == "qwen4_exp":  # It is read as plain JSON if transformers does not know its type.
+        config = config.replace("indexed_attention", "full_attention").replace('"qwen4_exp', '"unknown')
+    config = config.replace("Kimi_K25For", "KimiK25For")
+    (folder / "config.json").write_text(config)
+    if family.startswith("glm4"):
+        words = models.tokenizer()
+        words.add_tokens(["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"], special_tokens=True)
+        words.save_pretrained(folder)
+    if family == "glm4_moe":
+        add_a_layer_that_predicts_ahead(folder)
+
+
+def add_a_layer_that_predicts_ahead(folder):
     tensors = load_file(folder / "model.safetensors")
     ahead = {
         name.replace("layers.2.", "layers.3."): one + 1
@@ -85,9 +110,6 @@ def add_what_glm_has(folder):
     }
     ahead["model.layers.3.eh_proj.weight"] = torch.ones(60, 120)
     save_file(tensors | ahead, folder / "model.safetensors", {"format": "pt"})
-    words = models.tokenizer()
-    words.add_tokens(["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"], special_tokens=True)
-    words.save_pretrained(folder)
 
 
 def assert_matches(path, expected, kernels=None):
@@ -156,6 +178,15 @@ def test_mixtral_from_before_its_experts_were_stacked(converted, tmp_path):
     for name in [name for name in tensors if "_exps" in name]:
         tensors |= {name.replace("_exps", f".{n}"): one for n, one in enumerate(tensors.pop(name)[0])}
     assert_matches(ggufs.write(tmp_path / "old.gguf", metadata, tensors), expected)
+
+
+def test_qwen4_without_the_size_of_its_indexers_groups_is_refused(converted, tmp_path):
+    metadata, tensors = ggufs.read(converted["qwen4_exp"][0])
+    path = ggufs.write(
+        tmp_path / "m.gguf", metadata | {"qwen4exp.attention.compress_ratios": [0] * 3}, tensors
+    )
+    with pytest.raises(ExpertdError, match="has no compression ratio for its indexer"):
+        Parts(path)
 
 
 def test_deepseek_v2s_gate_is_refused(converted, tmp_path):

@@ -29,11 +29,17 @@ def _common(keys: Hyperparameters) -> Config:
         "head_dim": keys.head_dim,
         "num_experts_per_tok": keys.get("expert_used_count"),
         "max_position_embeddings": keys.get("context_length"),
-        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": _norm_eps(keys),
         "attention_bias": _has_qkv_bias(keys),
         "rope_parameters": _rope(keys),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # the tokenizer has these
     }
+
+
+def _norm_eps(keys: Hyperparameters) -> Any:
+    """Some of Nemotron's files have it only under the name of a layer norm's."""
+    key = "attention.layer_norm_rms_epsilon"
+    return keys.get(key, None) or keys.get("attention.layer_norm_epsilon", None) or keys.get(key)
 
 
 def _has_qkv_bias(keys: Hyperparameters) -> bool:
@@ -140,6 +146,11 @@ def _qwen_hybrid(keys: Hyperparameters) -> Config:
 
 
 def _qwen4(keys: Hyperparameters) -> Config:
+    if not keys.get("attention.compress_ratios"):
+        raise ExpertdError(
+            f"{keys.name} has no compression ratio for its indexer, which the converter loses under a "
+            "transformers that knows this model; use another conversion"
+        )
     config = _qwen_hybrid(keys) | {
         "output_gate_type": "sigmoid",  # it is not stored, and llama.cpp assumes the same
         "hc_count": keys.get("hyper_connection.count"),
@@ -187,7 +198,7 @@ def _nemotron(keys: Hyperparameters) -> Config:
         "layers_block_type": [
             "moe" if keys.has(f"blk.{n}.ffn_gate_inp.weight") else kind for n, kind in kinds
         ],
-        "layer_norm_epsilon": keys.get("attention.layer_norm_rms_epsilon"),
+        "layer_norm_epsilon": _norm_eps(keys),
         "moe_shared_expert_intermediate_size": keys.rows("ffn_up_shexp.weight"),
         "moe_latent_size": keys.get("moe_latent_size", 0) or None,
         "mamba_num_heads": heads,
