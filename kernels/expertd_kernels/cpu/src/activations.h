@@ -56,13 +56,23 @@ EXPERTD_INLINE Floats apply_gate(Activation activation, const Clamp& clamp, Floa
   return clamp.kind == ClampKind::swiglu ? activate(activation, g) * u : g / (1.f + exp(-clamp.second * g)) * (u + 1.f);
 }
 
+// out = activation(x) * times, where `times` may be null.
+void activate_run(Activation activation, const float* x, const float* times, int64_t size, float* out) {
+  int64_t i = 0;
+  for (; activation == Activation::silu && i + kLanes <= size; i += kLanes) {  // the usual case, without a branch
+    store(out + i, activate(Activation::silu, load(x + i)) * (times ? load(times + i) : splat(1.f)));
+  }
+  for (; i < size; i += kLanes) {
+    const Floats y = activate(activation, load_some(x + i, size - i));
+    store_some(out + i, times ? y * load_some(times + i, size - i) : y, size - i);
+  }
+}
+
 void activate_all(Team& team, const ActivationJob& job) {
   constexpr int64_t kPerTask = 16384;
   team.each(pieces(job.size, kPerTask), [&](int64_t task) {
-    for (int64_t i = task * kPerTask; i < least(job.size, (task + 1) * kPerTask); i += kLanes) {
-      const Floats y = activate(job.activation, load_some(job.x + i, job.size - i));
-      store_some(job.out + i, job.times ? y * load_some(job.times + i, job.size - i) : y, job.size - i);
-    }
+    const int64_t first = task * kPerTask;
+    activate_run(job.activation, job.x + first, job.times ? job.times + first : nullptr, least(kPerTask, job.size - first), job.out + first);
   });
 }
 

@@ -138,6 +138,7 @@ struct Mixers {
     require(std::min({heads, key_heads, key_dim, value_dim}) >= 1 && heads % key_heads == 0, "heads must be a multiple of key heads");
     require_shape(x, "x", tokens, 2 * key_heads * key_dim + heads * value_dim);
     require_shape(steps, "steps", tokens, heads * (delta ? 2 : 1));
+    require(reinterpret_cast<uintptr_t>(state.data()) % 64 == 0, "the state must be aligned to 64 bytes");
     const char* message = "a scan's vectors must have one value for each head";
     const CheckedSlots checked(batch, tokens, state, heads * key_dim * ((value_dim + kStrip - 1) / kStrip * kStrip));
     OutRows out = OutRows::empty(tokens, heads * value_dim);

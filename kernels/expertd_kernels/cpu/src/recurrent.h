@@ -20,15 +20,13 @@ void convolve(Team& team, const ConvolutionJob& job) {
       return row >= 0 ? job.x + (token - age) * channels : source ? source + (history + row) * channels : nullptr;
     };
     float* out = job.out + token * channels;
-    for (int64_t c = 0; c < channels; c += kLanes) {
-      const int64_t left = channels - c;
-      Floats y = job.bias ? load_some(job.bias + c, left) : Floats{};
-      for (int64_t tap = 0; tap < job.taps; ++tap) {
-        const float* x = input((job.taps - 1 - tap) * job.dilation);
-        y = fma(load_some(job.weight + tap * channels + c, left), x ? load_some(x + c, left) : Floats{}, y);
-      }
-      store_some(out + c, activate(job.activation, y), left);
+    if (job.bias) std::memcpy(out, job.bias, channels * sizeof(float));
+    else std::memset(out, 0, channels * sizeof(float));
+    for (int64_t tap = 0; tap < job.taps; ++tap) {
+      const float *x = input((job.taps - 1 - tap) * job.dilation), *weight = job.weight + tap * channels;
+      for (int64_t c = 0; x && c < channels; ++c) out[c] += weight[c] * x[c];
     }
+    activate_run(job.activation, out, nullptr, channels, out);
     float* target = slot_of(job, job.targets[token]);
     for (int64_t row = 0; target && row < history; ++row) {
       if (const float* x = input(history - 1 - row)) std::memcpy(target + row * channels, x, channels * sizeof(float));
@@ -64,6 +62,7 @@ Update update_of(const ScanJob& job, int64_t token, int64_t head) {
 }
 
 // Takes one strip of a head's state, from `column` on, a token further. `from` may be `to`.
+template <bool Last>  // of the sequence's rows, so that nothing reads `to` before the next step
 void advance_strip(const ScanJob& job, const Update update, int64_t column, float skip, const float* from, float* to, float* out) {
   constexpr int kVectors = kStrip / kLanes;
   const int64_t left = job.value_dim - column, key_dim = job.key_dim;
@@ -81,7 +80,8 @@ void advance_strip(const ScanJob& job, const Update update, int64_t column, floa
     }
     EXPERTD_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Floats state = fma(key, written[v], load(from + d * kStrip + v * kLanes) * update.decay);
-      store(to + d * kStrip + v * kLanes, state);
+      if constexpr (Last) store_past_caches(to + d * kStrip + v * kLanes, state);
+      else store(to + d * kStrip + v * kLanes, state);
       y[v] = fma(state, query, y[v]);
     }
   }
@@ -112,11 +112,13 @@ void scan(Team& team, const ScanJob& job) {
         for (int64_t t = 0; t < count; ++t) {
           const float* from = (t ? after(first + t - 1) : state) + strip * strip_size;
           float* out = job.out + ((first + t) * job.heads + head) * job.value_dim;
-          advance_strip(job, updates[t], strip * kStrip, job.skip ? job.skip[head] : 0.f, from, after(first + t) + strip * strip_size, out);
+          const auto advance = first + t == end - 1 && job.targets[end - 1] >= 0 ? advance_strip<true> : advance_strip<false>;
+          advance(job, updates[t], strip * kStrip, job.skip ? job.skip[head] : 0.f, from, after(first + t) + strip * strip_size, out);
         }
       }
       state = after(first + count - 1);
     }
+    finish_stores_past_caches();
   });
 }
 

@@ -60,6 +60,23 @@ EXPERTD_INLINE void store(void* to, Vector v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// To an aligned address. It saves the read of the line that an ordinary store would make first.
+EXPERTD_INLINE void store_past_caches(void* to, Floats v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(static_cast<float*>(to), v);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(static_cast<float*>(to), v);
+#else
+  store(to, v);
+#endif
+}
+
+EXPERTD_INLINE void finish_stores_past_caches() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 // The first `count` floats, or a whole vector if there are more. Other lanes read as zero.
 EXPERTD_INLINE Floats load_some(const float* from, int64_t count) {
   if (count >= kLanes) return load(from);
