@@ -12,6 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from expertd.models.families import FAMILIES
+from expertd.models.gguf.architectures import ARCHITECTURES
 from expertd.models.hf.meta_model import MetaModel
 from expertd.runtime.errors import ExpertdError
 from tests.support import hf
@@ -19,6 +20,9 @@ from tests.support import hf
 DOC = Path(__file__).parent.parent / "docs/models.md"
 MARKER, TOLERANCE = "<!-- table -->", 1e-4
 REAL_WEIGHTS = {"granitemoe"}
+# llama.cpp's converter writes these as its `deepseek2`.
+IN_GGUF = {"kimi_k2", "kimi_k25", "glm4_moe_lite"}
+IN_GGUF |= {architecture.model_type.removesuffix("_text") for architecture in ARCHITECTURES.values()}
 _EXPERTS = re.compile(r"^@use_experts_implementation|^class \w+(Experts|MoE|Moe|SparseMLP)\(", re.MULTILINE)
 
 
@@ -28,7 +32,7 @@ def moe_families() -> list[str]:
 
     files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     found = {file.parent.name for file in files if _EXPERTS.search(file.read_text())}
-    return sorted(name for name in CONFIG_MAPPING_NAMES if name.replace("-", "_") in found)
+    return sorted({*FAMILIES, *(name for name in CONFIG_MAPPING_NAMES if name.replace("-", "_") in found)})
 
 
 def untried(family: str, folder: Path, why: str) -> tuple[str, str]:
@@ -68,12 +72,20 @@ def verdict(family: str, folder: Path) -> tuple[str, str]:
     return "through transformers" if error <= TOLERANCE else "differs", f"logits within {error:.0e}"
 
 
+def formats(family: str, served: str) -> str:
+    if served not in ("native", "through transformers"):
+        return ""
+    return "safetensors, quantised safetensors" + (", GGUF" if family in IN_GGUF else "")
+
+
 def main() -> None:
-    rows = ["| `model_type` | Served | Tiny model, or reason | Run with real weights |", "|---|---|---|---|"]
+    rows = ["| `model_type` | Served | Formats | Tiny model, or reason | Run with real weights |"]
+    rows.append("|---|---|---|---|---|")
     for family in sys.argv[1:] or moe_families():
         with tempfile.TemporaryDirectory() as folder:
             served, note = verdict(family, Path(folder))
-        rows.append(f"| `{family}` | {served} | {note} | {'yes' * (family in REAL_WEIGHTS)} |")
+        real = "yes" if family in REAL_WEIGHTS else ""
+        rows.append(f"| `{family}` | {served} | {formats(family, served)} | {note} | {real} |")
         print(rows[-1], flush=True)
     if not sys.argv[1:]:
         before, _, after = DOC.read_text().split(MARKER)

@@ -7,13 +7,12 @@ import torch
 import transformers
 
 from expertd.models.hf.meta_model import auto_class
-from expertd.models.hf.model import SequenceCache
+from expertd.models.hf.sequence_cache import SequenceCache
 from expertd.models.hf.source import TransformersSource
-from expertd.router.engine.block_pool import BlockPool
-from expertd.router.engine.core import Engine
-from expertd.router.engine.hf_runner import TransformersRunner
-from expertd.router.engine.scheduler import Scheduler
-from expertd.router.engine.state_manager import StateManager
+from expertd.models.state import PoolSizes
+from expertd.planner.plan import KVBudget
+from expertd.router.served import make_engine
+from expertd_kernels import BLOCK_TOKENS
 from tests.support import models
 from tests.support.engines import Loaded
 
@@ -34,11 +33,16 @@ _SIZES = {
     "mamba_n_heads mamba_num_heads index_n_heads swa_num_attention_heads",
     2: "num_key_value_heads linear_num_key_heads num_experts_per_tok num_experts_per_token moe_k moe_topk "
     "top_k_experts swa_num_key_value_heads",
+    0.9: "swiglu_limit",
     1: "n_group topk_group first_k_dense_replace num_dense_layers n_groups depth n_shared_experts",
     0: "pad_token_id bos_token_id eos_token_id",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 _HYBRID = ["linear_attention", "full_attention"] * 2
+# It leaves tokens out. With fewer heads some scores are all zero, and top-k breaks ties as it likes.
+_INDEXER = {"index_topk": 8, "index_n_heads": 32}
+_INKLING = {"unpadded_vocab_size": models.VOCAB, "sliding_window_size": 11, "n_layers_per_attn_res_block": 1}
+_INKLING |= {"mlp_gate_softcap": 0.7, "mlp_up_softcap": 1.1, "rel_extent": 16}
 # What the sizes alone leave dense, without a hybrid's other layers, or inconsistent.
 CHANGES = {
     "granitemoehybrid": {"layer_types": _HYBRID, "mamba_d_head": 32},
@@ -49,17 +53,27 @@ CHANGES = {
     "step3p7": {"sliding_window": 11},
     "doge": {"is_moe": True},
     "mistral4": {"head_dim": 16},
-    "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "qk_head_dim": 8},
+    "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "qk_head_dim": 8, "index_kpool": 4} | _INDEXER,
+    "glm_moe_dsa": _INDEXER,
+    "deepseek_v32": _INDEXER,
+    "deepseek_v4": _INDEXER
+    | {"index_topk": 3, "o_groups": 2, "num_key_value_heads": 1, "mlp_layer_types": ["hash_moe", "moe"] * 2}
+    | {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
+    "minimax_m3_vl": {"layer_types": ["full_attention", "indexed_attention"] * 2, "rotary_dim": 8}
+    | {"mlp_layer_types": ["dense", *["sparse"] * 3], "index_block_size": 4, "index_topk_blocks": 3}
+    | {"index_n_heads": 2},
     "kolibri1_1": {"index_layers": None},
     "glm4v_moe": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "ernie4_5_vl_moe": {"moe_intermediate_size": [24, 24]},
+    "inkling2": _INKLING,
+    "inkling2_loop": _INKLING | {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "dbrx": {"attn_config": {"rope_theta": 1e4}},
 }
 
 
-def tiny_config(family):
+def tiny_config(family, **changes):
     default = transformers.AutoConfig.for_model(family)
-    return type(default)(**_shrunk(default, CHANGES.get(family, {})))
+    return type(default)(**_shrunk(default, CHANGES.get(family, {}) | changes))
 
 
 def _shrunk(config, changes):
@@ -83,8 +97,8 @@ def _shrunk(config, changes):
     return small | (changes if config is text else {})
 
 
-def build(family, auto=None):
-    config = tiny_config(family)
+def build(family, auto=None, **changes):
+    config = tiny_config(family, **changes)
     auto = auto or auto_class(config)
     with torch.device("meta"):
         count = auto.from_config(copy.deepcopy(config)).num_parameters()
@@ -94,7 +108,16 @@ def build(family, auto=None):
     model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager")
     for weights in model.eval().requires_grad_(False).parameters():  # norms stay near their start
         weights += torch.randn_like(weights) * 0.1
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # each token's experts, in a layer that routes by hash
+            table[:] = torch.rand(len(table), SIZES["num_experts"]).argsort()[:, : table.shape[1]]
     return model
+
+
+def oracle_of(folder):
+    auto = auto_class(transformers.AutoConfig.from_pretrained(folder))
+    model = auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    return model.requires_grad_(False)
 
 
 class TransformersParts(Loaded):
@@ -111,14 +134,15 @@ class TransformersParts(Loaded):
         ]
         return np.concatenate([self.model.kernels.download(part) for part in parts])
 
-    def engine(self, blocks=256, max_batch_tokens=512):
-        scheduler = Scheduler(StateManager(BlockPool(blocks, 0), prefix_caching=False), max_batch_tokens, 16)
-        return Engine(scheduler, TransformersRunner(self.model, max_batch_tokens), self.dispatcher)
+    def engine(self, blocks=256, max_batch_tokens=512, slots=64):
+        """Its budget is that of so many blocks in every layer, and of `slots` recurrent states."""
+        kv = KVBudget(PoolSizes(blocks, blocks, slots), blocks, blocks * BLOCK_TOKENS)
+        return make_engine(self.model, self.dispatcher, kv, max_batch_tokens, lambda: None)
 
 
-def logit_error(model, folder):
+def logit_error(model, folder, kernels=None):
     """The largest difference from transformers: over a prefill, its second chunk, and cached decode."""
-    tokens, served = models.random_tokens(0, 26), TransformersParts(folder)
+    tokens, served = models.random_tokens(0, 26), TransformersParts(folder, kernels=kernels)
     try:
         got = served.logits(tokens, [0, 13, *range(20, 26)])
     finally:

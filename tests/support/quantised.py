@@ -134,6 +134,17 @@ def fp8(shape, per_channel=False):
     return {"": values, "_scale": scales}, values.float() * scales
 
 
+def deepseek_v4(shape, block=None):
+    """FP8 in blocks, or else FP4 in int8. The scales are in E8M0, and transformers decodes both."""
+    if block:
+        values, powers = (torch.randn(shape) * 60).to(torch.float8_e4m3fn), (116, 119)
+    else:
+        values, powers = torch.randint(-128, 128, (shape[0], shape[1] // 2), dtype=torch.int8), (121, 124)
+    grid = [side // part for side, part in zip(shape, block or (1, 32), strict=True)]
+    scales = torch.randint(*powers, grid, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    return {"": values, ".scale": scales}, Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+
+
 def transposed_stack(write, shape):
     """As ModelOpt exports gpt-oss's experts."""
     tensors, decoded = write((shape[0], shape[2], shape[1]))
@@ -158,6 +169,25 @@ def compressed_config(format, *, ignore=("lm_head", "re:.*gate$"), **groups):
 _IN_GROUPS = {"type": "int", "strategy": "group", "group_size": 32}
 _MIXED = {f"model.layers.{n}.self_attn.{name}_proj": {"quant_algo": "FP8"} for n in range(3) for name in "qv"}
 _MIXED |= {name: {"quant_algo": "W4A16_NVFP4"} for name in ("model.layers.2.mlp.experts", "lm_head")}
+_QWEN_MIXED = {
+    f"model.language_model.layers.{n}.{module}": {"quant_algo": algorithm}
+    for n in range(3)
+    for algorithm, modules in {
+        "FP8": ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj", "self_attn"],
+        "W4A16_NVFP4": ["mlp.experts", "mlp.shared_expert"],
+    }.items()
+    for module in modules
+} | {"lm_head": {"quant_algo": "W4A16_NVFP4"}}
+_NEMOTRON_MIXED = {
+    f"backbone.layers.{n}.mixer.{module}": {"quant_algo": algorithm}
+    for layers, algorithm, modules in [
+        ((0, 3), "FP8", ["in_proj", "out_proj"]),
+        ((1, 4), "W4A16_NVFP4", ["shared_experts"]),
+        ((1, 4), "W4A16_NVFP4", [f"experts.{e}.{role}_proj" for e in range(8) for role in ("up", "down")]),
+    ]
+    for n in layers
+    for module in modules
+}
 # A family, its config, and the writer for the first pattern that is found in a matrix's name.
 LAYOUTS = {
     "modelopt-nvfp4": (
@@ -214,21 +244,61 @@ LAYOUTS = {
         | {"dynamic": {r"-:.*\.o_proj": {}, r"+:.*\.w2": {"bits": 8}}},
         {"w2": partial(gptq, bits=8), r"[qkv]_proj|w[13]|lm_head|\.gate": gptq},
     ),
+    "qwen3.5-modelopt-mixed": (
+        "qwen3_5_moe",
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": _QWEN_MIXED},
+        {r"in_proj_(qkv|z)|linear_attn.out_proj|self_attn": fp8, r"experts?\.|lm_head": modelopt_nvfp4},
+    ),
+    "nemotron-modelopt-mixed": (
+        "nemotron_h",
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": _NEMOTRON_MIXED},
+        {r"mixer\.(in|out)_proj": fp8, "experts": modelopt_nvfp4},
+    ),
+    "kimi-compressed-w4a16": (
+        "kimi_k25",
+        compressed_config(
+            "pack-quantized",
+            ignore=[
+                "lm_head",
+                "re:.*self_attn.*",
+                "re:.*shared_experts.*",
+                r"re:.*mlp\.(gate|up|down)_proj.*",
+            ],
+            group_0={"num_bits": 4, **_IN_GROUPS},
+        ),
+        {r"\.experts\.": compressed_integers},
+    ),
+    "gemma4-modelopt-nvfp4": (
+        "gemma4",
+        {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "*self_attn*", "*.mlp*", "*router*"]},
+        {r"\.experts\.": modelopt_nvfp4},
+    ),
 }
+_ONE_BY_ONE = "modelopt-nvfp4", "qwen3.5-modelopt-mixed", "gemma4-modelopt-nvfp4"
 _SIZES = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 96, "num_attention_heads": 2}
 _SIZES |= {"head_dim": 16, "shared_expert_intermediate_size": 160}
 _LATENT = {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 48, "v_head_dim": 16, "head_dim": 6}
+_OWN_SIZES = {
+    "deepseek_v3": _LATENT,
+    "kimi_k25": _LATENT,
+    "nemotron_h": {"moe_shared_expert_intermediate_size": 160},
+}
 
 
 def save_layout(layout, folder):
     """Gives the folders of a model in one of `LAYOUTS`, and of the same one decoded."""
     family, config, writers = LAYOUTS[layout]
-    model = models.build(family, **_SIZES | (_LATENT if family == "deepseek_v3" else {}))
+    model = models.build(family, **_SIZES | _OWN_SIZES.get(family, {}))
+    return save_quantised(model, config, writers, folder, one_by_one=layout in _ONE_BY_ONE)
+
+
+def save_quantised(model, config, writers, folder, one_by_one=False):
+    """The same for any model."""
     packed, decoded = (models.save(model, folder / name) for name in ("packed", "decoded"))
     plain = {name: values.clone() for name, values in load_file(decoded / "model.safetensors").items()}
     stored = {}
     torch.manual_seed(0)
-    for name, values in _one_by_one(plain) if layout == "modelopt-nvfp4" else plain.items():
+    for name, values in _one_by_one(plain) if one_by_one else plain.items():
         write = next((write for pattern, write in writers.items() if re.search(pattern, name)), None)
         tensors = {"": values}
         if write and values.ndim > 1 and not name.endswith("bias"):
@@ -239,19 +309,22 @@ def save_layout(layout, folder):
     save_file(plain, decoded / "model.safetensors", {"format": "pt"})
     if "quant_algo" in config:
         (packed / "hf_quant_config.json").write_text(json.dumps({"quantization": config}))
+    elif model.config.model_type == "kimi_k25":
+        text = json.loads((packed / "config.json").read_text())["text_config"]
+        models.edit_json(packed / "config.json", text_config=text | {"quantization_config": config})
     else:
         models.edit_json(packed / "config.json", quantization_config=config)
     return packed, decoded
 
 
 def _one_by_one(tensors):
-    """Views of Granite's stacked experts, under the names that ModelOpt exports them by."""
+    """Views of stacked experts, under the names that ModelOpt exports them by."""
     for name, values in tensors.items():
-        if values.ndim < 3:
+        if not (found := re.fullmatch(r"(.*)\.(\w+put_linear\.weight|experts\.\w+_proj)", name)):
             yield name, values
             continue
-        block, stack, _ = name.rsplit(".", 2)
-        roles = ["gate", "up"] if stack == "input_linear" else ["down"]
+        block, stack = found.groups()
+        roles = ["gate", "up"] if stack in ("input_linear.weight", "experts.gate_up_proj") else ["down"]
         for number, expert in enumerate(values):
             for role, matrix in zip(roles, expert.chunk(len(roles)), strict=True):
                 yield f"{block}.experts.{number}.{role}_proj.weight", matrix

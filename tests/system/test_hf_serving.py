@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_hybrid_streams_the_same_while_it_offloads_and_loses_a_worker(tmp_path):
-    folder = models.save(hf.build("qwen3_next"), tmp_path)
+    folder = models.save(hf.build("kimi_linear"), tmp_path)
     with Server(folder, "--workers=2", "--threads=1", "--expert-memory=100KiB") as server:
         asked = {"seed": 1, "max_tokens": 60, "ignore_eos": True, "return_token_ids": True}
         expected = server.ready().sdk.complete("Once", **asked).choices[0].token_ids
@@ -25,3 +25,9 @@ def test_a_hybrid_streams_the_same_while_it_offloads_and_loses_a_worker(tmp_path
                 psutil.Process(workers[0].pid).kill()
                 assert server.router().running
         assert tokens == list(expected) and len(tokens) == 60
+
+        prompt = models.random_tokens(0, 70)
+        turns = [
+            server.openai.completions.create(model=server.model, prompt=prompt, max_tokens=1) for _ in "ab"
+        ]
+        assert [turn.usage.prompt_tokens_details.cached_tokens for turn in turns] == [0, 48]

@@ -62,9 +62,9 @@ def hub(tiny, quants, tmp_path):
         "dense": configured(model_type="llama"),
         "custom": configured(model_type="own", auto_map={"AutoConfig": "own.Config"}),
         "awq": configured(model_type="mixtral", quantization_config={"quant_method": "awq", "bits": 3}),
-        "modelopt": configured(model_type="qwen3_next")
-        | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
-        "fp8": configured(model_type="qwen3_next", quantization_config={"quant_method": "fp8"}),
+        "modelopt": configured(model_type="lfm2_moe")
+        | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'},
+        "fp8": configured(model_type="lfm2_moe", quantization_config={"quant_method": "fp8", "fmt": "e5m2"}),
         "llamacpp": quants | {"config.json": whole["config.json"]},
         "mirrored": quants,
         "both": whole | quants,
@@ -179,8 +179,8 @@ def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(h
         ("some/dense", None): "it is dense",
         ("some/custom", None): "own code is never run",
         ("some/awq", None): "quantised by awq with 3-bit weights",
-        ("some/modelopt", None): "quantised checkpoints do not run through transformers",
-        ("some/fp8", None): "quantised checkpoints do not run through transformers",
+        ("some/modelopt", None): "quantised by modelopt with the W4A8_AWQ algorithm",
+        ("some/fp8", None): "quantised by fp8 with e5m2 values",
         ("some/model", None, "transformers", "int8"): "--quantize is for",
         ("some/llamacpp:Q3_K", None): "has no Q3_K; it has UD-Q2_K_XL, Q4_K_M, Q6_K, Q8_0, TQ1_0",
         ("some/llamacpp:Q6_K", None): "lacks m-Q6_K-00002-of-00002.gguf",

@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from expertd.models.hf.meta_model import MetaModel
 from expertd.models.native import NativeSource
 from expertd.planner.plan import WorkerLimits
 from expertd.runtime.errors import ExpertdError
@@ -22,6 +20,7 @@ from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
 from expertd_kernels import Format
 from tests.support import models, quantised
 from tests.support.engines import Parts, implied_requirements
+from tests.support.hf import oracle_of
 from tests.support.kernels import REFERENCE, ROUNDING
 from tests.support.servers import Server
 
@@ -32,11 +31,6 @@ LIBRARIES = Path(__file__).parent.parent / "data/quantised-layouts.safetensors"
 with safe_open(LIBRARIES, "pt") as file:
     CONFIGS = {case: json.loads(config) for case, config in sorted(file.metadata().items())}
 MODULE, SHAPE = "model.layers.0.mlp.down_proj", (32, 96)
-
-
-def oracle_of(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
-    return model.requires_grad_(False)
 
 
 @pytest.mark.parametrize(
@@ -248,10 +242,8 @@ def test_older_tools_keep_their_config_in_a_file_of_its_own(file, content, metho
     assert (found.method, found.scheme_of(MODULE).block) == (method, (1, 64))
 
 
-def test_hf_quant_config_alone_refuses_transformers_and_a_second_quantisation(tmp_path):
+def test_hf_quant_config_alone_refuses_a_second_quantisation(tmp_path):
     packed, _ = quantised.save_layout("modelopt-mixed", tmp_path)
-    with pytest.raises(ExpertdError, match="quantised checkpoints do not run through transformers"):
-        MetaModel(packed)
     with pytest.raises(ExpertdError, match="already in float8_e4m3fn and nvfp4"):
         NativeSource(packed, Format.INT8)
     assert NativeSource(packed).precision.endswith("with experts in float32 + nvfp4")

@@ -47,8 +47,10 @@ def make_engine(
         state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
         scheduler = Scheduler(state, limits.tokens, limits.sequences)
         return Engine(scheduler, ModelRunner(model, kv.pools, limits), dispatcher, wake)
-    from expertd.router.engine.hf_runner import TransformersRunner  # it imports torch
+    from expertd.router.engine.hf_caches import TransformersCaches  # these import torch
+    from expertd.router.engine.hf_runner import TransformersRunner
 
-    state = StateManager(BlockPool(kv.pools.blocks, 0), prefix_caching=False)
-    scheduler = Scheduler(state, max_batch_tokens, _MAX_TRANSFORMERS_RUNNING)
-    return Engine(scheduler, TransformersRunner(model, max_batch_tokens), dispatcher, wake)
+    blocks = BlockPool(kv.pools.blocks, kv.idle_limit)
+    caches = TransformersCaches(blocks, kv.pools, model.state_sizes, max_batch_tokens)
+    scheduler = Scheduler(StateManager(blocks, [caches]), max_batch_tokens, _MAX_TRANSFORMERS_RUNNING)
+    return Engine(scheduler, TransformersRunner(model, caches, max_batch_tokens), dispatcher, wake)

@@ -9,7 +9,13 @@ import numpy as np
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, Checkpoint
 from expertd.weights.quantization import Quantization
-from expertd.weights.quantization.matrices import MatrixFinder, packed_name
+from expertd.weights.quantization.matrices import (
+    MatrixFinder,
+    has_power_scales,
+    packed_name,
+    plain_name,
+    stored_rows,
+)
 from expertd.weights.quantization.schemes import Scheme, column_multiple, grid
 from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import Format
@@ -36,6 +42,12 @@ class TensorIndex(Protocol):
 class SafetensorsIndex:
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization | None) -> None:
         self._checkpoint, self._how = checkpoint, quantization
+        self.path = checkpoint.path
+
+    @property
+    def names(self) -> set[str]:
+        """Scales and the other parts of a quantised matrix are among them, under their own."""
+        return set(map(plain_name, self._checkpoint.names) if self._how else self._checkpoint.names)
 
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint or bool(packed_name(self._checkpoint, name))
@@ -48,13 +60,24 @@ class SafetensorsIndex:
             return name in self
         return bool(self._how) and self._checkpoint.describe(name).dtype not in FORMATS
 
-    def matrix(self, name: str, *shape: int) -> StoredMatrix:
+    def whole(self, name: str, columns: int, *, power_scales: bool = False) -> StoredMatrix:
+        """The tensor of that name, whatever its shape. If it is quantised, it must have so many columns."""
+        if not (self._how and self.is_quantized(name)):
+            return StoredMatrix(self._checkpoint.whole(name))
+        rows = stored_rows(self._checkpoint, self._how, name)
+        return self.matrix(name, *rows, columns, power_scales=power_scales)
+
+    def matrix(self, name: str, *shape: int, power_scales: bool = False) -> StoredMatrix:
+        """A caller that allows `power_scales` widens them itself."""
         if not self.is_quantized(name):
             return StoredMatrix(self.region(name, *shape))
         if not self._how:
             packed = packed_name(self._checkpoint, name)
             raise ExpertdError(f"{packed} is quantised, but config.json has no quantization_config")
-        return MatrixFinder(self._checkpoint, self._how, name, shape).find()
+        found = MatrixFinder(self._checkpoint, self._how, name, shape).find()
+        if has_power_scales(found.encoding) and not power_scales:
+            raise ExpertdError(f"cannot serve {name}, which is in FP8 with scales in E8M0")
+        return found
 
     def table(self, module: str, columns: int) -> list[StoredMatrix]:
         """A table in FP8 has one scale, whatever the config says of the other tensors."""

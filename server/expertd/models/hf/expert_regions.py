@@ -1,94 +1,104 @@
 """Finds the experts in a checkpoint, by doing transformers' conversions on byte ranges instead of tensors."""
 
-from collections import defaultdict
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+from typing import Any, TypeAlias
 
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
-from expertd.models.hf.meta_model import ExpertsModule, MetaModel
+from expertd.models.hf.checkpoint_names import CheckpointNames, TensorOrigin
+from expertd.models.hf.meta_model import ExpertsModule
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions
-from expertd.weights.regions import Region, StoredMatrix
-from expertd_kernels import Format
+from expertd.weights.regions import StoredMatrix
+from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
 
-# One expert's part of a stacked tensor: pieces that follow each other along its rows.
-Pieces: TypeAlias = list[Region]
-
-
-class CheckpointLayout(NamedTuple):
-    experts: list[ExpertLayer]
-    dense: list[str]  # the checkpoint's other tensors
+# One expert's part of a stacked tensor: pieces that follow each other along its rows. A bias is one too.
+Pieces: TypeAlias = list[StoredMatrix]
 
 
-def find_experts(meta: MetaModel, checkpoint: Checkpoint) -> CheckpointLayout:
-    model, transforms = meta.model, get_model_conversion_mapping(meta.model)
-    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
-    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
-    state, prefix = model.state_dict(), model.base_model_prefix
-    wanted = {f"{block.name}.{tensor}" for block in meta.blocks for tensor in block.tensors}
-
-    sources: defaultdict[str, dict[str | None, list[str]]] = defaultdict(dict)
-    dense = []
-    for name in sorted(checkpoint.names, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-        if target not in state and name in state:
-            target, pattern = name, None
-        if target in wanted:
-            sources[target].setdefault(pattern, []).append(name)
-        else:
-            dense.append(name)
-
-    def stacked(target: str, shape: tuple[int, ...]) -> list[Pieces]:
-        if not (found := sources[target]):
-            raise ExpertdError(f"the checkpoint in {checkpoint.path} has no tensor for {target}")
-        converter = by_pattern.get(next(iter(found)))
-        patterns = converter.source_patterns if converter else [None]
-        groups = [[checkpoint.whole(name) for name in found[one]] for one in patterns if one in found]
-        experts = _convert(groups, converter.operations if converter else [], shape)
-        if len(experts) != shape[0] or any(_joined_shape(pieces) != shape[1:] for pieces in experts):
-            raise ExpertdError(
-                f"the tensors for {target} do not make up the shape {list(shape)} that config.json implies"
-            )
-        return experts
-
-    def layer(block: ExpertsModule) -> ExpertLayer:
-        tensors = {name: stacked(f"{block.name}.{name}", shape) for name, shape in block.tensors.items()}
-        experts = tuple(
-            _expert(block, {name: parts[index] for name, parts in tensors.items()})
-            for index in range(block.shape.experts)
-        )
-        if len({one.format for expert in experts for one in expert.encodings}) > 1:
-            raise ExpertdError(f"the experts of {block.name} are stored in several formats")
-        return ExpertLayer(block.shape.activation, experts)
-
-    return CheckpointLayout([layer(block) for block in meta.blocks], dense)
+def find_experts(
+    block: ExpertsModule, origins: dict[str, TensorOrigin], index: SafetensorsIndex
+) -> ExpertLayer:
+    tensors = {name: _stacked(block, name, origins, index) for name in block.tensors}
+    experts = tuple(
+        _expert(block, {name: parts[number] for name, parts in tensors.items()})
+        for number in range(block.shape.experts)
+    )
+    if any(expert.encodings != experts[0].encodings for expert in experts):
+        raise ExpertdError(f"the experts of {block.name} are stored in several formats")
+    return ExpertLayer(block.shape.activation, experts, block.shape.clamp)
 
 
-def implied_experts(block: ExpertsModule, format: Format) -> ExpertLayer:
+def implied_experts(block: ExpertsModule, names: CheckpointNames, index: ImpliedIndex) -> ExpertLayer:
     """The sizes that the config implies, for a checkpoint that is not here."""
-    tensors = {name: [Region(0, 0, shape[1:], format)] for name, shape in block.tensors.items()}
-    return ExpertLayer(block.shape.activation, (_expert(block, tensors),) * block.shape.experts)
+
+    def matrix(tensor: str) -> StoredMatrix:
+        name, (rows, columns) = names.published(f"{block.name}.{tensor}"), _expert_shape(block, tensor)
+        rows //= 2 if tensor == "gate_up_proj" else 1
+        bias = index.region(name, rows) if f"{tensor}_bias" in block.tensors else None
+        return index.matrix(name, rows, columns)._replace(bias=bias)
+
+    up = matrix("gate_up_proj" if block.shape.gated else "up_proj")
+    expert = ExpertRegions(up if block.shape.gated else None, up, matrix("down_proj"))
+    return ExpertLayer(block.shape.activation, (expert,) * block.shape.experts, block.shape.clamp)
 
 
-def _convert(groups: list[list[Region]], operations: list[Any], shape: tuple[int, ...]) -> list[Pieces]:
-    """`groups` has the tensors that match each of a converter's patterns. They are joined along the rows."""
+def _expert_shape(block: ExpertsModule, tensor: str) -> tuple[int, ...]:
+    """As workers have it: `[out, in]`, or `[out]` for a bias."""
+    shape = block.tensors[tensor][1:]
+    return shape[::-1] if block.module.is_transposed else shape
+
+
+def _stacked(
+    block: ExpertsModule, tensor: str, origins: dict[str, TensorOrigin], index: SafetensorsIndex
+) -> list[Pieces]:
+    """Each expert's pieces, as `[out, in]`. Quantised matrices are stored so in every family."""
+    target, shape, wanted = f"{block.name}.{tensor}", block.tensors[tensor], _expert_shape(block, tensor)
+    origin = origins.get(target) or _one_by_one(block, tensor, origins)
+    if not origin:
+        raise ExpertdError(f"the checkpoint in {index.path} has no tensor for {target}")
+    if any(map(_dequantizes, origin.operations)) and len(origin.groups) > 1:
+        raise ExpertdError(
+            f"workers cannot read {origin.names[0]}, which is in its family's own quantisation"
+        )
+    groups = [[index.whole(name, wanted[-1]) for name in group] for group in origin.groups]
+    is_upright = target not in origins or bool(groups[0][0].scales)
+    experts = _convert(groups, origin.operations, wanted if is_upright else shape[1:])
+    if block.module.is_transposed and not is_upright:
+        experts = [_transposed(pieces) for pieces in experts]
+    if len(experts) != shape[0] or any(_joined_shape(pieces) != wanted for pieces in experts):
+        raise ExpertdError(
+            f"the tensors for {target} do not make up the shape {list(shape)} that config.json implies"
+        )
+    return experts
+
+
+def _one_by_one(block: ExpertsModule, tensor: str, origins: dict[str, TensorOrigin]) -> TensorOrigin | None:
+    """Quantising tools give each expert modules of its own, also in a family that is published stacked."""
+    roles = ["gate_proj", "up_proj"] if tensor == "gate_up_proj" else [tensor]
+    targets = [[f"{block.name}.{n}.{role}.weight" for n in range(block.shape.experts)] for role in roles]
+    if not all(target in origins for group in targets for target in group):
+        return None
+    groups = [[origins[target].names[0] for target in group] for group in targets]
+    return TensorOrigin(groups, [loading.MergeModulelist(dim=0)])
+
+
+def _convert(groups: list[Pieces], operations: list[Any], shape: tuple[int, ...]) -> list[Pieces]:
+    """The groups are joined along the rows. `shape` is what one expert's result should have."""
     if operations and isinstance(operations[0], loading.MergeModulelist) and operations[0].dim == 0:
         stacks, operations = groups, operations[1:]
     else:
-        stacks = [[one.item(index) for one in group for index in range(one.shape[0])] for group in groups]
+        stacks = [[one.item(n) for one in group for n in range(one.values.shape[0])] for group in groups]
     if len(set(map(len, stacks))) > 1:
         return []
     experts = [list(pieces) for pieces in zip(*stacks, strict=True)]
-    for operation in operations:
+    for operation in itertools.filterfalse(_dequantizes, operations):
         match type(operation), vars(operation):
             case loading.Concatenate, {"dim": 1}:
                 pass
             case loading.Transpose, {"dim0": 1 | -2, "dim1": 2 | -1} | {"dim0": 2 | -1, "dim1": 1 | -2}:
-                if not (operation.check_dims and _joined_shape(experts[0]) == shape[1:]):
-                    experts = [[_whole(pieces).transposed()] for pieces in experts]
+                if not (operation.check_dims and _joined_shape(experts[0]) == shape):
+                    experts = [_transposed(pieces) for pieces in experts]
             case loading.Interleave, {"dim": 1, "inverse": False}:
                 experts = [_halves(_whole(pieces), interleaved=True) for pieces in experts]
             case _:
@@ -98,38 +108,55 @@ def _convert(groups: list[list[Region]], operations: list[Any], shape: tuple[int
     return experts
 
 
+def _dequantizes(operation: Any) -> bool:
+    """Such an operation leaves a plain tensor as it is."""
+    return type(operation).__name__.endswith("DequantizeExperts")
+
+
 def _expert(block: ExpertsModule, tensors: dict[str, Pieces]) -> ExpertRegions:
-    if block.module.is_transposed:
-        tensors = {name: [_whole(pieces).transposed()] for name, pieces in tensors.items()}
+    def matrices(name: str, count: int) -> Pieces:
+        weights = split(tensors[name], count)
+        if f"{name}_bias" not in tensors:
+            return weights
+        biases = split(tensors[f"{name}_bias"], count)
+        return [weight._replace(bias=bias.values) for weight, bias in zip(weights, biases, strict=True)]
 
-    def one(name: str) -> Region | None:
-        return _whole(tensors[name]) if name in tensors else None
-
-    def two(pieces: Pieces) -> Pieces:
-        apart = len(pieces) == 2 and pieces[0].shape == pieces[1].shape and not block.function.interleaved
+    def split(pieces: Pieces, count: int) -> Pieces:
+        if count == 1:
+            return [_whole(pieces)]
+        apart = len(pieces) == 2 and _shape(pieces[0]) == _shape(pieces[1]) and not block.function.interleaved
         return pieces if apart else _halves(_whole(pieces), block.function.interleaved)
 
-    down = StoredMatrix(_whole(tensors["down_proj"]), one("down_proj_bias"))
+    (down,) = matrices("down_proj", 1)
     if not block.shape.gated:
-        return ExpertRegions(None, StoredMatrix(_whole(tensors["up_proj"]), one("up_proj_bias")), down)
-    gate, up = two(tensors["gate_up_proj"])
-    gate_bias, up_bias = two(tensors["gate_up_proj_bias"]) if "gate_up_proj_bias" in tensors else (None, None)
-    return ExpertRegions(StoredMatrix(gate, gate_bias), StoredMatrix(up, up_bias), down)
+        return ExpertRegions(None, matrices("up_proj", 1)[0], down)
+    gate, up = matrices("gate_up_proj", 2)
+    return ExpertRegions(gate, up, down)
 
 
-def _halves(region: Region, interleaved: bool) -> Pieces:
-    half = region.shape[0] // 2
+def _halves(piece: StoredMatrix, interleaved: bool) -> Pieces:
+    half = piece.values.shape[0] // 2
     if interleaved:
-        return [region.rows(0, half, 2), region.rows(1, half, 2)]
-    return [region.rows(0, half), region.rows(half, half)]
+        return [piece.rows(0, half, 2), piece.rows(1, half, 2)]
+    return [piece.rows(0, half), piece.rows(half, half)]
 
 
-def _whole(pieces: Pieces) -> Region:
+def _transposed(pieces: Pieces) -> Pieces:
+    if (piece := _whole(pieces)).scales:
+        raise ExpertdError("workers cannot read quantised experts that are stored transposed")
+    return [StoredMatrix(piece.values.transposed())]
+
+
+def _whole(pieces: Pieces) -> StoredMatrix:
     if len(pieces) > 1:
         raise ExpertdError("workers cannot read an expert's matrix that is stored in several tensors")
     return pieces[0]
 
 
+def _shape(piece: StoredMatrix) -> tuple[int, ...]:
+    return piece.shape if piece.scales else piece.values.shape
+
+
 def _joined_shape(pieces: Pieces) -> tuple[int, ...]:
-    rest = {piece.shape[1:] for piece in pieces}
-    return (sum(piece.shape[0] for piece in pieces), *rest.pop()) if len(rest) == 1 else ()
+    rest = {_shape(piece)[1:] for piece in pieces}
+    return (sum(_shape(piece)[0] for piece in pieces), *rest.pop()) if len(rest) == 1 else ()

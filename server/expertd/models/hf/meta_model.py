@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from expertd.models.hf import transformers_private
@@ -14,11 +16,22 @@ from expertd.models.hf.activation import ExpertFunction, identify_function
 from expertd.models.spec import end_tokens
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import read_json
-from expertd.weights.quantization import declared_quantization
+from expertd.weights.quantization import quantization_of
 from expertd_kernels import ExpertShape, Format
 
 _IMPLEMENTATION = "expertd"
 _EXPERT_TENSORS = [name + end for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias")]
+# transformers has no name for MiniMax-M3 without its vision tower. Its text model computes only this variant.
+_MINIMAX_M3_TEXT = "minimax_m3_vl_text"
+_MINIMAX_M3_VARIANT = {
+    "attention_output_gate": False,
+    "n_shared_experts": 1,
+    "qk_norm_type": "per_head",
+    "scoring_func": "sigmoid",
+    "use_gemma_norm": True,
+    "use_qk_norm": True,
+    "use_routing_bias": True,
+}
 
 # `TransformersModel` gives each module its `dispatch`.
 ALL_EXPERTS_FUNCTIONS.register(
@@ -43,13 +56,14 @@ class MetaModel:
     def __init__(self, folder: Path) -> None:
         content = read_json(folder / "config.json")
         self.model_type = str(content.get("model_type"))
+        self.has_text_config = "text_config" in content
+        self.quantization = quantization_of(folder)
         try:
             self.model = _build(folder, content)
-            self.blocks = [
-                _block(*named)
-                for named in self.model.named_modules()
-                if transformers_private.is_experts_module(named[1])
-            ]
+            self.blocks: list[ExpertsModule] = []
+            for name, module in self.model.named_modules():
+                if transformers_private.is_experts_module(module):
+                    self.blocks.append(_block(name, module, [block.function for block in self.blocks[-1:]]))
             self._text = text = self.model.config.get_text_config()
             if not self.blocks:
                 raise ExpertdError(_why_no_experts(self.model))
@@ -62,6 +76,26 @@ class MetaModel:
         head = self.model.get_output_embeddings()
         self.vocab_size: int = min(text.vocab_size, getattr(head, "out_features", text.vocab_size))
         self.end_tokens = end_tokens(folder, content.get("eos_token_id"), getattr(text, "eos_token_id", None))
+        experts = {f"{block.name}.{name}" for block in self.blocks for name in block.tensors}
+        # The parameters and stored buffers that the router holds. A tied one is there under each name.
+        self.dense_tensors: dict[str, Any] = {
+            name: tensor
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if name not in experts
+        }
+
+    def transforms(self) -> list[Any]:
+        """transformers' renamings and converters from a checkpoint's tensors to the model's."""
+        own: list[Any] = get_model_conversion_mapping(self.model)
+        if self.model.config.model_type != _MINIMAX_M3_TEXT:
+            return own
+        of_whole = get_checkpoint_conversion_mapping("minimax_m3_vl")
+        return [
+            WeightRenaming(r"^language_model\.model\.", "model."),
+            WeightRenaming(r"^language_model\.lm_head", "lm_head"),
+            *(one for one in of_whole if not one.source_patterns[0].startswith("^")),
+            *own,
+        ]
 
     def largest(self, name: str) -> int:
         """A size's largest value in any layer, or 0 if the config has none."""
@@ -71,19 +105,19 @@ class MetaModel:
 
 
 def _build(folder: Path, content: dict[str, Any]) -> Any:
-    if content.get("model_type") not in transformers.CONFIG_MAPPING:
+    is_minimax_m3 = content.get("model_type") == "minimax_m3"
+    if not is_minimax_m3 and content.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ExpertdError(
             f"transformers {transformers.__version__} does not know it, and a repository's own code is never "
             "run; try a newer transformers"
         )
-    if declared_quantization(folder):
-        raise ExpertdError(
-            "quantised checkpoints do not run through transformers; use one in bfloat16, float16 or float32"
-        )
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if is_minimax_m3:
+            config = _minimax_m3_config(content)
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         auto = auto_class(config)
         with torch.device("meta"):
             # The attention is never the config's choice, which may name a kernel on the hub.
@@ -101,6 +135,13 @@ def _build(folder: Path, content: dict[str, Any]) -> Any:
     for module in filter(transformers_private.is_experts_module, model.modules()):
         transformers_private.set_experts_implementation(module, _IMPLEMENTATION)
     return model.eval().requires_grad_(False)
+
+
+def _minimax_m3_config(content: dict[str, Any]) -> Any:
+    for name, value in _MINIMAX_M3_VARIANT.items():
+        if content.get(name, value) != value:
+            raise ExpertdError(f"transformers does not compute it with {name} {content[name]!r}")
+    return transformers.CONFIG_MAPPING[_MINIMAX_M3_TEXT].from_dict(content | {"model_type": _MINIMAX_M3_TEXT})
 
 
 def auto_class(config: Any) -> Any:
@@ -121,7 +162,7 @@ def _why_no_experts(model: Any) -> str:
     return "it is dense, with no experts to spread over workers; give a mixture-of-experts model"
 
 
-def _block(name: str, module: Any) -> ExpertsModule:
+def _block(name: str, module: Any, likely: list[ExpertFunction]) -> ExpertsModule:
     own = dict(module.named_parameters(recurse=False))
     tensors = {tensor: tuple(own[tensor].shape) for tensor in _EXPERT_TENSORS if tensor in own}
     first = tensors.get("gate_up_proj" if module.has_gate else "up_proj", ())
@@ -131,8 +172,14 @@ def _block(name: str, module: Any) -> ExpertsModule:
     (_, hidden_size), (output_size, intermediate_size) = (
         s[:0:-1] if module.is_transposed else s[1:] for s in (first, down)
     )
-    function = identify_function(module, intermediate_size)
+    function = identify_function(module, intermediate_size, likely)
     shape = ExpertShape(
-        down[0], hidden_size, intermediate_size, output_size, module.has_gate, function.activation
+        down[0],
+        hidden_size,
+        intermediate_size,
+        output_size,
+        module.has_gate,
+        function.activation,
+        function.clamp,
     )
     return ExpertsModule(name, module, shape, function, tensors)

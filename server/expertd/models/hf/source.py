@@ -3,21 +3,32 @@
 import logging
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from expertd.models.hf.expert_regions import CheckpointLayout, find_experts, implied_experts
+from expertd.models.hf.cache_sizes import measure_cache
+from expertd.models.hf.checkpoint_names import CheckpointNames
+from expertd.models.hf.dense_layout import DenseLayout, find_dense, implied_dense
+from expertd.models.hf.expert_regions import find_experts, implied_experts
+from expertd.models.hf.loading import load_dense
 from expertd.models.hf.meta_model import MetaModel
 from expertd.models.hf.model import TransformersModel
 from expertd.models.source import LoadedModel, ModelSource, Scratch, worker_scratch
 from expertd.models.state import StateSizes
 from expertd.weights.experts import ExpertLayer
+from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
 from expertd_kernels import Kernels
 
 log = logging.getLogger("expertd.router")
 _UNLIMITED_CONTEXT = 1 << 17  # for a model whose config names none
 
 
+class CheckpointLayout(NamedTuple):
+    experts: list[ExpertLayer]
+    dense: DenseLayout
+
+
 class TransformersSource(ModelSource):
-    """All but the experts is float32."""
+    """Experts, embeddings and linear modules stay as they are stored. All else is float32."""
 
     def __init__(self, folder: Path, *, has_weights: bool = True) -> None:
         super().__init__(folder, has_weights=has_weights)
@@ -27,37 +38,34 @@ class TransformersSource(ModelSource):
 
     @property
     def precision(self) -> str:
+        if self.meta.quantization:
+            return f"{self.meta.quantization.name}, through transformers"
         return f"{self.checkpoint.precision if self.has_weights else self.meta.format}, through transformers"
 
     @cached_property
     def _layout(self) -> CheckpointLayout:
-        if self.has_weights:
-            return find_experts(self.meta, self.checkpoint)
-        return CheckpointLayout([implied_experts(block, self.meta.format) for block in self.meta.blocks], [])
+        meta, names = self.meta, CheckpointNames(self.meta)
+        if not self.has_weights:
+            implied = ImpliedIndex(meta.format, meta.quantization)
+            experts = [implied_experts(block, names, implied) for block in meta.blocks]
+            return CheckpointLayout(experts, implied_dense(meta, names, implied))
+        index = SafetensorsIndex(self.checkpoint, meta.quantization)
+        origins = names.origins(index.names)
+        experts = [find_experts(block, origins, index) for block in meta.blocks]
+        return CheckpointLayout(experts, find_dense(meta, origins, index))
 
     def experts(self) -> list[ExpertLayer]:
         return self._layout.experts
 
     def dense_bytes(self) -> dict[str, int]:
-        """A tied weight counts again if the checkpoint stores it again."""
-        model, stored = self.meta.model, set(self._layout.dense)
-        distinct = dict(model.named_parameters())
-        experts = {f"{block.name}.{name}" for block in self.meta.blocks for name in block.tensors}
-        return {
-            name: 4 * parameter.numel()
-            for name, parameter in model.named_parameters(remove_duplicate=False)
-            if name not in experts and (name in distinct or name in stored)
-        }
+        return self._layout.dense.nbytes(self.meta)
+
+    @cached_property
+    def _state_sizes(self) -> StateSizes:
+        return measure_cache(MetaModel(self.path))
 
     def state_sizes(self) -> StateSizes:
-        """Every layer counts as full attention, which bounds the cache."""
-        largest = self.meta.largest
-        heads = largest("num_attention_heads") or 1
-        head_dim = (
-            max(map(largest, ("head_dim", "qk_head_dim", "v_head_dim"))) or largest("hidden_size") // heads
-        )
-        layers = largest("num_hidden_layers") or len(self.meta.blocks)
-        return StateSizes(layers * 2 * (largest("num_key_value_heads") or heads) * head_dim * 4)
+        return self._state_sizes
 
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch:
         hidden_size = self.meta.largest("hidden_size")
@@ -68,7 +76,8 @@ class TransformersSource(ModelSource):
         )
 
     def load(self, kernels: Kernels) -> LoadedModel:
-        model = TransformersModel(self.meta, self.checkpoint, self._layout.dense, kernels)
+        load_dense(self.meta, self.checkpoint, self._layout.dense, kernels)
+        model = TransformersModel(self.meta, self.state_sizes(), kernels)
         log.warning(
             "%s runs through transformers, which may be slower than the native backend", self.meta.model_type
         )

@@ -1,69 +1,56 @@
 """Runs a step through the transformers backend, one sequence after another."""
 
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+import itertools
 
-from expertd.models.hf.model import SequenceCache, TransformersModel
+from expertd.models.hf.model import TransformersModel
 from expertd.models.moe import Experts
+from expertd.router.engine.hf_caches import TransformersCaches
 from expertd.router.engine.routed_experts import RouteRecorder
-from expertd.router.engine.sequence import Chunk, Sequence
+from expertd.router.engine.sequence import Chunk
 from expertd.router.engine.step import ChunkInput, ChunkOutput, read_outputs
 from expertd.router.sampling.sampler import Sampler
 
 
-class _Prepared(NamedTuple):
-    sequence: Sequence  # names its cache
-    tokens: list[int]  # from the sequence's first to the chunk's last
-    input: ChunkInput
-
-
 class TransformersRunner:
-    """The scheduler's blocks only count tokens here. Each sequence has a cache of transformers' own."""
-
-    def __init__(self, model: TransformersModel, max_batch_tokens: int) -> None:
-        self._model, self._max_batch_tokens = model, max_batch_tokens
+    def __init__(self, model: TransformersModel, caches: TransformersCaches, max_batch_tokens: int) -> None:
+        self._model, self._caches, self._max_batch_tokens = model, caches, max_batch_tokens
         self._sampler = Sampler(model.kernels)
-        self._caches: WeakKeyDictionary[Sequence, SequenceCache] = WeakKeyDictionary()
-        self._uncommitted: WeakKeyDictionary[Sequence, SequenceCache] = WeakKeyDictionary()
-        self._prepared: list[_Prepared] = []
+        self._prepared: list[tuple[Chunk, ChunkInput]] = []
 
     def prepare(self, chunks: list[Chunk]) -> None:
-        self._uncommitted.clear()
-        for preempted in [sequence for sequence in self._caches if not sequence.computed]:
-            del self._caches[preempted]
-        self._prepared = [
-            _Prepared(chunk.sequence, chunk.sequence.tokens[: chunk.end], ChunkInput.of(chunk, 0))
-            for chunk in chunks
-        ]
+        self._prepared = [(chunk, ChunkInput.of(chunk, 0)) for chunk in chunks]
 
     def execute(self, experts: Experts) -> list[ChunkOutput]:
-        prepared, self._prepared = self._prepared, []  # so that a failed request's cache goes with it
+        prepared, self._prepared = self._prepared, []
         return [self._execute(*one, experts) for one in prepared]
 
     def commit(self) -> None:
-        self._caches.update(self._uncommitted)
-        self._uncommitted.clear()
+        """A cache counts once its sequence has come as far, which is the state manager's commit."""
 
-    def _execute(
-        self, sequence: Sequence, tokens: list[int], chunk: ChunkInput, experts: Experts
-    ) -> ChunkOutput:
-        model, count = self._model, len(chunk.rows)
-        cache = self._uncommitted[sequence] = self._take_cache(sequence, tokens[:-count], experts)
-        first = chunk.scored_rows.start if chunk.scored_rows else count - 1  # the first row that needs logits
-        recorder = RouteRecorder(model.kernels) if chunk.wants_routes else None
-        logits = model.forward(
-            tokens[-count:], cache, count - first, experts, recorder.record if recorder else None
-        )
+    def _execute(self, chunk: Chunk, wanted: ChunkInput, experts: Experts) -> ChunkOutput:
+        """A snapshot can be taken only between passes, so the chunk is cut at its sequence's checkpoints."""
+        model, (sequence, start, end) = self._model, chunk
+        cache = self._caches.take(sequence)
+        for lost in range(cache.length, start, self._max_batch_tokens):  # in a step that failed
+            model.forward(
+                sequence.tokens[lost : min(lost + self._max_batch_tokens, start)], cache, 0, experts
+            )
+
+        first = wanted.scored_rows.start if wanted.scored_rows else wanted.rows[-1]  # that needs logits
+        recorder = RouteRecorder(model.kernels) if wanted.wants_routes else None
+        record = recorder.record if recorder else None
+        cuts = sorted(position for position in sequence.checkpoints if start < position < end)
+        parts = []
+        for left, right in itertools.pairwise([start, *cuts, end]):
+            rows = right - max(left, start + first)
+            part = model.forward(sequence.tokens[left:right], cache, rows, experts, record)
+            if rows > 0:
+                parts.append(part)
+            self._caches.offer(sequence, cache)
+        self._caches.put(sequence, cache)
+
+        logits = model.kernels.concatenate(parts)
         (output,) = read_outputs(
-            [chunk], lambda rows: logits[rows[0] - first : rows[-1] + 1 - first], self._sampler, recorder
+            [wanted], lambda rows: logits[rows[0] - first : rows[-1] + 1 - first], self._sampler, recorder
         )
         return output
-
-    def _take_cache(self, sequence: Sequence, tokens: list[int], experts: Experts) -> SequenceCache:
-        """A recurrent state cannot be wound back, so after a step that failed it is computed again."""
-        cache = self._caches.pop(sequence, None)
-        if cache is None or cache.length != len(tokens):
-            cache = SequenceCache()
-            for start in range(0, len(tokens), self._max_batch_tokens):
-                self._model.forward(tokens[start : start + self._max_batch_tokens], cache, 0, experts)
-        return cache

@@ -64,7 +64,8 @@ def quantization_of(folder: Path) -> Quantization | None:
     if not (given := declared_quantization(folder)):
         return None
     method = str(given["quant_method"] or "an unnamed method")
-    is_gpt_oss = read_json(folder / "config.json").get("model_type") == "gpt_oss"
+    config = read_json(folder / "config.json")
+    is_gpt_oss = config.get("model_type") == "gpt_oss"
     if method not in _METHODS:
         raise ExpertdError(
             f"cannot serve a checkpoint quantised by {method}; "
@@ -72,6 +73,8 @@ def quantization_of(folder: Path) -> Quantization | None:
         )
     try:
         rules = tuple(_METHODS[method](given))
+        if method == "fp8" and (config | (config.get("text_config") or {})).get("expert_dtype") == "fp4":
+            rules = (_left_plain(given), *_mxfp4(given), *rules)
         if method == "mxfp4" and not is_gpt_oss:
             raise _Unsupported("a model other than gpt-oss")
         if is_gpt_oss and not _keeps_interleaved_experts(method, rules):

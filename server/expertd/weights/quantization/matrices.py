@@ -8,13 +8,15 @@ from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, Checkpoint
 from expertd.weights.quantization.schemes import Block, Quantization, column_multiple, grid
 from expertd.weights.regions import Region, StoredMatrix
-from expertd_kernels import WHOLE, Format
+from expertd_kernels import WHOLE, Encoding, Format
 
 # A config may be silent on modules that were quantised before its tool saw them.
 _USUAL_BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128)]
+_POWERS = {"U8": Format.POWER, "F8_E8M0": Format.POWER}
 _SCALES = {
+    Format.FLOAT8: FORMATS | _POWERS,
     Format.NVFP4: {"F8_E4M3": Format.FLOAT8},
-    Format.MXFP4: {"U8": Format.POWER, "F8_E8M0": Format.POWER},
+    Format.MXFP4: _POWERS,
 }
 _BITS = {Format.UINT4: 4, Format.UINT8: 8}
 
@@ -23,6 +25,31 @@ def packed_name(checkpoint: Checkpoint, name: str) -> str | None:
     """The tensor that takes the place of a plain one, in the layouts that rename it."""
     others = f"{name}_blocks", f"{name}_packed", f"{name.removesuffix('.weight')}.qweight"
     return next((other for other in others if other in checkpoint), None)
+
+
+def plain_name(stored: str) -> str:
+    """The inverse of `packed_name`. Any other name stays as it is."""
+    if stored.endswith(".qweight"):
+        return f"{stored.removesuffix('.qweight')}.weight"
+    return stored.removesuffix("_blocks").removesuffix("_packed")
+
+
+def stored_rows(checkpoint: Checkpoint, how: Quantization, name: str) -> tuple[int, ...]:
+    """A quantised matrix's shape without its columns, which its header alone does not always tell."""
+    packed = packed_name(checkpoint, name) or name
+    shape = checkpoint.describe(packed).shape
+    if len(shape) < (3 if packed.endswith("_blocks") else 2):
+        raise ExpertdError(f"{packed} has shape {list(shape)}, which is that of no quantised matrix")
+    if packed.endswith(".qweight"):
+        return checkpoint.describe(f"{name.removesuffix('.weight')}.scales").shape[-1:] or (1,)
+    if packed.endswith("_blocks"):
+        return shape[:-2]
+    return (*shape[:-2], shape[-1]) if how.transposed_stacks and len(shape) > 2 else shape[:-1]
+
+
+def has_power_scales(encoding: Encoding) -> bool:
+    """Whether it is FP8 with scales in E8M0, which must be widened before a kernel can read them."""
+    return encoding.format is Format.FLOAT8 and encoding.scales is Format.POWER
 
 
 class MatrixFinder:
@@ -50,13 +77,16 @@ class MatrixFinder:
         return StoredMatrix(values, None, self._scales(f"{self._name}_scales", Format.MXFP4))
 
     def _row_major(self, name: str) -> StoredMatrix:
-        """The layouts of ModelOpt, compressed-tensors and transformers' FP8."""
-        scales_name = self._part("_scale", "_scale_inv") or f"{self._name}_scale"
+        """The layouts of ModelOpt, compressed-tensors, transformers' FP8 and DeepSeek-V4."""
+        usual = (
+            f"{self._module}.scale" if f"{self._module}.scale" in self._checkpoint else f"{self._name}_scale"
+        )
+        scales_name = self._part("_scale", "_scale_inv") or usual
         rows, columns, entry = self._rows, self._columns, self._checkpoint.describe(name)
         if entry.dtype == "I32":
             format = Format.UINT8 if entry.shape[-1:] == (columns // 4,) else Format.UINT4
             columns = columns * _BITS[format] // 32
-        elif entry.dtype == "U8":
+        elif entry.dtype == "U8" or (entry.dtype == "I8" and self._how.method == "fp8"):
             is_nvfp4 = self._checkpoint.describe(scales_name).dtype == "F8_E4M3"
             format = Format.NVFP4 if is_nvfp4 else Format.MXFP4
             columns //= 2
@@ -68,7 +98,7 @@ class MatrixFinder:
         values = self._values(name, format, entry.dtype, *stored)
         if self._is_transposed:
             values = _by_columns(values)
-        if entry.dtype == "I8":
+        if entry.dtype == "I8" and format is Format.UINT8:
             values = replace(values, layout="signed_8")
         scales = self._scales(scales_name, format, by_columns=self._is_transposed)
         zeros_name = f"{self._name}_zero_point"
