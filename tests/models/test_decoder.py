@@ -1,5 +1,7 @@
 """The decoder against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from expertd.config.groups import ModelConfig
 from expertd.models.hf.source import TransformersSource
 from expertd.models.locate import open_source
+from expertd.models.spec import read_spec
 from expertd.runtime.errors import ExpertdError
 from expertd_kernels.reference import ReferenceKernels
 from tests.support import models
@@ -101,6 +104,34 @@ def test_a_variant_that_the_decoder_lacks_is_left_to_transformers(family, change
     assert isinstance(open_source(folder, ModelConfig(model="")), TransformersSource)
     with pytest.raises(ExpertdError, match=f"whose {next(iter(changes))} is"):
         open_source(folder, ModelConfig(model="", backend="native"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("granitemoehybrid", {"mamba_d_state": None}),
+        ("granitemoehybrid", {"logits_scaling": None}),
+        ("gemma4", {"moe_intermediate_size": None}),
+        ("gemma4", {"rope_parameters": {}}),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse"]}),
+        ("qwen3_next", {"linear_num_key_heads": 4}),
+    ],
+)
+def test_a_config_that_lacks_a_setting_is_refused(family, changes, tmp_path):
+    config = models.build(family, text_only=True).config.to_dict()
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(ExpertdError, match=r"config\.json"):
+        read_spec(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [("qwen3_5_moe", "language_model.", "language_model." * 3), ("nemotron_h", "embeddings.", "embedding.")],
+)
+def test_names_that_fine_tuning_tools_write_are_found(family, old, new, tmp_path):
+    expected = Parts(models.save(models.build(family), tmp_path)).logits(TOKENS)
+    models.rename_tensors(tmp_path, lambda name: name.replace(old, new))
+    assert (Parts(tmp_path).logits(TOKENS) == expected).all()
 
 
 def test_an_ngram_table_in_fp8_is_read_from_the_disk_with_its_one_scale(tmp_path):

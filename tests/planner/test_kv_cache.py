@@ -1,5 +1,8 @@
 """How the KV cache's budget is shared between the kinds of state."""
 
+import itertools
+
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +16,7 @@ from expertd.planner.slots import ExpertSizes
 
 QWEN_3_5 = StateSizes(full=20 << 10, recurrent=63 * MIB)
 GEMMA_4 = StateSizes(full=20 << 10, windowed=200 << 10, window=1024)
+GPT_OSS = StateSizes(full=24 << 10, windowed=24 << 10, window=128)
 STATES = (
     QWEN_3_5,
     GEMMA_4,
@@ -42,6 +46,21 @@ def test_the_pools_fit_the_budget_and_hold_the_longest_request(state, budget, co
     assert pools.window_blocks >= held if state.windowed else not pools.window_blocks
 
 
+@pytest.mark.parametrize("state", [QWEN_3_5, GEMMA_4, GPT_OSS])
+def test_more_memory_never_gives_a_much_shorter_context(state):
+    """A whole slot or block of a window may take a little from it."""
+    sizes = CacheSizes(state, 262144, 512)
+    contexts = [sizes.longest(size * MIB) for size in range(130, 4000, 3)]
+    rounding = max(state.recurrent, 16 * state.windowed) // state.full + 16
+    assert all(later >= earlier - rounding for earlier, later in itertools.pairwise(contexts))
+
+
+def test_small_windows_get_room_for_many_prefixes():
+    assert CacheSizes(GPT_OSS, 131072, 512).pools(2 * GIB, None).window_blocks > 100 * window_blocks_for(
+        128, 1
+    )
+
+
 def planned(state, free):
     """A model of 60 GiB, whose context is 262,144 tokens."""
     model = Requirements(ExpertSizes((6 * MIB,), (10240,)), 0, 4 * GIB, 0, CacheSizes(state, 262144, 512))
@@ -53,10 +72,10 @@ def planned(state, free):
 def test_a_hybrid_gets_its_whole_context_and_many_sequences_if_memory_allows():
     qwen, gemma = planned(QWEN_3_5, 128 * GIB), planned(GEMMA_4, 128 * GIB)
     assert qwen.max_model_len == gemma.max_model_len == 262144
-    assert qwen.pools.slots == 65 and gemma.pools.window_blocks > 16 * window_blocks_for(1024, 1)
+    assert qwen.pools.slots == 80 and gemma.pools.window_blocks > 16 * window_blocks_for(1024, 1)
 
 
 def test_a_hybrid_that_must_offload_keeps_a_modest_context_and_its_snapshots():
     qwen, gemma = planned(QWEN_3_5, 24 * GIB), planned(GEMMA_4, 24 * GIB)
     assert qwen.max_model_len == gemma.max_model_len == 32768
-    assert qwen.pools.slots == 12 and gemma.pools.window_blocks > 4 * window_blocks_for(1024, 1)
+    assert qwen.pools.slots == 15 and gemma.pools.window_blocks > 3 * window_blocks_for(1024, 1)

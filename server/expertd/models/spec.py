@@ -27,6 +27,8 @@ _POSITIVE = """
     kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim final_logit_softcapping
     hc_lowrank ple_conv_kernel_size moe_latent_size
 """.split()  # noqa: SIM905
+# Some tools that save a fine-tune repeat the text model's prefix.
+_OTHER_ROOTS = tuple("model." + "language_model." * count for count in range(4))
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,12 @@ def spec_of(
     whole = _parse_config(content | {"model_type": family.config_type or content["model_type"]}, origin)
     config = whole.get_text_config()
     _check_sizes(config, origin)
-    layers = range(config.num_hidden_layers)
-    sublayers = tuple((number, sublayer) for number in layers for sublayer in family.layer(config, number))
-    for _, sublayer in sublayers:
-        _check_body(sublayer.body, origin)
-    roots = family.root if whole is config else family.multimodal_root, "model.", "model.language_model."
+    try:
+        sublayers, scales = _sublayers(family, config, origin), family.scales(config)
+    except (TypeError, LookupError) as error:
+        raise ExpertdError(
+            f"{origin} is not valid: a setting is null, missing or too short ({error!r})"
+        ) from error
     spec = ModelSpec(
         family=family,
         format=_format(config.dtype or whole.dtype, quantised=quantization is not None),
@@ -97,15 +100,23 @@ def spec_of(
         final=family.final(config),
         norm_eps=getattr(config, family.norm_eps),
         norm_offset=family.norm_offset,
-        scales=family.scales(config),
+        scales=scales,
         tied_head=whole.tie_word_embeddings,
-        roots=roots,
+        roots=(family.root if whole is config else family.multimodal_root, *_OTHER_ROOTS),
         quantization=quantization,
         end_tokens=more_end_tokens | _token_set(config.eos_token_id, content.get("eos_token_id")),
     )
     if not any(shape.experts for shape in spec.experts):
         raise ExpertdError(f"{origin} makes every layer dense; expertd serves only models with experts")
     return spec
+
+
+def _sublayers(family: Family, config: Any, origin: str) -> tuple[tuple[int, Sublayer], ...]:
+    layers = range(config.num_hidden_layers)
+    sublayers = tuple((number, sublayer) for number in layers for sublayer in family.layer(config, number))
+    for _, sublayer in sublayers:
+        _check_body(sublayer.body, origin)
+    return sublayers
 
 
 def _format(dtype: object, *, quantised: bool) -> Format:
@@ -130,6 +141,8 @@ def _check_body(body: BodySpec, origin: str) -> None:
             raise ExpertdError(
                 f"the recurrent layers in {origin} need positive sizes, and groups that divide their heads"
             )
+        case Moe(shape=shape) if not shape.intermediate_size:
+            raise ExpertdError(f"{origin} gives its experts no size")
         case Moe(shape=shape, scoring=scoring, top_k=top_k) if shape.experts:
             size, rest = divmod(shape.experts, scoring.groups)
             if (

@@ -1,5 +1,6 @@
 """Finds every tensor that a model needs in its checkpoint, and reads none of them."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -51,8 +52,8 @@ class ModelTensors:
 
 
 def find_tensors(spec: ModelSpec, index: TensorIndex) -> ModelTensors:
-    embedding = spec.family.embedding
-    root = next((root for root in spec.roots if f"{root}{embedding}.weight" in index), spec.roots[0])
+    places = list(itertools.product(spec.roots, spec.family.embeddings))
+    root, embedding = next((place for place in places if f"{''.join(place)}.weight" in index), places[0])
 
     def find(number: int, sublayer: Sublayer) -> FoundTensors:
         finder = Finder(index, f"{root}layers.{number}.", spec.hidden_size)

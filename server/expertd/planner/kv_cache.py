@@ -6,8 +6,8 @@ from expertd.models.state import PoolSizes, StateSizes, blocks_for, window_block
 from expertd_kernels import BLOCK_TOKENS
 
 MAX_RUNNING = 256  # sequences in a step
-MODEST_CONTEXT, MODEST_SEQUENCES = 32768, 4  # the KV cache that is worth offloading experts for
-_USUAL_SEQUENCES = 16
+MODEST_CONTEXT, MODEST_SEQUENCES = 32768, 3  # the KV cache that is worth offloading experts for
+USUAL_SEQUENCES = 16
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,14 @@ class CacheSizes:
     context: int = 0
     max_batch_tokens: int = 0
 
-    def bytes_for(self, tokens: int, sequences: int = 1) -> int:
-        """For so many tokens in all. A single sequence gets the least that it can run with."""
-        return self.block_bytes(tokens) + self.bounded_bytes(sequences, tokens)
+    def bytes_for(self, tokens: int) -> int:
+        """The least that one sequence of that length can run with."""
+        return self.block_bytes(tokens) + self.bounded_bytes(1, tokens)
+
+    def budget_for(self, tokens: int, bounded: int) -> int:
+        """One that `pools` divides into so many tokens, and at least so many bytes of bounded state."""
+        blocks = self.block_bytes(tokens)
+        return blocks + max(bounded, min(self.bounded_bytes(MAX_RUNNING, self.context), blocks // 3))
 
     def block_bytes(self, tokens: int) -> int:
         return blocks_for(tokens) * BLOCK_TOKENS * self.state.full
@@ -45,7 +50,8 @@ class CacheSizes:
 
         share = max(
             min(bounded(MODEST_SEQUENCES), budget // 2),
-            min(bounded(_USUAL_SEQUENCES), budget - self.block_bytes(min(context, MODEST_CONTEXT))),
+            min(bounded(MAX_RUNNING), budget // 4),  # small windows are cheap to keep for many prefixes
+            min(bounded(USUAL_SEQUENCES), budget - self.block_bytes(min(context, MODEST_CONTEXT))),
             min(
                 bounded(MAX_RUNNING),
                 budget - self.block_bytes(context),
@@ -53,7 +59,8 @@ class CacheSizes:
             ),
         )
         share = min(max(share, bounded(1)), budget - self.block_bytes(max_model_len or 1))
-        if share < bounded(1):  # it holds less than a window, so the context is shorter than one
+        one_window = BLOCK_TOKENS * window_blocks_for(state.window, self.max_batch_tokens)
+        if state.windowed and budget < self.bytes_for(min(one_window, context)):  # so the context is shorter
             blocks = (budget - 2 * state.recurrent) // (BLOCK_TOKENS * (state.full + state.windowed))
             return PoolSizes(blocks, blocks, 2 if state.recurrent else 0)
         window_bytes = self._window_bytes(1, context) if state.recurrent else share
@@ -73,5 +80,5 @@ class CacheSizes:
 
     @staticmethod
     def _slots(sequences: int) -> int:
-        """A step takes two for each, and a third keeps a snapshot."""
-        return 2 if sequences == 1 else 3 * sequences
+        """A step takes two for each, and the others keep its snapshots."""
+        return 2 if sequences == 1 else 5 * sequences

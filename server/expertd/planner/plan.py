@@ -7,7 +7,7 @@ from typing import NamedTuple
 from expertd.config.groups import MemoryConfig
 from expertd.hardware.topology import DeviceLayout, has_local_worker
 from expertd.models.state import PoolSizes, blocks_for
-from expertd.planner.kv_cache import MAX_RUNNING, MODEST_CONTEXT, MODEST_SEQUENCES
+from expertd.planner.kv_cache import MAX_RUNNING, MODEST_CONTEXT, MODEST_SEQUENCES, USUAL_SEQUENCES
 from expertd.planner.requirements import Requirements
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
@@ -151,14 +151,15 @@ def _share_device(
     kv = min_kv
     if min_kv and config.kv_memory is None:
         context = config.max_model_len or model.kv.context
+        few, usual, all_running = (
+            model.kv.bounded_bytes(count, context)
+            for count in (MODEST_SEQUENCES, USUAL_SEQUENCES, MAX_RUNNING)
+        )
         modest = min(
-            spare // 4,
-            model.kv.bytes_for(min(model.kv.context, MODEST_CONTEXT), MODEST_SEQUENCES),
-            spare - min_experts,
+            spare // 4, model.kv.budget_for(min(model.kv.context, MODEST_CONTEXT), few), spare - min_experts
         )
         if device == "cpu":
-            bounded = min(model.kv.bounded_bytes(MAX_RUNNING, context), _CPU_KV)
-            max_kv = max(_CPU_KV, model.kv.block_bytes(context) + bounded)
+            max_kv = max(_CPU_KV, model.kv.budget_for(context, max(usual, min(all_running, _CPU_KV))))
         else:
             max_kv = MAX_RUNNING * model.kv.bytes_for(context)
         usable = min(model.kv.bytes_for(min(model.kv.context, _MIN_CONTEXT)), free - fixed - min_experts)

@@ -24,11 +24,16 @@ def protocol_for(layers: Sequence[ExpertLayer]) -> int:
         is_known = format in (*PLAIN, Format.MXFP4) or (format is Format.FLOAT8 and scales in PLAIN)
         return is_known and WHOLE not in (block or ()) and not any(part.layout for part in matrix.regions)
 
-    if any(_clamp_kind(layer) or layer.activation in _ACTIVATIONS_OF_PROTOCOL_4 for layer in layers):
+    if any(map(_needs_protocol_4, layers)):
         return 4
     matrices = (matrix for layer in layers for matrix in layer.experts[0] if matrix)
     is_uniform = all(len(set(layer.encodings)) == 1 for layer in layers)
     return 2 if is_uniform and all(map(is_in_protocol_2, matrices)) else 3
+
+
+def _needs_protocol_4(layer: ExpertLayer) -> bool:
+    has_new_layout = any(part.layout.startswith(("powers", "divided")) for part in layer.experts[0].regions)
+    return has_new_layout or bool(_clamp_kind(layer)) or layer.activation in _ACTIVATIONS_OF_PROTOCOL_4
 
 
 def _clamp_kind(layer: ExpertLayer) -> str:

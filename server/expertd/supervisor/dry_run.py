@@ -47,6 +47,9 @@ def print_plan(config: ServeConfig) -> None:
         if offloaded
         else "whole"
     )
+    if kv and kv.pools.slots:
+        slots = kv.pools.slots
+        print(f"Recurrent state has {slots} slots: two for each running request, and the rest for snapshots.")
     print(f"It fits {how}." + (f" A request may have {kv.max_model_len} tokens." if kv else ""))
 
 

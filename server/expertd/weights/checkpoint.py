@@ -189,7 +189,7 @@ class Checkpoint:
         if region.is_contiguous:
             shard.read(region.offset, memory[: region.nbytes])
         elif region.layout:
-            LAYOUTS[region.layout](region, span, tensor)
+            LAYOUTS[region.layout.partition(":")[0]](region, span, tensor)
         else:
             dtype, strides = region.format.storage, np.array(region.strides) * region.format.storage.itemsize
             stored = span(strides @ (np.array(region.shape) - 1) + dtype.itemsize)

@@ -1,12 +1,13 @@
 """Reads tensors that a file arranges in another way than the kernels do."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from expertd.weights.regions import Region
-from expertd_kernels import Host
+from expertd_kernels import Format, Host
 
 Span = Callable[[int], Host]  # reads so many of a region's file's bytes, from its offset on
 Layout = Callable[[Region, Span, Host], None]  # the last is the tensor to fill
@@ -75,6 +76,28 @@ def _reciprocal(region: Region, span: Span, tensor: Host) -> None:
     np.reciprocal(region.view(span(region.nbytes)), out=tensor)
 
 
+def as_powers(scales: Region) -> Region:
+    """Scales in E8M0, for FP8, whose kernels take plain ones. Each is the exponent of a bfloat16."""
+    return replace(scales, format=Format.BFLOAT16, layout="powers")
+
+
+def _powers(region: Region, span: Span, tensor: Host) -> None:
+    steps = np.array(region.steps)
+    stored = np.ndarray(
+        region.shape, np.uint8, span(steps @ (np.array(region.shape) - 1) + 1), strides=region.steps
+    )
+    np.left_shift(stored, 7, out=tensor, dtype=np.uint16)
+
+
+def divided_by(region: Region, divisor: float) -> Region:
+    return replace(region, layout=f"divided:{float(divisor)!r}")
+
+
+def _divided(region: Region, span: Span, tensor: Host) -> None:
+    np.divide(region.view(span(region.nbytes)), np.float32(region.layout.partition(":")[2]), out=tensor)
+
+
+# A region's layout is one of these, perhaps with a colon and an argument.
 LAYOUTS: dict[str, Layout] = {
     "awq": _awq,
     "awq_zeros_4": _awq_zeros,
@@ -88,4 +111,6 @@ LAYOUTS: dict[str, Layout] = {
     "signed_4": partial(_signed, 4),
     "signed_8": partial(_signed, 8),
     "reciprocal": _reciprocal,
+    "powers": _powers,
+    "divided": _divided,
 }

@@ -53,7 +53,7 @@ class Region:
         return self._part(0, self.shape[::-1], self.steps[::-1])
 
     def _part(self, skipped: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Region":
-        offset = self.offset + skipped * self.format.storage.itemsize
+        offset = self.offset + skipped * (1 if self.layout == "powers" else self.format.storage.itemsize)
         return replace(self, offset=offset, shape=shape, strides=() if strides == _packed(shape) else strides)
 
     def view(self, memory: Host) -> Host:

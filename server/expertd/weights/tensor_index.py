@@ -11,7 +11,6 @@ from expertd.weights.checkpoint import FORMATS, Checkpoint
 from expertd.weights.quantization import Quantization
 from expertd.weights.quantization.matrices import (
     MatrixFinder,
-    has_power_scales,
     packed_name,
     plain_name,
     stored_rows,
@@ -41,47 +40,43 @@ class TensorIndex(Protocol):
 
 class SafetensorsIndex:
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization | None) -> None:
-        self._checkpoint, self._how = checkpoint, quantization
+        self.checkpoint, self._how = checkpoint, quantization
         self.path = checkpoint.path
 
     @property
     def names(self) -> set[str]:
         """Scales and the other parts of a quantised matrix are among them, under their own."""
-        return set(map(plain_name, self._checkpoint.names) if self._how else self._checkpoint.names)
+        return set(map(plain_name, self.checkpoint.names) if self._how else self.checkpoint.names)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._checkpoint or bool(packed_name(self._checkpoint, name))
+        return name in self.checkpoint or bool(packed_name(self.checkpoint, name))
 
     def region(self, name: str, *shape: int) -> Region:
-        return self._checkpoint.region(name, *shape)
+        return self.checkpoint.region(name, *shape)
 
     def is_quantized(self, name: str) -> bool:
-        if name not in self._checkpoint:
+        if name not in self.checkpoint:
             return name in self
-        return bool(self._how) and self._checkpoint.describe(name).dtype not in FORMATS
+        return bool(self._how) and self.checkpoint.describe(name).dtype not in FORMATS
 
-    def whole(self, name: str, columns: int, *, power_scales: bool = False) -> StoredMatrix:
+    def whole(self, name: str, columns: int) -> StoredMatrix:
         """The tensor of that name, whatever its shape. If it is quantised, it must have so many columns."""
         if not (self._how and self.is_quantized(name)):
-            return StoredMatrix(self._checkpoint.whole(name))
-        rows = stored_rows(self._checkpoint, self._how, name)
-        return self.matrix(name, *rows, columns, power_scales=power_scales)
+            return StoredMatrix(self.checkpoint.whole(name))
+        rows = stored_rows(self.checkpoint, self._how, name)
+        return self.matrix(name, *rows, columns)
 
-    def matrix(self, name: str, *shape: int, power_scales: bool = False) -> StoredMatrix:
-        """A caller that allows `power_scales` widens them itself."""
+    def matrix(self, name: str, *shape: int) -> StoredMatrix:
         if not self.is_quantized(name):
             return StoredMatrix(self.region(name, *shape))
         if not self._how:
-            packed = packed_name(self._checkpoint, name)
+            packed = packed_name(self.checkpoint, name)
             raise ExpertdError(f"{packed} is quantised, but config.json has no quantization_config")
-        found = MatrixFinder(self._checkpoint, self._how, name, shape).find()
-        if has_power_scales(found.encoding) and not power_scales:
-            raise ExpertdError(f"cannot serve {name}, which is in FP8 with scales in E8M0")
-        return found
+        return MatrixFinder(self.checkpoint, self._how, name, shape).find()
 
     def table(self, module: str, columns: int) -> list[StoredMatrix]:
         """A table in FP8 has one scale, whatever the config says of the other tensors."""
-        checkpoint, numbered = self._checkpoint, (f"{module}.shard_{n}.weight" for n in itertools.count())
+        checkpoint, numbered = self.checkpoint, (f"{module}.shard_{n}.weight" for n in itertools.count())
         names = list(itertools.takewhile(checkpoint.__contains__, numbered)) or [f"{module}.weight"]
         dtype, scale = checkpoint.describe(names[0]).dtype, None
         if dtype == "F8_E4M3":
@@ -99,10 +94,10 @@ class SafetensorsIndex:
         return [StoredMatrix(region, global_scale=scale) for region in regions]
 
     def integers(self, name: str, count: int) -> list[int]:
-        entry = self._checkpoint.describe(name)
+        entry = self.checkpoint.describe(name)
         if (entry.dtype, entry.shape, entry.nbytes) != ("I64", (count,), 8 * count):
             raise ExpertdError(f"{name} must be {count} integers of 64 bits")
-        stored = self._checkpoint.read(Region(entry.file, entry.offset, (entry.nbytes,), Format.UINT8))
+        stored = self.checkpoint.read(Region(entry.file, entry.offset, (entry.nbytes,), Format.UINT8))
         return list(map(int, stored.view(np.int64)))
 
 

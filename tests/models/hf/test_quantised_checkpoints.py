@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 
 from expertd.models.hf.source import TransformersSource
 from expertd.models.native import NativeSource
 from expertd.planner.requirements import requirements_of
+from expertd.rpc import wire
 from expertd_kernels import Format
 from tests.support import hf, models, quantised
 from tests.support.kernels import REFERENCE, ROUNDING
@@ -63,4 +65,29 @@ def test_deepseek_v4_is_served_as_it_is_published(tmp_path):
     experts = sum(one.nbytes for name, one in stored.items() if re.search(r"\.experts\.", name))
     assert sum(expert.nbytes for layer in real.experts() for expert in layer.experts) == experts
     assert {one.format for layer in real.experts() for one in layer.encodings} == {Format.MXFP4}
-    assert real.dense_bytes()["model.layers.0.self_attn.q_a_proj.weight"] == 16 * 64 + 4 * 4
+    assert real.dense_bytes()["model.layers.0.self_attn.q_a_proj.weight"] == 16 * 64 + 4 * 2
+
+
+def mxfp8(shape):
+    scales = torch.randint(116, 119, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8)
+    return {"": (torch.randn(shape) * 60).to(torch.float8_e4m3fn), "_scale": scales}
+
+
+def inkling_nvfp4(shape):
+    tensors, _ = quantised.modelopt_nvfp4(shape)
+    overall = {"_amax": torch.rand(shape[0]) + 0.5, "_outer_scale_denominator": torch.tensor(2688.0)}
+    return {ending: tensors[ending] for ending in ("", "_scale")} | overall
+
+
+@pytest.mark.slow
+def test_inklings_own_quantisation_is_served_as_transformers_decodes_it(tmp_path):
+    path = models.save(hf.build("inkling2_loop", moe_intermediate_size=32), tmp_path) / "model.safetensors"
+    tensors = {name: one.clone() for name, one in load_file(path).items()}
+    for name in [name for name in tensors if re.search(r"\.experts\.w(13|2)_weight$", name)]:
+        write = mxfp8 if ".1.mlp" in name else inkling_nvfp4
+        tensors |= {name + ending: one for ending, one in write(tensors[name].shape).items()}
+    save_file(tensors, path, {"format": "pt"})
+    assert hf.logit_error(hf.oracle_of(tmp_path), tmp_path, REFERENCE) <= 1e-4
+    layers = TransformersSource(tmp_path).experts()
+    assert {one.format for layer in layers for one in layer.encodings} == {Format.FLOAT8, Format.NVFP4}
+    assert wire.protocol_for(layers) == 4 and wire.decode_layers(wire.encode_layers(layers)) == layers

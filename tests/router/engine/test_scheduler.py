@@ -1,5 +1,8 @@
 """The scheduler and its state manager, with no model."""
 
+import itertools
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -100,6 +103,66 @@ def test_a_long_answer_keeps_one_snapshot_and_so_evicts_no_other():
     (first,) = simulation.run([EngineRequest([5] * 100, 40)])
     simulation.run([EngineRequest([6] * 300, 300)])
     assert simulation.run([EngineRequest(first.tokens, 1)])[0].cached_tokens == 128
+
+
+def run_many(pools, window=0):
+    """Gives a function that runs prompts together, with answers of 40 tokens. Nothing is checked."""
+    scheduler, words = (
+        Scheduler(StateManager.of(pools, pools.blocks, window, 512), 512, 256),
+        itertools.count(100),
+    )
+
+    def run(*prompts):
+        sequences = [Sequence(EngineRequest(prompt, 40)) for prompt in prompts]
+        for sequence in sequences:
+            scheduler.add(sequence)
+        while chunks := scheduler.schedule():
+            for chunk in chunks:
+                scheduler.state.commit(chunk)
+                if not chunk.sequence.pending:
+                    chunk.sequence.tokens.append(next(words))
+                if chunk.sequence.finish_reason:
+                    scheduler.remove(chunk.sequence)
+        return sequences
+
+    return run
+
+
+BOUNDED = [(PoolSizes(9999, slots=15), 0), (PoolSizes(9999, 80), 100)]
+
+
+@pytest.mark.parametrize("bounded", BOUNDED)
+def test_the_turn_after_a_long_tool_loop_resumes_from_the_loops_start(bounded):
+    run, history = run_many(*bounded), []
+    for _ in range(4):
+        question = looping = history + [2] * 300
+        for call in range(40):
+            (turn,) = run(looping)
+            assert turn.cached_tokens >= (len(looping) - 100 - 16 if call else len(history) - 32)
+            looping = turn.tokens + [3] * 100
+        history = [*question[:-4], 4]
+
+
+def test_sixteen_conversations_that_drop_their_reasoning_all_resume():
+    run, prompts = run_many(PoolSizes(9999, slots=80)), [[n] * 500 for n in range(16)]
+    run(*prompts)
+    for _ in range(4):
+        before, prompts = len(prompts[0]), [prompt[:-4] + [50] * 200 for prompt in prompts]
+        assert min(turn.cached_tokens for turn in run(*prompts)) >= before - 32
+
+
+def test_a_snapshot_that_others_resumed_from_outlives_its_own_request():
+    run, system = run_many(PoolSizes(9999, slots=40)), [1] * 1024
+    run(*(system + [n] * 100 for n in range(2, 8)))
+    assert run(system + [9] * 100)[0].cached_tokens == 1024
+
+
+@pytest.mark.parametrize("bounded", BOUNDED)
+@pytest.mark.parametrize("length", range(300, 316))
+def test_an_answer_that_lost_its_last_tokens_is_still_reused(bounded, length):
+    run = run_many(*bounded)
+    (first,) = run([1] * length)
+    assert run(first.tokens[:-8] + [2] * 50)[0].cached_tokens >= len(first.tokens) - 8 - 16
 
 
 def test_idle_blocks_beyond_the_limit_are_reused_before_fresh_memory():

@@ -45,7 +45,7 @@ class Family:
     config_type: str | None = None  # if transformers knows it by another `model_type`
     root: str = "model."  # what the tensors' names start with
     multimodal_root: str = "model.language_model."
-    embedding: str = "embed_tokens"
+    embeddings: tuple[str, ...] = ("embed_tokens",)
 
 
 def pre_norm_layer(mixer: BodySpec, feed_forward: BodySpec) -> list[Sublayer]:

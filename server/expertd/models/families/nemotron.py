@@ -69,6 +69,6 @@ FAMILIES = {
         norm_eps="layer_norm_epsilon",
         num_experts="n_routed_experts",
         root="backbone.",
-        embedding="embeddings",
+        embeddings=("embeddings", "embedding"),
     )
 }

@@ -11,7 +11,6 @@ from expertd.models.finder import Projection
 from expertd.models.hf.checkpoint_names import CheckpointNames, TensorOrigin
 from expertd.models.hf.meta_model import MetaModel
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.quantization.matrices import has_power_scales
 from expertd.weights.regions import StoredMatrix
 from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
 from expertd_kernels import Format
@@ -31,7 +30,7 @@ class DenseLayout:
 
     def nbytes(self, meta: MetaModel) -> dict[str, int]:
         return {
-            name: _held_bytes(self.held[name]) if name in self.held else tensor.nbytes
+            name: AS_STORED.nbytes(self.held[name]) if name in self.held else tensor.nbytes
             for name, tensor in meta.dense_tensors.items()
             if name not in self.tied
         }
@@ -45,7 +44,7 @@ def find_dense(meta: MetaModel, origins: dict[str, TensorOrigin], index: Safeten
         if not (tensor.is_floating_point() and tensor.ndim > 1):
             layout.plain += origin.names
             continue
-        parts = {name: index.whole(name, tensor.shape[-1], power_scales=True) for name in origin.names}
+        parts = {name: index.whole(name, tensor.shape[-1]) for name in origin.names}
         if target in holdable and _only_joins_rows(origin):
             layout.held[target] = _projection(target, parts, tuple(tensor.shape))
         else:
@@ -106,11 +105,3 @@ def _projection(target: str, parts: dict[str, StoredMatrix], shape: tuple[int, .
             f"the tensors for {target} do not make up the shape {list(shape)} that config.json implies"
         )
     return projection
-
-
-def _held_bytes(projection: Projection) -> int:
-    """FP8's scales are widened from powers of two, a byte each, to float32."""
-    widened = (
-        part.scales.nbytes for part in projection.parts if part.scales and has_power_scales(part.encoding)
-    )
-    return AS_STORED.nbytes(projection) + 3 * sum(widened)

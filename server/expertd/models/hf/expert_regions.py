@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from transformers import core_model_loading as loading
 
 from expertd.models.hf.checkpoint_names import CheckpointNames, TensorOrigin
+from expertd.models.hf.inkling_experts import find_inkling_experts
 from expertd.models.hf.meta_model import ExpertsModule
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import ExpertLayer, ExpertRegions
@@ -58,10 +59,10 @@ def _stacked(
     if not origin:
         raise ExpertdError(f"the checkpoint in {index.path} has no tensor for {target}")
     if any(map(_dequantizes, origin.operations)) and len(origin.groups) > 1:
-        raise ExpertdError(
-            f"workers cannot read {origin.names[0]}, which is in its family's own quantisation"
-        )
-    groups = [[index.whole(name, wanted[-1]) for name in group] for group in origin.groups]
+        groups = [find_inkling_experts(index.checkpoint, origin.names[0], *shape)]
+        origin = TensorOrigin(origin.groups, [loading.MergeModulelist(dim=0), *origin.operations])
+    else:
+        groups = [[index.whole(name, wanted[-1]) for name in group] for group in origin.groups]
     is_upright = target not in origins or bool(groups[0][0].scales)
     experts = _convert(groups, origin.operations, wanted if is_upright else shape[1:])
     if block.module.is_transposed and not is_upright:

@@ -1,7 +1,7 @@
 """Loads all but the experts into transformers' model."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,16 +11,14 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from expertd.models.dense import DenseLoader
-from expertd.models.finder import Projection
 from expertd.models.hf import transformers_private
 from expertd.models.hf.dense_layout import AS_STORED, DenseLayout
 from expertd.models.hf.meta_model import MetaModel
 from expertd.models.hf.stored_weight import StoredWeight
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.quantization.matrices import has_power_scales
 from expertd.weights.regions import StoredMatrix
-from expertd_kernels import Format, Kernels, Weight
+from expertd_kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -48,19 +46,10 @@ def load_dense(meta: MetaModel, checkpoint: Checkpoint, layout: DenseLayout, ker
     _load_floats(meta, checkpoint, layout, kernels.device)
     loader, weights = DenseLoader(checkpoint, kernels, AS_STORED), {}
     for name, projection in layout.held.items():
-        runs = AS_STORED.runs(projection)
-        parts = (_with_plain_scales(loader.weight(Projection.of(*run.parts))) for run in runs)
-        weights[name] = StoredWeight(kernels.matrix(*parts), torch.Size(projection.shape), kernels)
+        weights[name] = StoredWeight(loader.matrix(projection), torch.Size(projection.shape), kernels)
     weights |= {name: weights[source] for name, source in layout.tied.items() if source in weights}
     for name, weight in weights.items():
         weight.replace(meta.model, name)
-
-
-def _with_plain_scales(weight: Weight) -> Weight:
-    if not (weight.scaling and has_power_scales(weight.encoding)):
-        return weight
-    scaling = weight.scaling._replace(values=Format.POWER.widen(weight.scaling.values))
-    return replace(weight, scaling=scaling, scale_format=Format.FLOAT32)
 
 
 def _load_floats(meta: MetaModel, checkpoint: Checkpoint, layout: DenseLayout, device: str) -> None:

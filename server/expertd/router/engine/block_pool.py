@@ -57,6 +57,12 @@ class BlockPool:
         if key not in self._by_key:
             self._by_key[key], self._key_of[block] = block, key
 
+    def refresh(self, keys: Iterable[bytes]) -> None:
+        """Makes any idle blocks with these keys the last to be evicted."""
+        for key in keys:
+            if (block := self._by_key.get(key, -1)) in self._idle:
+                self._idle.move_to_end(block)
+
     def withdraw(self, keys: Iterable[bytes]) -> None:
         """Stops offering any blocks with these keys."""
         for key in filter(self._by_key.__contains__, keys):

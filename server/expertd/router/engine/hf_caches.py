@@ -59,7 +59,11 @@ class TransformersCaches:
         for snapshot in self._uncommitted.pop(sequence, ()):
             self._snapshots[key := sequence.key_at(snapshot.cache.length)] = snapshot
             if snapshot.cache.length not in sequence.checkpoints:
-                sequence.latest_snapshot = [key]
+                sequence.latest_snapshots = [key]
+
+    def refresh(self, sequence: Sequence, position: int) -> None:
+        if (key := sequence.key_at(position)) in self._snapshots:
+            self._snapshots.move_to_end(key)
 
     def release(self, sequence: Sequence) -> None:
         for held in (self._reserved, self._running, self._resumed, self._uncommitted):
@@ -91,7 +95,7 @@ class TransformersCaches:
             return
         kept = []
         if not is_checkpoint:  # it takes the place of the one before, and is worth less than a checkpoint
-            self._drop(sequence.latest_snapshot)
+            self._drop(sequence.latest_snapshots)
             kept = [sequence.key_at(max(sequence.checkpoints))] if any(sequence.checkpoints) else []
         if self._make_room(nbytes := cache.nbytes, kept):
             self._uncommitted[sequence].append(_CacheSnapshot(cache.copy(), nbytes))

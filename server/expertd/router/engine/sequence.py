@@ -53,7 +53,8 @@ class Sequence:
         self.slot = -1  # of its recurrent state
         self.targets: dict[int, int] = {}  # the slot that this step writes after each number of tokens
         self.checkpoints: set[int] = set()  # the positions from which other requests are likely to resume
-        self.latest_snapshot: list[bytes] = []  # its key, unless it is at a checkpoint
+        self.earlier_branches: list[int] = []  # those that earlier requests left, and that still matter
+        self.latest_snapshots: list[bytes] = []  # their keys, unless they are at checkpoints
         self.prompt_scores: list[Score] = []
         self.prompt_routes: list[Route] = []
         self.constraint = Constraint(request.grammar, len(request.prompt)) if request.grammar else None

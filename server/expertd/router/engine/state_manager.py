@@ -10,12 +10,9 @@ from typing import Protocol, Self
 
 from expertd.models.state import PoolSizes, blocks_for, window_blocks_for
 from expertd.router.engine.block_pool import BlockPool
+from expertd.router.engine.resume_points import END_MARGIN, ResumePoints, block_start
 from expertd.router.engine.sequence import Chunk, Sequence
 from expertd_kernels import BLOCK_TOKENS
-
-# A checkpoint lies so far before a prompt's end. A template may end it with a few tokens, such as the opening
-# of the reasoning, that the next turn's history leaves out.
-_PROMPT_MARGIN = 16
 
 
 class StateKind(Protocol):
@@ -36,14 +33,13 @@ class StateKind(Protocol):
 
     def commit(self, chunk: Chunk) -> None: ...
 
+    def refresh(self, sequence: Sequence, position: int) -> None:
+        """Makes what the cache has of that prefix the last to be evicted."""
+
     def release(self, sequence: Sequence) -> None: ...
 
     def withdraw(self, sequence: Sequence) -> None:
         """Takes its prefixes out of the cache."""
-
-
-def _floor(position: int) -> int:
-    return position - position % BLOCK_TOKENS
 
 
 def _finished_blocks(chunk: Chunk) -> range:
@@ -83,10 +79,14 @@ class WindowBlocks:
         sequence, first = chunk.sequence, chunk.sequence.first_window_block
         for block in _finished_blocks(chunk):
             self.pool.publish(sequence.window_blocks[block - first], sequence.key(block))
-        for block in range(first, self._needed_at(_floor(chunk.end)).start):
-            is_kept = any(block in self._needed_at(position) for position in sequence.checkpoints)
+        kept = *sequence.checkpoints, *sequence.earlier_branches
+        for block in range(first, self._needed_at(block_start(chunk.end)).start):
+            is_kept = any(block in self._needed_at(position) for position in kept)
             self.pool.release([sequence.window_blocks.pop(0)], evict_first=not is_kept)
             sequence.first_window_block += 1
+
+    def refresh(self, sequence: Sequence, position: int) -> None:
+        self.pool.refresh(map(sequence.key, reversed(self._needed_at(position))))
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.window_blocks)
@@ -116,7 +116,9 @@ class RecurrentSlots:
     def resume(self, sequence: Sequence) -> None:
         self._running.add(sequence)
         if sequence.computed:
-            (sequence.slot,) = self.pool.share([sequence.key_at(sequence.computed)])
+            (sequence.slot,) = self.pool.share([key := sequence.key_at(sequence.computed)])
+            for other in self._running:  # it is no longer that one's to withdraw
+                other.latest_snapshots = [own for own in other.latest_snapshots if own != key]
 
     def has_room(self, sequence: Sequence) -> bool:
         return 2 * len(self._running) <= self.pool.count
@@ -142,11 +144,18 @@ class RecurrentSlots:
             if position not in sequence.targets:
                 continue
             self.pool.publish(sequence.targets[position], key := sequence.key_at(position))
-            if position not in sequence.checkpoints:  # it takes the place of the one before
-                self.pool.withdraw(sequence.latest_snapshot)
-                sequence.latest_snapshot = [key]
+            if position not in sequence.checkpoints:
+                sequence.latest_snapshots.append(key)
         sequence.slot = sequence.targets.pop(chunk.end)
         self._drop_targets(sequence)
+        kept = 2 if chunk.end % BLOCK_TOKENS < END_MARGIN else 1
+        self.pool.withdraw(sequence.latest_snapshots[:-kept])
+        del sequence.latest_snapshots[:-kept]
+        for position in filter(None, sequence.checkpoints):  # so that they outlast all sequences' latest
+            self.refresh(sequence, position)
+
+    def refresh(self, sequence: Sequence, position: int) -> None:
+        self.pool.refresh([sequence.key_at(position)])
 
     def release(self, sequence: Sequence) -> None:
         self._running.discard(sequence)
@@ -159,7 +168,7 @@ class RecurrentSlots:
     def _new_snapshots(self, chunk: Chunk) -> list[int]:
         """At its checkpoints, and at its last whole block, since any chunk may turn out to be the last."""
         sequence, start, end = chunk
-        positions = sorted(one for one in {*sequence.checkpoints, _floor(end)} if start < one <= end)
+        positions = sorted(one for one in {*sequence.checkpoints, block_start(end)} if start < one <= end)
         return [position for position in positions if not self.has_prefix(sequence, position)]
 
     def _drop_source(self, sequence: Sequence) -> None:
@@ -175,10 +184,8 @@ class RecurrentSlots:
 class StateManager:
     """`blocks` has a block for every 16 tokens of a sequence, whether or not any layer keeps them all."""
 
-    def __init__(
-        self, blocks: BlockPool, others: Several[StateKind] = (), prefix_caching: bool = True
-    ) -> None:
-        self.blocks, self.others, self._prefix_caching = blocks, others, prefix_caching
+    def __init__(self, blocks: BlockPool, others: Several[StateKind] = ()) -> None:
+        self.blocks, self.others, self._resume_points = blocks, others, ResumePoints()
 
     @classmethod
     def of(cls, pools: PoolSizes, idle_limit: int, window: int, max_batch_tokens: int) -> Self:
@@ -196,18 +203,18 @@ class StateManager:
         while not all(kind.has_prefix(sequence, position) for kind in self.others):
             position -= BLOCK_TOKENS
         sequence.computed, sequence.blocks = position, self.blocks.share(keys[: position // BLOCK_TOKENS])
-        # Where it starts, where it parts from other prompts, and where the next turn may part from it.
-        sequence.checkpoints = {
-            position,
-            shared,
-            _floor(max(len(sequence.request.prompt) - _PROMPT_MARGIN, 0)),
-        }
         for kind in self.others:
             kind.resume(sequence)
-        if self.grow(sequence):
-            return True
-        self.release(sequence)
-        return False
+        if not self.grow(sequence):
+            self._give_back(sequence)
+            return False
+        if self.others:
+            sequence.checkpoints, branches, sequence.earlier_branches = self._resume_points.plan(
+                sequence, shared
+            )
+            self._resume_points.note_branches(sequence, branches)
+            self._refresh(sequence)
+        return True
 
     def grow(self, sequence: Sequence) -> bool:
         """Takes what its next chunk needs, or nothing if there is too little of any kind."""
@@ -227,19 +234,30 @@ class StateManager:
         """The chunk's tokens are in the model's state."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
-        for block in _finished_blocks(chunk) if self._prefix_caching else ():
+        for block in _finished_blocks(chunk):
             self.blocks.publish(sequence.blocks[block], sequence.key(block))
         for kind in self.others:
             kind.commit(chunk)
 
     def release(self, sequence: Sequence) -> None:
-        for kind in self.others:
-            kind.release(sequence)
-        self.blocks.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        if self.others:
+            self._resume_points.note_end(sequence)
+            self._refresh(sequence)
+        self._give_back(sequence)
 
     def withdraw(self, sequence: Sequence) -> None:
         """Takes its prefixes out of the cache."""
         self.blocks.withdraw(sequence.keys_so_far())
         for kind in self.others:
             kind.withdraw(sequence)
+
+    def _refresh(self, sequence: Sequence) -> None:
+        for position in filter(None, [*sequence.earlier_branches, *sorted(sequence.checkpoints)]):
+            for kind in self.others:
+                kind.refresh(sequence, position)
+
+    def _give_back(self, sequence: Sequence) -> None:
+        for kind in self.others:
+            kind.release(sequence)
+        self.blocks.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0

@@ -6,9 +6,10 @@ import numpy as np
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, Checkpoint
+from expertd.weights.layouts import as_powers
 from expertd.weights.quantization.schemes import Block, Quantization, column_multiple, grid
 from expertd.weights.regions import Region, StoredMatrix
-from expertd_kernels import WHOLE, Encoding, Format
+from expertd_kernels import WHOLE, Format
 
 # A config may be silent on modules that were quantised before its tool saw them.
 _USUAL_BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128)]
@@ -45,11 +46,6 @@ def stored_rows(checkpoint: Checkpoint, how: Quantization, name: str) -> tuple[i
     if packed.endswith("_blocks"):
         return shape[:-2]
     return (*shape[:-2], shape[-1]) if how.transposed_stacks and len(shape) > 2 else shape[:-1]
-
-
-def has_power_scales(encoding: Encoding) -> bool:
-    """Whether it is FP8 with scales in E8M0, which must be widened before a kernel can read them."""
-    return encoding.format is Format.FLOAT8 and encoding.scales is Format.POWER
 
 
 class MatrixFinder:
@@ -151,6 +147,8 @@ class MatrixFinder:
         """Tools differ in the axes of length one that they keep."""
         entry = self._checkpoint.describe(name)
         region = self._checkpoint.region(name, *entry.shape, formats=_SCALES.get(format, FORMATS))
+        if format is Format.FLOAT8 and region.format is Format.POWER:
+            region = as_powers(region)
         blocks = [scheme.block for scheme in self._how.schemes if scheme.format is format]
         for block in blocks + (_USUAL_BLOCKS if format is Format.FLOAT8 else []):
             sides = grid(block, self._rows, self._columns)
