@@ -147,7 +147,7 @@ class Model(NamedTuple):
     layers: int
     vocabulary: int
     embeddings: Format
-    head: Format | None  # None: the embeddings serve as one
+    head: Format  # even where the published one is tied, since random weights would then repeat one token
     keys: dict[str, Any]
     layer_keys: Callable[[int], dict[str, int | bool]] = lambda layer: {}
 
@@ -181,7 +181,7 @@ MODELS = {
         | {"ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 32, "ssm.inner_size": 4096},
     ),
     "gemma4-26b": Model(
-        *("gemma4", gemma_layer, 30, 262_144, Format.Q6_K, None),
+        *("gemma4", gemma_layer, 30, 262_144, Format.Q6_K, Format.Q6_K),
         {"embedding_length": 2816, "feed_forward_length": 2112, "expert_feed_forward_length": 704}
         | {"expert_count": 128, "expert_used_count": 8, "context_length": 262_144, "rope.freq_base": 1e6}
         | {"attention.head_count": 16, "attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base_swa": 1e4}
@@ -264,7 +264,7 @@ def write(model: Model, layers: int, path: Path, *, bf16: bool) -> None:
     )
     tensors: Tensors = {
         "token_embd.weight": (model.embeddings, table),
-        **({"output.weight": (model.head, table)} if model.head else {}),
+        "output.weight": (model.head, table),
         **({"rope_freqs.weight": (F32, (256,))} if model.architecture == "gemma4" else {}),
         "output_norm.weight": (F32, table[1:]),
         **{f"blk.{i}.{name}": one for i in range(layers) for name, one in model.layer(i, layers).items()},

@@ -50,7 +50,7 @@ def untried(family: str, folder: Path, why: str) -> tuple[str, str]:
 def reason_of(refusal: ExpertdError) -> str:
     """Empty if it tells of this config, and not of the family."""
     reason = str(refusal).partition(" model: ")[2].partition(";")[0]
-    return "" if reason.startswith(("transformers cannot build", "it is dense")) else reason
+    return "" if reason.startswith(("transformers cannot", "it is dense")) else reason
 
 
 def verdict(family: str, folder: Path) -> tuple[str, str]:
