@@ -7,7 +7,8 @@ import pytest
 
 from expertd.api.parsers import OutputSpec, ToolSpec, detect
 from expertd.api.structured_output.schemas import check_schema
-from tests.support.formats import FAMILIES, NOW, TOOLS, WEATHER, Vocabulary, answer
+from tests.api.parsers.families import DSML, FAMILIES
+from tests.support.formats import NOW, TOOLS, WEATHER, Vocabulary, answer
 
 SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
 PLACE = {"type": "object", "properties": {"x": SMALL}, "required": ["x"], "additionalProperties": False}
@@ -54,10 +55,12 @@ def accepts(name, spec, text, prompt=""):
 def test_random_walks_parse_into_valid_answers(name, tokens, spec):
     family = FAMILIES[name]
     format, vocabulary = family.format(tokens=tokens), Vocabulary(family.tokens if tokens else ())
+    # A walk would not find DeepSeek's tags by chance, since they are part text and part token.
+    hints = ("<", "</", f"<{DSML}function_calls>", f"</{DSML}parameter>") if DSML in family.tokens else ()
     called = 0
     for seed in range(12):
         prompt = ("", "<think>\n", "</think>")[seed % 3]
-        text = vocabulary.walk(format.grammar(spec, prompt), seed, family.tokens)
+        text = vocabulary.walk(format.grammar(spec, prompt), seed, family.tokens + hints)
         _, content, calls = answer(format, spec, text, prompt)
         called += len(calls)
         for tool, arguments in calls:
@@ -106,10 +109,10 @@ def test_whitespace_is_bounded(text, allowed):
 @each_family
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(name):
     family = FAMILIES[name]
-    tool = ToolSpec("weather", UNSUPPORTED)
-    assert accepts(name, OutputSpec((tool, NOW), required=True), family.calls.partition("<|call|>")[0])
-    with pytest.raises(ValueError, match=r"weather.*uniqueItems"):
-        family.format().grammar(OutputSpec((tool._replace(strict=True),)), "")
+    invalid = ToolSpec("weather", {"properties": {"x": {"type": "nothing"}}})
+    assert accepts(name, OutputSpec((invalid, NOW), required=True), family.calls.partition("<|call|>")[0])
+    with pytest.raises(ValueError, match=r"weather.*uniqueItems of the property 'x'"):
+        family.format().grammar(OutputSpec((ToolSpec("weather", UNSUPPORTED, strict=True),)), "")
 
 
 def chain(length):
@@ -150,3 +153,52 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
 def test_a_plain_model_cannot_be_made_to_call():
     with pytest.raises(ValueError, match="tools"):
         detect("", {}).grammar(OutputSpec(TOOLS, required=True), "")
+
+
+@each_family
+def test_a_forced_tool_loses_only_the_keyword_that_cannot_be_enforced(name):
+    listed = {"city": {"type": "string", "pattern": "^(?!x)"}, "days": SMALL} | UNSUPPORTED["properties"]
+    spec = OutputSpec((ToolSpec("weather", WEATHER.parameters | {"properties": listed}), NOW), required=True)
+    calls = FAMILIES[name].calls.partition("<|call|>")[0]
+    assert accepts(name, spec, calls)
+    assert not accepts(name, spec, calls.replace("2", "22"))
+    assert not accepts(name, spec, calls.replace("city", "town"))
+
+
+TREE = {
+    "type": "object",
+    "properties": {
+        "pair": {"type": "array", "prefixItems": [SMALL, {"type": "boolean"}], "items": False},
+        "some": {
+            "type": "array",
+            "items": {"enum": [True, None, [1], {"a": "b"}]},
+            "minItems": 2,
+            "maxItems": 3,
+        },
+        "counts": {"type": "object", "additionalProperties": SMALL},
+        "word": {"type": "string", "pattern": "^a'b$"},
+        "child": {"$ref": "#"},
+    },
+    "required": ["some"],
+}
+
+
+@pytest.mark.parametrize("name", ["gemma", "lfm2"])
+def test_literals_follow_nested_and_recursive_schemas(name):
+    family, spec = FAMILIES[name], OutputSpec((ToolSpec("f", TREE, True),), required=True, parallel=False)
+    grammar, vocabulary = family.format().grammar(spec, ""), Vocabulary(family.tokens)
+    seen = set()
+    for seed in range(12):
+        ((_, arguments),) = answer(family.format(), spec, vocabulary.walk(grammar, seed, family.tokens)).calls
+        assert jsonschema_rs.is_valid(TREE, arguments), arguments
+        seen |= arguments.keys()
+    assert seen == TREE["properties"].keys()
+
+
+def test_literals_refuse_a_strict_keyword_that_only_json_can_enforce():
+    tool = ToolSpec("f", {"properties": {"x": {"type": "object", "maxProperties": 1}}})
+    gemma, call = FAMILIES["gemma"].format(), "<|tool_call>call:f{x:{a:1,b:2}}<tool_call|>"
+    assert accepts("gemma", OutputSpec((tool,), required=True), call)
+    assert not accepts("gemma", OutputSpec((tool,), required=True), call.replace("x:", "y:"))
+    with pytest.raises(ValueError, match="'x': maxProperties"):
+        gemma.grammar(OutputSpec((tool._replace(strict=True),)), "")

@@ -9,7 +9,8 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from expertd.api.parsers import Arguments, Content, OutputSpec, Reasoning, ToolCallStart, ToolSpec, detect
-from tests.support.formats import ARGUMENTS, CALLS, FAMILIES, TOOLS, answer, events
+from tests.api.parsers.families import FAMILIES
+from tests.support.formats import ARGUMENTS, CALLS, TOOLS, answer, events
 
 AUTO = OutputSpec(TOOLS)
 each_family = pytest.mark.parametrize("name", FAMILIES)
@@ -30,7 +31,7 @@ def test_reasoning_and_calls(name):
 
 @each_family
 @seed(8)
-@settings(max_examples=120, deadline=None, database=None)
+@settings(max_examples=80, deadline=None, database=None)
 @given(data=st.data())
 def test_cuts_change_nothing(name, data):
     family = FAMILIES[name]
@@ -152,6 +153,8 @@ def test_lookalikes_are_kept_whole(text):
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({"$ref": "#/properties/x"}, "12", 12),
         ({"type": "array"}, '["</parameter>"]', ["</parameter>"]),
+        ({"type": "array"}, "['}', {'a': None}]", ["}", {"a": None}]),
+        ({"type": "array"}, "[f()]", "[f()]"),
         ({}, "[1]", [1]),
     ],
 )

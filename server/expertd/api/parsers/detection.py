@@ -4,13 +4,21 @@ import functools
 import re
 from collections.abc import Mapping
 
-from expertd.api.parsers import harmony, history, syntax
+from expertd.api.parsers import harmony, history, past_calls, syntax
 from expertd.api.parsers.chat_format import ChatFormat
 from expertd.api.parsers.inline import InlineFormat
 
+_KIMI_IDS_BY_MESSAGE = functools.partial(past_calls.kimi_ids, per_message=True)
 # The first family whose whole signature is in the template wins.
 _FAMILIES: tuple[tuple[str, syntax.ToolCallSyntax, tuple[str, ...], tuple[history.Transform, ...]], ...] = (
     ("granite", syntax.GRANITE, ("<|tool_call|>", "<|start_of_role|>"), (history.granite_turns,)),
+    ("gemma", syntax.GEMMA, (syntax.GEMMA.open, "<tool_call|>"), ()),
+    ("kimi", syntax.KIMI, (syntax.KIMI.open, "':' + loop.index0"), (_KIMI_IDS_BY_MESSAGE,)),
+    ("kimi", syntax.KIMI, (syntax.KIMI.open,), (past_calls.kimi_ids,)),
+    ("minimax", syntax.MINIMAX, (syntax.MINIMAX.open, "<invoke name="), ()),
+    ("lfm2", syntax.LFM2, (syntax.LFM2.open, "tool_calls"), ()),
+    ("lfm2", syntax.LFM2, ("List of tools: ", "<|im_start|>"), (past_calls.lfm2_turns,)),
+    ("deepseek-v3.2", syntax.DEEPSEEK_V32, ("\uff5cDSML\uff5c", "function_calls>"), ()),
     ("qwen-xml", syntax.QWEN_XML, ("<tool_call>", "<function=", "<parameter="), ()),
     ("glm", syntax.GLM_COMPACT, ("<tool_call>", "</arg_key><arg_value>"), ()),
     ("glm", syntax.GLM, ("<tool_call>", "<arg_key>"), ()),
@@ -28,7 +36,7 @@ def detect(template: str, added: Mapping[str, int]) -> ChatFormat:
     """`template` is the chat template's source, and `added` gives the id of each added token's text."""
     if added.keys() >= harmony.SIGNATURE:
         return harmony.HarmonyFormat(added, has_tools="tools" in template)
-    kinds = (syntax.THINK, syntax.MISTRAL_THINK)
+    kinds = (syntax.THINK, syntax.MISTRAL_THINK, syntax.GEMMA_THINK)
     thinking = next((markers for markers in kinds if any(marker in template for marker in markers)), None)
     first = () if _JOINS_ARGUMENTS.search(template) else (history.parse_arguments,)
     for name, calls, signature, transforms in _FAMILIES:

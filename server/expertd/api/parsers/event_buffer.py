@@ -13,7 +13,7 @@ class EventBuffer:
         self._pieces: list[tuple[type[Event], str]] = []
         self._space: list[str] = []  # held until it is known what follows
         self._trimming = False
-        self._calls = 0
+        self.called: list[str] = []  # the name of each call so far
 
     def prose(self, kind: Prose, text: str) -> None:
         if self._trimming:
@@ -47,7 +47,7 @@ class EventBuffer:
 
     def call(self, name: str) -> None:
         self.boundary()
-        self._calls += 1
+        self.called.append(name)
         if self._wanted:
             self._add(ToolCallStart, name)
 
@@ -65,7 +65,7 @@ class EventBuffer:
 
     @property
     def _wanted(self) -> bool:
-        return self._parallel or self._calls == 1
+        return self._parallel or len(self.called) == 1
 
     def _add(self, kind: type[Event], text: str) -> None:
         if text:

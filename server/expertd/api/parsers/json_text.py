@@ -1,5 +1,6 @@
 """Finds where a JSON value ends, passing its text on as it comes."""
 
+import ast
 import json
 import re
 from typing import Any
@@ -11,6 +12,7 @@ _BETWEEN = re.compile(r'[^"{}\[\]<`]*')
 _SCALAR = re.compile(r"[\w.+-]*")
 _CLOSERS = {"{": "}", "[": "]"}
 INVALID: Any = object()
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them in a history
 
 
 def loads(text: str) -> Any:
@@ -23,8 +25,22 @@ def loads(text: str) -> Any:
     return value
 
 
+def loads_python(text: str) -> Any:
+    """The list or dict that Python writes so, or INVALID."""
+    try:
+        value = ast.literal_eval(text.strip())
+        return loads(dumps(value)) if isinstance(value, list | dict) else INVALID
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return INVALID
+
+
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def escape(text: str) -> str:
+    """Returns the text as it stands inside a JSON string."""
+    return dumps(text)[1:-1]
 
 
 def read_value(scanner: Scanner, sink: Sink) -> Reader[None]:
@@ -55,7 +71,7 @@ def _read_string(scanner: Scanner, sink: Sink) -> Reader[None]:
         if character == "\\" and (yield from scanner.peek()) in '"\\/bfnrtu':
             sink(character + scanner.advance(1))
         else:
-            sink(dumps(character)[1:-1])
+            sink(escape(character))
 
 
 def _read_nested(scanner: Scanner, sink: Sink) -> Reader[None]:

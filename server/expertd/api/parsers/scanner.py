@@ -4,9 +4,10 @@ A reader is a generator that yields when it needs more text. It is written as if
 cannot tell where the chunks were cut. Nothing is read twice.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
 from expertd.api.parsers.events import Event
@@ -26,6 +27,7 @@ class Scanner:
     def __init__(self) -> None:
         self._text, self._at, self._ended = "", 0, False
         self._record: list[str] | None = None
+        self._tap: Sink = discard
 
     def feed(self, text: str, *, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
@@ -38,18 +40,32 @@ class Scanner:
         text, self._record = "".join(self._record or ()), None
         return text
 
+    @contextlib.contextmanager
+    def tapped(self, sink: Sink) -> Iterator[None]:
+        """Copies all that is read to `sink`, whatever the reader records."""
+        self._tap = sink
+        try:
+            yield
+        finally:
+            self._tap = discard
+
     def advance(self, count: int) -> str:
         text = self._text[self._at : self._at + count]
         self._at += len(text)
+        self._tap(text)
         if self._record is not None:
             self._record.append(text)
         return text
 
     def peek(self) -> Reader[str]:
         """The next character, or nothing at the end."""
-        while self._at == len(self._text) and not self._ended:
+        return self.ahead(1)
+
+    def ahead(self, count: int) -> Reader[str]:
+        """The next characters, unread. There are fewer only at the end."""
+        while len(self._text) - self._at < count and not self._ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._at : self._at + count]
 
     def sees(self, word: str, *, or_truncated: bool = False) -> Reader[bool]:
         """`or_truncated` also accepts a text that ends part of the way through the word."""
@@ -82,9 +98,12 @@ class Scanner:
         """Reads up to the first marker, which it returns unread, or else to the end."""
         whole, begun = _patterns(markers)
         longest = max(map(len, markers), default=0)
-        while not (match := whole.search(self._text, self._at)):
+        while True:
+            match = whole.search(self._text, self._at)
             tail = max(self._at, len(self._text) - longest)
             partial = None if self._ended else begun.search(self._text, tail)
+            if match and not (partial and partial.start() <= match.start()):  # one marker may hold another
+                break
             sink(self.advance((partial.start() if partial else len(self._text)) - self._at))
             if self._ended:
                 return ""

@@ -1,11 +1,15 @@
 """Each family's tool call syntax, as data. The parser and the grammar both follow it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
-# A piece of syntax that a vocabulary may hold as one token.
+_DSML = "\uff5cDSML\uff5c"
+# A piece of syntax that has no whitespace inside.
 MARKER = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
+# A piece of syntax that a vocabulary may hold as one token: a marker, or the token inside DeepSeek's tags.
+TOKEN = re.compile(rf"({_DSML}|(?!</?{_DSML})(?:{MARKER.pattern[1:-1]}))")
 
 
 class ReasoningMarkers(NamedTuple):
@@ -19,6 +23,18 @@ class Tags(NamedTuple):
     key: str
     value: str
     close: str
+    json_value: str = ""  # takes the place of `value` before anything but a string
+
+
+class Literals(NamedTuple):
+    """Arguments written as `open KEY assign VALUE separator ... close`, with lists and objects nested."""
+
+    open: str
+    assign: str
+    separator: str
+    close: str
+    quote: str = ""  # surrounds strings, which have no escapes; with none, values are written as in Python
+    sorts_keys: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,9 +51,12 @@ class ToolCallSyntax:
     after: str = ""
     between: str = ""
     last: str = ""
-    tags: Tags | None = None  # otherwise the arguments are JSON
+    tags: Tags | None = None
+    literals: Literals | None = None  # with neither these nor tags, the arguments are JSON
+    numbered: bool = False  # a colon and an index follow the name
     id_marker: str = ""  # it and an id may follow the name
     aliases: tuple[str, ...] = ()  # what models write in place of `open`
+    unopened: str = ""  # how a call starts in the midst of content, when a model forgets `open`
     bare: bool = False  # an answer may start with its calls, and no `open`
 
     @property
@@ -47,8 +66,17 @@ class ToolCallSyntax:
 
     @property
     def markers(self) -> set[str]:
-        parts = [*astuple(self), *(self.tags or ())]
-        return {marker for part in parts if isinstance(part, str) for marker in MARKER.findall(part)}
+        return markers_in([*astuple(self), *(self.tags or ()), *(self.literals or ())])
+
+    @property
+    def arguments_start(self) -> str:
+        """The first character after `middle`."""
+        return "<" if self.tags else self.literals.open if self.literals else "{"
+
+
+def markers_in(parts: Iterable[object]) -> set[str]:
+    texts = [part for part in parts if isinstance(part, str)]
+    return {marker for text in texts for pattern in (MARKER, TOKEN) for marker in pattern.findall(text)}
 
 
 def is_control(marker: str) -> bool:
@@ -58,6 +86,7 @@ def is_control(marker: str) -> bool:
 
 THINK = ReasoningMarkers("<think>", "</think>")
 MISTRAL_THINK = ReasoningMarkers("[THINK]", "[/THINK]")
+GEMMA_THINK = ReasoningMarkers("<|channel>thought", "<channel|>")
 
 _OBJECT = ToolCallSyntax("", before='{"name": "', middle='", "arguments": ', after="}")
 _LIST = replace(_OBJECT, first="[", between=", ", last="]")
@@ -74,6 +103,7 @@ QWEN_XML = ToolCallSyntax(
     middle=">\n",
     tags=Tags("<parameter=", ">\n", "\n</parameter>\n"),
     after="</function>\n</tool_call>",
+    unopened="<function=",
     between="\n",
 )
 GLM = ToolCallSyntax(
@@ -99,4 +129,40 @@ DEEPSEEK_V3 = replace(
     middle="\n```json\n",
     after=f"\n```{_CALL_END}",
     between="\n",
+)
+DEEPSEEK_V32 = ToolCallSyntax(
+    f"<{_DSML}function_calls>",
+    first="\n",
+    before=f'<{_DSML}invoke name="',
+    middle='">\n',
+    tags=Tags(f'<{_DSML}parameter name="', '" string="true">', f"</{_DSML}parameter>\n", '" string="false">'),
+    after=f"</{_DSML}invoke>\n",
+    last=f"</{_DSML}function_calls>",
+)
+MINIMAX = ToolCallSyntax(
+    "<minimax:tool_call>",
+    first="\n",
+    before='<invoke name="',
+    middle='">\n',
+    tags=Tags('<parameter name="', '">', "</parameter>\n"),
+    after="</invoke>\n",
+    last="</minimax:tool_call>",
+)
+KIMI = ToolCallSyntax(
+    "<|tool_calls_section_begin|>",
+    before="<|tool_call_begin|>functions.",
+    numbered=True,
+    middle="<|tool_call_argument_begin|>",
+    after="<|tool_call_end|>",
+    last="<|tool_calls_section_end|>",
+)
+GEMMA = ToolCallSyntax(
+    "<|tool_call>",
+    before="call:",
+    literals=Literals("{", ":", ",", "}", quote='<|"|>', sorts_keys=True),
+    after="<tool_call|>",
+)
+PYTHON_LITERALS = Literals("(", "=", ", ", ")")
+LFM2 = ToolCallSyntax(
+    "<|tool_call_start|>", first="[", literals=PYTHON_LITERALS, between=", ", last="]<|tool_call_end|>"
 )

@@ -6,13 +6,23 @@ from typing import Any
 
 from expertd.api.parsers.event_buffer import EventBuffer
 from expertd.api.parsers.events import ToolSpec
-from expertd.api.parsers.json_text import INVALID, dumps, loads, read_text, read_value
+from expertd.api.parsers.json_text import (
+    INVALID,
+    PYTHON_CONSTANTS,
+    dumps,
+    escape,
+    loads,
+    loads_python,
+    read_text,
+    read_value,
+)
+from expertd.api.parsers.literals.transcoder import LiteralTranscoder
 from expertd.api.parsers.scanner import Reader, Scanner, discard
 from expertd.api.parsers.syntax import MARKER, Tags, ToolCallSyntax
 from expertd.api.structured_output import schemas
 
-_NAME = re.compile(r"[^\s<>\[\]{}\"]*")
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them in a history
+_NAME = re.compile(r"[^\s<>\[\]{}(\"]*")
+_INDEX = re.compile(r":\d+$")
 
 
 class ToolCallParser:
@@ -28,7 +38,8 @@ class ToolCallParser:
         """Parses calls, and returns any text that turned out not to be one."""
         scanner, syntax = self._scanner, self._syntax
         scanner.record()
-        scanner.advance(len(opener))
+        if opener != syntax.unopened:  # that is part of the call
+            scanner.advance(len(opener))
         yield from scanner.skip_space()
         if not (yield from scanner.sees(syntax.open)):  # which may begin as a list does
             yield from self._literal(syntax.first)
@@ -76,17 +87,22 @@ class ToolCallParser:
         syntax = self._syntax
         if not (yield from self._literal(syntax.before)):
             return False
-        if (name := (yield from self._name())) not in self._tools:
+        name = yield from self._name()
+        if syntax.numbered:
+            name = _INDEX.sub("", name)
+        if name not in self._tools:
             return False
         if syntax.id_marker and (yield from self._literal(syntax.id_marker)):
             yield from self._name()
         if not (yield from self._literal(syntax.middle)):
             return False
-        if (yield from self._next()) != ("<" if syntax.tags else "{"):
+        if (yield from self._next()) != syntax.arguments_start:
             return False
         self._announce(name)
         if syntax.tags:
             yield from self._tagged_arguments(syntax.tags, self._tools[name].parameters)
+        elif syntax.literals:
+            yield from LiteralTranscoder(self._scanner, syntax.literals).arguments(self._output.arguments)
         else:
             yield from read_value(self._scanner, self._output.arguments)
         return True
@@ -123,23 +139,35 @@ class ToolCallParser:
         scanner, write = self._scanner, self._output.arguments
         listed = schemas.properties(schema)
         separator = ""
-        key_end, *value_start = _words(tags.value)
+        key_end = _words(tags.value)[0]
         write("{")
         while (yield from self._closing(tags.key)):
             pieces: list[str] = []
             if not (yield from scanner.until((key_end,), pieces.append)):
                 return
             scanner.advance(len(key_end))
-            yield from self._closing("".join(value_start))
-            if tags.value.endswith("\n"):
-                yield from scanner.take("\n")
             key = "".join(pieces).strip()
+            types = yield from self._value_start(tags, schemas.types(listed.get(key), schema))
             write(f"{separator}{dumps(key)}: ")
-            if not (yield from self._tagged_value(tags, schemas.types(listed.get(key), schema))):
+            if not (yield from self._tagged_value(tags, types)):
                 return
             separator = ", "
         if (yield from scanner.peek()):
             write("}")
+
+    def _value_start(self, tags: Tags, types: set[str]) -> Reader[set[str]]:
+        """Reads from a key to its value, and returns those of `types` that remain possible."""
+        found = yield from self._closing("".join(_words(tags.value)[1:]))
+        if tags.value.endswith("\n"):
+            yield from self._scanner.take("\n")
+        if not tags.json_value:
+            return types
+        if found:
+            return {"string"} if not types or "string" in types else types
+        if (yield from self._closing("".join(_words(tags.json_value)[1:]))):
+            return types - {"string"} or types
+        yield from self._scanner.take(">")
+        return types
 
     def _tagged_value(self, tags: Tags, types: set[str]) -> Reader[bool]:
         """False if the text ends first. Only a value that must be a string can be passed on as it comes."""
@@ -147,14 +175,16 @@ class ToolCallParser:
         ends = (tags.close.rstrip(), tags.close.strip())
         if types == {"string"}:
             write('"')
-            end = yield from scanner.until(ends, lambda text: write(dumps(text)[1:-1]))
+            end = yield from scanner.until(ends, lambda text: write(escape(text)))
             write('"' if end else "")
         else:
             pieces: list[str] = []
+            scanner.record()  # `pieces` has repairs for JSON, which would damage a Python literal
             if types and "string" not in types and (yield from self._next()) in ("{", "["):
                 yield from read_value(scanner, pieces.append)
             end = yield from scanner.until(ends, pieces.append)
-            write(dumps(_typed("".join(pieces), types)) if end else "")
+            raw = scanner.stop_recording()
+            write(dumps(_typed("".join(pieces), raw, types)) if end else "")
         scanner.advance(len(end))
         return bool(end)
 
@@ -172,8 +202,10 @@ def _object_text(text: str) -> str:
     return text if isinstance(value, dict) else "{}" if value is None else ""
 
 
-def _typed(text: str, types: set[str]) -> Any:
-    value = loads(_PYTHON.get(text.strip(), text) if types else text)
+def _typed(text: str, raw: str, types: set[str]) -> Any:
+    value = loads(PYTHON_CONSTANTS.get(text.strip(), text) if types else text)
+    if value is INVALID and types & {"array", "object"}:  # as Qwen3 Coder's first template showed them
+        value = loads_python(raw)
     if value is INVALID or isinstance(value, str):
         return text
     kind = schemas.type_of(value)

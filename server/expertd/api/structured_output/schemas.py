@@ -1,8 +1,11 @@
 """JSON schemas: whether llguidance can enforce one, and what one says of a tool's arguments."""
 
+import contextlib
+import functools
 import json
 from typing import Any
 
+from expertd.api.structured_output.relaxation import relax
 from expertd.api.structured_output.validation import check_grammar
 
 Schema = dict[str, Any]
@@ -23,6 +26,32 @@ def json_rule(schema: Schema) -> str:
 def check_schema(schema: Schema) -> None:
     """Raises ValueError if llguidance cannot compile it."""
     check_grammar(f"start: {json_rule(schema)}")
+
+
+def enforceable(schema: Schema, *, strict: bool) -> Schema:
+    """Returns the schema less the keywords that llguidance cannot enforce. The input is not changed.
+
+    Raises ValueError if the schema is invalid, or if it is strict and has such a keyword, and TooComplex if
+    that takes too long to find out.
+    """
+    relaxed, problem = _relaxed(json.dumps(schema))
+    if problem and strict:
+        raise ValueError(problem)
+    return dict(json.loads(relaxed)) if problem else schema
+
+
+@functools.lru_cache(256)
+def _relaxed(text: str) -> tuple[str, str]:
+    """Returns the JSON of what can be enforced, and a message about the first keyword that cannot."""
+    schema = json.loads(text)
+    with contextlib.suppress(ValueError):
+        check_schema(schema)
+        return text, ""
+    if not (dropped := relax(schema, check_schema)):
+        return text, ""
+    first = dropped[0]
+    subject = f"the property {'.'.join(first.path)!r}" if first.path else "the schema"
+    return json.dumps(schema), f"the keyword {first.name} of {subject} is not supported"
 
 
 def arguments_schema(parameters: Schema) -> Schema:
@@ -68,6 +97,12 @@ def properties(root: Schema) -> Schema:
     """The schema of each argument."""
     listed = (branch.get("properties") for branch in branches(root, root))
     return {key: value for each in listed if isinstance(each, dict) for key, value in each.items()}
+
+
+def listed_properties(shape: Schema) -> Schema:
+    """The schema of each key that an object names and allows."""
+    listed = dict.fromkeys(shape.get("required", []), True) | shape.get("properties", {})
+    return {key: schema for key, schema in listed.items() if schema is not False}
 
 
 def types(schema: Any, root: Schema) -> set[str]:

@@ -8,7 +8,7 @@ import sys
 import threading
 
 MAX_CHARACTERS = 1 << 19
-_MAX_SECONDS = 3  # of CPU time
+MAX_SECONDS = 3  # of CPU time
 _slots = threading.Semaphore(2)
 _idle: list[subprocess.Popen[str]] = []
 
@@ -22,7 +22,7 @@ def check_grammar(lark: str) -> None:
     if len(lark) > MAX_CHARACTERS:
         raise ValueError("it is too large")
     if (problem := _problem(lark)) is None:
-        raise TooComplex(f"a schema is too complex to compile in {_MAX_SECONDS} s")
+        raise TooComplex(f"a schema is too complex to compile in {MAX_SECONDS} s")
     if problem:
         raise ValueError(problem)
 
@@ -46,7 +46,7 @@ def _checker() -> subprocess.Popen[str]:
         while (checker := _idle.pop()).poll() is not None:
             checker.communicate()
         return checker
-    command = [sys.executable, "-P", "-m", "expertd.api.structured_output.checker", str(_MAX_SECONDS)]
+    command = [sys.executable, "-P", "-m", "expertd.api.structured_output.checker", str(MAX_SECONDS)]
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
     )
