@@ -70,6 +70,12 @@ def test_harmony_puts_each_result_after_its_call():
     assert [turn["thinking"] for turn in turns if "thinking" in turn] == ["Hm.\n\nI look."]
 
 
+def test_harmony_keeps_the_text_beside_a_call_once_an_answer_follows():
+    _, *turns = FAMILIES["harmony"].format().adapt([*MESSAGES, {"role": "assistant", "content": "Sunny."}])
+    said = [turn["content"] or turn["tool_calls"][0]["function"]["name"] for turn in turns]
+    assert said == ["I look.", "now", "noon", "weather", "sun", "Sunny."]
+
+
 def test_deepseek_is_told_of_tools_that_its_template_omits():
     deepseek = detect(f"{DEEPSEEK[0]} {{{{ tool['function']['arguments'] + '```json' }}}}", {})
     system, calling = deepseek.adapt([MESSAGES[1] | {"content": ""}], LISTED)

@@ -16,8 +16,6 @@ from expertd.api.structured_output.schemas import check_schema
 from expertd.api.structured_output.validation import TooComplex
 
 _LARGEST_SCHEMA = 64 << 10
-# Chat templates know only low, medium and high.
-_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class Function(NamedTuple):
@@ -111,10 +109,7 @@ class Conversation:
             {"name": one.name, "description": one.description or "", "parameters": one.schema}
             for one in self._offered
         ]
-        variables: Json = {}
-        if self.effort:
-            variables = dict.fromkeys(("enable_thinking", "thinking"), self.effort != "none")
-            variables["reasoning_effort"] = _NEAREST_EFFORT.get(self.effort, self.effort)
+        variables = served.tokenizer.renderer.effort_variables(self.effort) if self.effort else {}
         if taken := sorted(self.variables.keys() & served.tokenizer.reserved_variables):
             raise invalid("chat_template_kwargs", f"{taken[0]} cannot be set here")
         variables |= {
@@ -130,7 +125,7 @@ class Conversation:
 
     def _encode(self, text: str, served: ServedModel, *, counting: bool) -> list[int]:
         try:
-            return served.tokenizer.encode(text, special_tokens=False, counting=counting)[0]
+            return served.tokenizer.encode_chat(text, counting=counting)
         except TooLong:
             raise too_long(self.param, served) from None
 

@@ -5,10 +5,12 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from expertd.api.generation.control_tokens import ControlTokens
+from expertd.api.generation.renderer import ChatRenderer
 from expertd.api.parsers import detect
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.imports import torch_hidden
@@ -41,11 +43,13 @@ class Tokenizer:
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._added = {token: entry.content.encode() for token, entry in added.items()}
         named = self._hf.chat_template or ""
-        self._template = "\n".join(named.values()) if isinstance(named, dict) else named
-        self.format = detect(self._template, {entry.content: token for token, entry in added.items()})
+        source = "\n".join(named.values()) if isinstance(named, dict) else named
+        self.format = detect(source, {entry.content: token for token, entry in added.items()})
         self.hidden_in_chat = frozenset(
             one for one in self.special if added[one].content not in self.format.markers
         )
+        self._controls = ControlTokens(self._backend, source)
+        self.renderer = ChatRenderer(self._hf, source, self.format, self._controls)
         # These would reach transformers and not the template, and one of them is another template.
         parameters = inspect.signature(self._hf.apply_chat_template).parameters
         self.reserved_variables = (parameters.keys() | {"messages", "conversations", "self"}) - {"documents"}
@@ -60,31 +64,20 @@ class Tokenizer:
         self, text: str, *, special_tokens: bool = True, counting: bool = False
     ) -> tuple[list[int], list[int]]:
         """The tokens, and where each starts in the text. It releases the GIL."""
-        if len(text) > _SLICE_CHARACTERS:  # encoding takes hundreds of bytes a token, so count first
-            slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
-            counts = itertools.accumulate(len(self._backend.encode_batch_fast([part])[0]) for part in slices)
-            most = max(2 * self._context, MAX_COUNTED if counting else 0)
-            if any(count > most for count in counts):
-                raise TooLong
+        self._check_length(text, self._count, counting=counting)
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=special_tokens)
         return encoding.ids, [start for start, _ in encoding.offsets]
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
-        """Raises ValueError if the model's template refuses the messages."""
-        if not self._template:
-            raise ValueError("this model has no chat template; use /v1/completions, or see --chat-template")
-        if "developer" not in self._template:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        try:
-            text: str = self._hf.apply_chat_template(
-                self.format.adapt(messages, variables.get("tools") or []), tokenize=False, **variables
-            )
-            text.encode()
-        except UnicodeEncodeError:
-            raise ValueError("the prompt holds half of a surrogate pair, which is not text") from None
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"the model's chat template refused them: {str(error)[:500]}") from error
-        return text
+        """Returns a prompt for `encode_chat`. Raises ValueError if the template refuses the messages."""
+        return self.renderer.render(messages, **variables)
+
+    def encode_chat(self, prompt: str, *, counting: bool = False) -> list[int]:
+        """Encodes a rendered prompt, in which only the template's own text makes control tokens."""
+        if not self._controls.has_placeholders(prompt):
+            return self.encode(prompt, special_tokens=False, counting=counting)[0]
+        self._check_length(prompt, lambda part: len(self._controls.encode(part)), counting=counting)
+        return self._controls.encode(prompt)
 
     def piece(self, token: int) -> bytes:
         """Returns a token's bytes, which may be part of a character. Padding ids have none."""
@@ -104,6 +97,17 @@ class Tokenizer:
             return piece.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def _count(self, text: str) -> int:
+        return len(self._backend.encode_batch_fast([text])[0])
+
+    def _check_length(self, text: str, count: Callable[[str], int], *, counting: bool) -> None:
+        """Encoding takes hundreds of bytes a token, so a long text is first counted in slices."""
+        if len(text) > _SLICE_CHARACTERS:
+            slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
+            most = max(2 * self._context, MAX_COUNTED if counting else 0)
+            if any(total > most for total in itertools.accumulate(map(count, slices))):
+                raise TooLong
 
 
 def import_transformers() -> Any:

@@ -18,7 +18,7 @@ SIGNATURE = frozenset({_START, _CHANNEL, _MESSAGE, "<|end|>"})
 
 
 class HarmonyFormat(ChatFormat):
-    """A prompt ends inside a header, after `<|start|>assistant`."""
+    """A prompt ends inside a header, after `<|start|>assistant`, or inside an answer to continue."""
 
     def __init__(self, added: Mapping[str, int], *, has_tools: bool) -> None:
         super().__init__("harmony", added, (history.parse_arguments, history.harmony_turns))
@@ -28,7 +28,8 @@ class HarmonyFormat(ChatFormat):
     def _read(self, scanner: Scanner, output: EventBuffer, spec: OutputSpec, prompt: str) -> Reader[None]:
         names = {f"functions.{tool.name}": tool.name for tool in spec.tools}
         said = False
-        while (header := (yield from _read_header(scanner))) is not None:
+        header = _open_header(prompt) or (yield from _read_header(scanner))
+        while header is not None:
             channel = re.search(rf"{re.escape(_CHANNEL)}\s*(\w*)", header)
             recipient = re.search(r"\bto=([^\s<]+)", header)
             name = names.get(recipient[1]) if recipient else None
@@ -49,16 +50,16 @@ class HarmonyFormat(ChatFormat):
                     output.paragraph()
                 yield from _read_body(scanner, output.content)
                 said = True
+            header = yield from _read_header(scanner)
         output.flush()
 
     def _start_rule(self, grammar: Grammar, spec: OutputSpec, prompt: str) -> str:
         """A call ends the answer, so there is never more than one."""
         literal, text = grammar.literal, grammar.text(_MARKERS)
+        next_message = literal(f"<|end|>{_START}assistant")
 
         def aside(channel: str) -> str:
-            return (
-                f"({literal(_CHANNEL + channel + _MESSAGE)} {text} {literal(f'<|end|>{_START}assistant')})?"
-            )
+            return f"({literal(_CHANNEL + channel + _MESSAGE)} {text} {next_message})?"
 
         answers = []
         for tool in spec.tools:
@@ -66,11 +67,21 @@ class HarmonyFormat(ChatFormat):
             header = either(map(literal, (f"{_CHANNEL}commentary{to} ", f"{to}{_CHANNEL}commentary ")))
             kind = f"({literal(_CONSTRAIN)})? {literal('json' + _MESSAGE)}"
             answers.append(f"{header} {kind} {grammar.arguments(tool)}")
+        if _open_header(prompt) and spec.required:
+            return f"{text} {next_message} {either(answers)}"
         if not spec.required:
             body = text if spec.schema is None else grammar.json(spec.schema)
+            if _open_header(prompt):
+                return body
             answers.append(f"{literal(f'{_CHANNEL}final{_MESSAGE}')} {body}")
         preamble = "" if spec.required or spec.schema is not None else aside("commentary")
         return f"{aside('analysis')} {preamble} {either(answers)}"
+
+
+def _open_header(prompt: str) -> str:
+    """Returns the header of the message that the prompt leaves unfinished, if it does."""
+    header, opened, body = prompt.rpartition(_START)[2].partition(_MESSAGE)
+    return header if opened and not any(end in body for end in _ENDS) else ""
 
 
 def _read_header(scanner: Scanner) -> Reader[str | None]:

@@ -13,6 +13,11 @@ Tools = Sequence[dict[str, Any]]  # as a chat template takes them
 Transform = Callable[[list[MessageDict], Tools], list[MessageDict]]
 
 MISTRAL_ID_LENGTH = 9
+INSTRUCTING_ROLES = ("system", "developer")
+
+
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def parse_arguments(messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
@@ -80,10 +85,15 @@ def granite_turns(messages: list[MessageDict], tools: Tools) -> list[MessageDict
 
 
 def harmony_turns(messages: list[MessageDict], tools: Tools) -> list[MessageDict]:
-    """gpt-oss's template writes one call a message, and credits a result to the call just before it."""
+    """gpt-oss's template writes one call a message, and credits a result to the call just before it.
+
+    It writes the text beside a call as reasoning, which it drops once an answer follows. From then on, that
+    text is a message of its own.
+    """
+    answers = [at for at, m in enumerate(messages) if m["role"] == "assistant" and "tool_calls" not in m]
     turns: list[MessageDict] = []
     waiting: list[MessageDict] = []  # calls whose results have not come
-    for message in messages:
+    for at, message in enumerate(messages):
         if message["role"] == "tool":
             ids = [turn["tool_calls"][0]["id"] for turn in waiting]
             if waiting:
@@ -98,13 +108,15 @@ def harmony_turns(messages: list[MessageDict], tools: Tools) -> list[MessageDict
         thinking = message.get("reasoning_content", "")
         if not waiting:
             turns.append(message | {"thinking": thinking} if thinking else message)
-        elif thinking := "\n\n".join(filter(None, (thinking, message["content"]))):  # it refuses to take both
+        elif message["content"] and answers and at < answers[-1]:
+            turns.append({"role": "assistant", "content": message["content"]})
+        elif thinking := paragraphs(thinking, message["content"]):  # it refuses to take both
             waiting[0]["thinking"] = thinking
     return turns + waiting
 
 
 def _has_system(messages: list[MessageDict]) -> bool:
-    return bool(messages) and messages[0]["role"] in ("system", "developer")
+    return bool(messages) and messages[0]["role"] in INSTRUCTING_ROLES
 
 
 def _instruct(messages: list[MessageDict], text: str) -> list[MessageDict]:
