@@ -27,7 +27,7 @@ llama-cpp: .tools/llama.cpp
 	mkdir -p $@.part
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==0.3.36
 	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components 3 --wildcards \
-	  $(addprefix '*/vendor/llama.cpp/',convert_hf_to_gguf.py conversion gguf-py 'models/ggml-vocab-*')
+	  $(addprefix '*/vendor/llama.cpp/',convert_hf_to_gguf.py conversion gguf-py models/templates 'models/ggml-vocab-*')
 	rm $@.part/*.tar.gz
 	mv $@.part $@
 

@@ -54,6 +54,7 @@ def test_a_broken_checkpoint_stops_the_launch_with_its_cause(tiny, tmp_path):
         (["--listen=7000"], {}, "HOST:PORT"),
         (["--cluster-token=é"], {}, "ASCII"),
         (["--replicas=nan"], {}, "such as 0.25"),
+        (["--host="], {}, "give 0.0.0.0"),
         (["--workers=-1"], {}, "--workers"),
         (["--port=0"], {}, "/no/model does not exist"),
     ],
@@ -61,6 +62,14 @@ def test_a_broken_checkpoint_stops_the_launch_with_its_cause(tiny, tmp_path):
 def test_a_bad_option_is_explained(arguments, environment, message):
     with Command("serve", "/no/model", *arguments, env=environment | {"COLUMNS": "300"}) as command:
         assert message in command.failure()
+
+
+@pytest.mark.parametrize("others", [[], ["config.json", "model.safetensors"]], ids=["alone", "beside a base"])
+def test_an_adapter_is_named_with_its_remedy(tmp_path, others):
+    for name in ["adapter_config.json", "adapter_model.safetensors", *others]:
+        (tmp_path / name).write_text("{}")
+    with Command("serve", tmp_path, "--port=0") as command:
+        assert "holds a LoRA adapter; merge it" in command.failure()
 
 
 def test_off_loopback_a_router_needs_a_token_and_serve_makes_one(tiny, tmp_path):

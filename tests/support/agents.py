@@ -27,8 +27,8 @@ WEATHER = {"name": "weather", "description": "Today's weather", "parameters": CI
 CLOCK = {"name": "clock", "description": "The time", "parameters": CITY}
 
 
-def server(folder):
-    models.save_scripted(folder, SCRIPTS)
+def server(folder, scripts=SCRIPTS):
+    models.save_scripted(folder, scripts)
     models.edit_json(folder / "generation_config.json", temperature=0.7, top_k=1, top_p=7)
     (template := folder / "other.jinja").write_text(TEMPLATE)
     options = [f"--chat-template={template}", f"--served-model-name={NAME}", "--served-model-name=alias"]

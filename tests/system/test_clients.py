@@ -106,6 +106,12 @@ def test_a_long_prefill_sends_keep_alives_and_other_streams_go_on(granite):
         assert next(other).choices
 
 
+def test_a_responses_keep_alives_are_events(granite):
+    with granite.openai.responses.create(model=MODEL, input="a b c d " * 5000, stream=True) as stream:
+        kinds = [next(stream).type for _ in range(3)]
+    assert kinds == ["response.created", "response.in_progress", "response.in_progress"]
+
+
 QUIZ = [
     ("The capital of Japan is", ["Tokyo", "Kyoto", "Seoul"]),
     ("Water is made of hydrogen and", ["oxygen", "carbon", "salt water"]),

@@ -66,6 +66,7 @@ async def _serve(listener: socket.socket, config: ApiConfig, overrides: Override
         access_log=False,
         lifespan="off",
         ws="none",
+        http="h11",  # httptools drops the body of a request that offers an upgrade, as Java's client does
         timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
     )
 

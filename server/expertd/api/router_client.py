@@ -30,6 +30,7 @@ log = logging.getLogger("expertd.api")
 _MAX_CRASHES = 3  # a generation that was open at this many may be their cause
 _MAX_INFERENCES = 128  # at once, since each holds one of a router's threads
 _POLL_SECONDS = 0.05
+_ANY_NAME = "*"
 _STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.NOT_FOUND: 404}
 
 
@@ -118,7 +119,7 @@ class RouterClient:
         if (served := self._served) is None:
             message = "This server has single layers and no language model; see /v2/models."
             raise ApiError(404, message, "model", "model_not_found")
-        if name and name not in served.names:
+        if name and name not in served.names and _ANY_NAME not in self._overrides.names:
             message = f"The model {name[:200]!r} does not exist; this server has {served.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
         return served
@@ -212,7 +213,9 @@ class RouterClient:
         names, template = self._overrides
         tokenizer = Tokenizer(files, model.max_model_len, template)
         defaults = defaults_of(files.get("generation_config.json"))
-        return ServedModel(model, tokenizer, names or [model.name], defaults)
+        return ServedModel(
+            model, tokenizer, [one for one in names if one != _ANY_NAME] or [model.name], defaults
+        )
 
     def on_output(self, entry: _InFlight, output: router_pb2.Output) -> None:
         entry.generation.generated.append(output.token)

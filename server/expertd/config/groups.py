@@ -15,6 +15,7 @@ from expertd.config.values import (
     QuantizeChoice,
     parse_device,
     parse_fraction,
+    parse_host,
     parse_origin,
     parse_port,
     parse_seconds,
@@ -71,7 +72,7 @@ class ModelConfig(LayerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class HttpConfig:
-    host: Annotated[str, Option("The address to serve HTTP on.")] = "127.0.0.1"
+    host: Annotated[str, Option("The address to serve HTTP on.", parse_host)] = "127.0.0.1"
     port: Annotated[int, Option("The port to serve HTTP on; 0 picks a free one.", parse_port, "PORT")] = 8000
     api_key: Annotated[
         str | None,
@@ -92,7 +93,7 @@ class HttpConfig:
     served_model_name: Annotated[
         Sequence[str],
         Option(
-            "The model's name over HTTP. Repeat it for aliases. Default: MODEL.",
+            "The model's name over HTTP. Repeat it for aliases; * accepts any. Default: MODEL.",
             metavar="NAME",
             repeated=True,
         ),
@@ -100,6 +101,7 @@ class HttpConfig:
     chat_template: Annotated[
         Path | None, Option("A Jinja file to use in place of the model's own.", limits=_FILE)
     ] = None
+    strict_requests: Annotated[bool, Option("Refuse a request's unknown fields, not ignore them.")] = False
     expert_metrics: Annotated[bool, Option("Give each expert its own series in /metrics.")] = False
 
 

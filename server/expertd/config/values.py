@@ -43,6 +43,12 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
+def parse_host(text: str) -> str:
+    if not text:
+        raise ValueError("it is empty; give 0.0.0.0 for every interface, or 127.0.0.1 for this host alone")
+    return text
+
+
 def parse_port(text: str) -> int:
     if text.startswith("tcp://"):
         raise ValueError(

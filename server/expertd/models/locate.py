@@ -23,6 +23,7 @@ from expertd.weights.gguf.file_names import has_gguf_suffix, models_among
 from expertd_kernels import Format
 
 _CHECKPOINT_SUFFIXES = ".pt", ".pth", ".ckpt", ".npz", ".safetensors"
+_ADAPTER = "adapter_config.json"
 
 
 def open_source(path: Path, config: ModelConfig, *, has_weights: bool = True) -> ModelSource:
@@ -59,6 +60,8 @@ def locate(config: ModelConfig, *, weights: bool = True) -> Path:
     path = Path(model).expanduser()
     if config.revision and (path.exists() or matching(model)):
         raise ExpertdError(f"--revision is for a model on the hub, but {model} is on this host")
+    if (path / _ADAPTER).is_file() and not wanted and not _holds_only_ggufs(path):
+        raise _adapter_error(model)
     if path.is_dir() and (wanted or _holds_only_ggufs(path)):
         return choose_in(path, wanted)
     if path.is_file() and is_gguf(path):
@@ -99,9 +102,18 @@ def _locate_on_hub(config: ModelConfig, model: str, wanted: str, weights: bool) 
         model = f"{owner}/{name}"
     if not is_path and model.count("/") <= 1:
         snapshot = hub.snapshot_of(model, config.revision)
+        if _ADAPTER in snapshot.files and not models_among(snapshot.files):
+            raise _adapter_error(model)
         if wanted or (models_among(snapshot.files) and not {INDEX, SINGLE_FILE} & set(snapshot.files)):
             return locate_in(snapshot, wanted, weights=weights, check=check)
     return hub.locate(model, config.revision, weights=weights, check=check)
+
+
+def _adapter_error(model: str) -> ExpertdError:
+    return ExpertdError(
+        f"{model} holds a LoRA adapter; merge it into its base model with PEFT's merge_and_unload(), "
+        f"and serve the result from a folder without {_ADAPTER}"
+    )
 
 
 def _split_quant(model: str) -> tuple[str, str]:

@@ -104,7 +104,8 @@ def spec_of(
         tied_head=whole.tie_word_embeddings,
         roots=(family.root if whole is config else family.multimodal_root, *_OTHER_ROOTS),
         quantization=quantization,
-        end_tokens=more_end_tokens | _token_set(config.eos_token_id, content.get("eos_token_id")),
+        end_tokens=frozenset(id for id in more_end_tokens if id < config.vocab_size)
+        | _token_set(config.eos_token_id, content.get("eos_token_id")),
     )
     if not any(shape.experts for shape in spec.experts):
         raise ExpertdError(f"{origin} makes every layer dense; expertd serves only models with experts")
@@ -183,9 +184,24 @@ def _with_infinities(value: Any) -> Any:
 
 
 def end_tokens(folder: Path, *configured: Any) -> frozenset[int]:
-    """Joins those of generation_config.json to the config's own, each an id, a list of ids, or None."""
-    path = folder / "generation_config.json"
-    return _token_set(*configured, read_json(path).get("eos_token_id") if path.exists() else None)
+    """Joins the other files' end tokens to the config's own, each an id, a list of ids, or None."""
+    generation = _read_if_present(folder / "generation_config.json")
+    return _token_set(*configured, generation.get("eos_token_id"), _tokenizer_end(folder))
+
+
+def _tokenizer_end(folder: Path) -> int | None:
+    """A fine-tune often changes the tokenizer's end token, and neither config."""
+    config = _read_if_present(folder / "tokenizer_config.json")
+    end = config.get("eos_token")
+    if not (text := end.get("content") if isinstance(end, dict) else end):
+        return None
+    added = [token | {"id": id} for id, token in (config.get("added_tokens_decoder") or {}).items()]
+    added = added or _read_if_present(folder / "tokenizer.json").get("added_tokens", [])
+    return next((int(token["id"]) for token in added if token.get("content") == text), None)
+
+
+def _read_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def _token_set(*declared: Any) -> frozenset[int]:

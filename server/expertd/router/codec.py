@@ -30,7 +30,7 @@ def decode_generation(generation: router_pb2.Generation, language: ServedLanguag
         raise ValueError("the prompt is empty")
     if len(generated) > room:
         raise ValueError(f"{len(prompt) + len(generated)} tokens exceed the context of {max_model_len}")
-    if max(*prompt, *generated, 0) >= vocab_size:
+    if max(*prompt, *generated, *generation.stop_tokens, 0) >= vocab_size:
         raise ValueError(f"token ids must be below {vocab_size}")
     if not (0 <= generation.temperature < math.inf and 0 <= top_p <= 1):
         raise ValueError("temperature must be at least 0, and top_p from 0 to 1")
@@ -41,11 +41,12 @@ def decode_generation(generation: router_pb2.Generation, language: ServedLanguag
     if len(generation.grammar.encode()) > MAX_GRAMMAR_BYTES:
         raise ValueError(f"the grammar must be at most {MAX_GRAMMAR_BYTES} bytes")
     endless = generation.ignore_eos and not generation.grammar  # nothing can follow a grammar's end
+    end_tokens = frozenset(generation.stop_tokens).union(() if endless else language.end_tokens)
     return EngineRequest(
         prompt=prompt,
         max_tokens=min(generation.max_tokens, room) if generation.HasField("max_tokens") else room,
         generated=generated,
-        end_tokens=frozenset() if endless else language.end_tokens,
+        end_tokens=end_tokens,
         temperature=generation.temperature,
         top_k=generation.top_k,
         top_p=top_p,
@@ -54,19 +55,24 @@ def decode_generation(generation: router_pb2.Generation, language: ServedLanguag
         score_prompt=generation.score_prompt,
         request_id=generation.request_id,
         min_p=generation.min_p,
-        penalties=_decode_penalties(generation, vocab_size),
+        penalties=_decode_penalties(generation, vocab_size, end_tokens),
         grammar=language.grammars.compile(generation.grammar) if generation.grammar else None,
         return_experts=generation.return_experts,
         return_prompt_experts=generation.return_prompt_experts,
     )
 
 
-def _decode_penalties(generation: router_pb2.Generation, vocab_size: int) -> Penalties | None:
+def _decode_penalties(
+    generation: router_pb2.Generation, vocab_size: int, end_tokens: frozenset[int]
+) -> Penalties | None:
+    min_tokens = 0 if generation.grammar else generation.min_tokens
     penalties = Penalties(
         bias=dict(generation.logit_bias),
         repetition=generation.repetition_penalty if generation.HasField("repetition_penalty") else 1.0,
         frequency=generation.frequency_penalty,
         presence=generation.presence_penalty,
+        min_tokens=min_tokens,
+        end_tokens=end_tokens if min_tokens else frozenset(),
     )
     if max(penalties.bias, default=0) >= vocab_size:
         raise ValueError(f"the token ids in logit_bias must be below {vocab_size}")

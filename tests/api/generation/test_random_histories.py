@@ -10,7 +10,7 @@ from expertd.api.generation.fitting import fit_messages
 from expertd.api.parsers.json_text import dumps
 from expertd.api.protocols.chat_body import ChatBody
 from expertd.api.protocols.messages_body import MessagesBody
-from expertd.api.protocols.responses_body import ResponsesBody
+from expertd.api.protocols.responses.responses_body import ResponsesBody
 from expertd.models.families import FAMILIES
 from tests.api.generation.templates import BY_FAMILY, REAL, decode, real
 

@@ -13,12 +13,11 @@ from typing import Any
 
 from expertd.api.parsers.history import MessageDict
 from expertd.api.parsers.json_text import INVALID, dumps, loads
-from expertd.api.parsers.syntax import GEMMA_THINK, MISTRAL_THINK, THINK, ReasoningMarkers
+from expertd.api.parsers.syntax import REASONING_MARKERS, ReasoningMarkers
 
 _BARRED = re.compile(r"<[|\uff5c].*>")
 _WORDS = re.compile(r"[\w\s\u2581]*")
 _INDEX_DIGITS = 6
-_REASONING = (THINK, MISTRAL_THINK, GEMMA_THINK)
 
 
 class ControlTokens:
@@ -32,7 +31,7 @@ class ControlTokens:
             if not _WORDS.fullmatch(entry.content)
             and (entry.special or entry.content in template or _BARRED.fullmatch(entry.content))
         }
-        self._reasoning = [pair for pair in _REASONING if pair.close in template]
+        self._reasoning = [pair for pair in REASONING_MARKERS if pair.close in template]
         # Templates cut a message at the end of reasoning, whether or not that marker is one token.
         spellings = sorted({*self._controls.values(), *(pair.close for pair in self._reasoning)})
         self._spelling = re.compile(_any_of(spellings) if spellings else "(?!)")

@@ -12,7 +12,7 @@ from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
 from expertd.api.parsers import OutputSpec, ToolSpec
 from expertd.api.router_client import ServedModel
-from expertd.api.structured_output.schemas import check_schema
+from expertd.api.structured_output.schemas import enforceable
 from expertd.api.structured_output.validation import TooComplex
 
 _LARGEST_SCHEMA = 64 << 10
@@ -39,14 +39,14 @@ class ResponseSchema(NamedTuple):
 
     content: Json
     param: str
+    strict: bool = True  # if not, it loses the keywords that cannot be enforced
 
     def checked(self) -> Json:
         _check_size(self.content, self.param)
         try:
-            check_schema(self.content)
+            return enforceable(self.content, strict=self.strict)
         except (ValueError, TooComplex) as error:
             raise invalid(self.param, str(error)) from error
-        return self.content
 
 
 def tool_call(id: str, name: str, arguments: str) -> Json:

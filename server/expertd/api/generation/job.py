@@ -81,6 +81,8 @@ class Job:
         return router_pb2.Generation(
             prompt=prompt.tokens,
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            min_tokens=min(request.min_tokens, room),
+            stop_tokens=request.stop_token_ids,
             ignore_eos=request.ignore_eos,
             temperature=sampling["temperature"],
             top_k=min(max(int(sampling["top_k"]), 0), model.vocab_size),

@@ -60,6 +60,7 @@ class OutputProcessor:
         starts_text = bool(self._parser or self.prompt.grammar)
         self._text = Detokenizer(skip_leading_space=starts_text and tokenizer.adds_leading_space)
         self._stops = StopChecker(request.stop)
+        self._min_tokens = request.min_tokens
         self._called = False
 
     def process(self, output: router_pb2.Output) -> Delta:
@@ -94,7 +95,10 @@ class OutputProcessor:
         """Cuts the events at a stop string. Any event but content releases the text held back."""
         kept: list[Event] = []
         for event in [*events, None] if last else events:
-            text = self._stops.push(event.text) if isinstance(event, Content) else self._stops.flush()
+            if not isinstance(event, Content):
+                text = self._stops.flush()
+            else:
+                text = self._stops.push(event.text) if self.outputs > self._min_tokens else event.text
             if text:
                 kept.append(Content(text))
             if self._stops.found:

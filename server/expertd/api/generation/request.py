@@ -33,6 +33,8 @@ class GenerationRequest:
     seed: int | None = None
     n: int = 1
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    min_tokens: int = 0
     ignore_eos: bool = False
     logprobs: int | None = None
     echo: bool = False
@@ -48,6 +50,7 @@ class GenerationRequest:
         for prompt in self.prompts:
             check_prompt(prompt.tokens, served, self.prompt_param, generates=self.max_tokens != 0)
         check_ids(list(self.logit_bias), served, "logit_bias")
+        check_ids(list(self.stop_token_ids), served, "stop_token_ids")
 
 
 def check_ids(tokens: list[int], served: ServedModel, param: str) -> None:
@@ -66,4 +69,5 @@ def check_prompt(tokens: list[int], served: ServedModel, param: str, *, generate
 
 def too_long(param: str, served: ServedModel, count: str = "far more") -> ApiError:
     problem = f"the maximum context length is {served.model.max_model_len} tokens; the prompt has {count}"
-    return invalid(param, problem, "context_length_exceeded")
+    # Anthropic's clients, LiteLLM and LangChain know an overflow by its first words.
+    return ApiError(400, f"prompt is too long: {param}: {problem}", param, "context_length_exceeded")

@@ -13,6 +13,7 @@ from expertd.api.http.errors import ApiError, unexpected
 from expertd.api.http.guards import Guards, Queue
 from expertd.api.http.records import Recorder
 from expertd.api.http.transport import CLIENT_LEFT
+from expertd.api.http.unknown_fields import UnknownFields
 from expertd.api.router_client import RouterClient
 from expertd.api.routes.language import language_routes
 from expertd.api.routes.layers import layer_routes
@@ -20,9 +21,15 @@ from expertd.api.routes.page import page_routes
 from expertd.api.routes.server_info import status_routes
 from expertd.config.groups import HttpConfig
 
+_ABSENT = dict.fromkeys(
+    ("/v1/embeddings", "/embeddings", "/v1/rerank"),
+    "This server only generates text. Embeddings and ranking need another kind of model, and its own server.",
+)
+
 
 def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
     routes = FastAPI(title="expertd", version=version("expertd"), redoc_url=None)
+    routes.state.unknown_fields = UnknownFields(strict=config.strict_requests)
     queue = Queue(config.max_queue)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         routes.add_exception_handler(kind, _respond)
@@ -33,7 +40,7 @@ def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
 
     app: ASGIApp = Guards(routes, config.api_key, queue)
     if config.cors_origin:  # in front of the key, since a browser's preflight has none
-        exposed = ["Retry-After", "X-Request-Id"]
+        exposed = ["Retry-After", "X-Request-Id", "X-Ignored-Fields"]
         app = CORSMiddleware(app, config.cors_origin, ["GET", "POST"], ["*"], expose_headers=exposed)
     return Recorder(app)  # outermost, so that it also sees the answer to an unexpected failure
 
@@ -41,7 +48,7 @@ def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
 async def _respond(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        response = ApiError(error.status_code, error.detail).response(path)
+        response = ApiError(error.status_code, _ABSENT.get(path, error.detail)).response(path)
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, ClientDisconnect):

@@ -15,7 +15,7 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 
 from expertd.api.http.errors import ApiError, invalid
-from expertd.api.http.transport import encode
+from expertd.api.http.unknown_fields import UnknownFields
 from expertd.api.protocols.fields import Body
 
 _MAX_DEPTH, _MAX_CONTAINERS = 64, 1 << 18
@@ -38,15 +38,16 @@ class BodyRoute(APIRoute):
                 raise ApiError(
                     400, _NO_OBJECT
                 )  # a web page can send the other types without a CORS preflight
+            unknown: UnknownFields = request.app.state.unknown_fields
             loop, in_context = asyncio.get_running_loop(), contextvars.copy_context().run
             return await loop.run_in_executor(
-                _THREADS, lambda: in_context(lambda: endpoint(_parse(kind, content)))
+                _THREADS, lambda: in_context(lambda: endpoint(_parse(kind, content, unknown)))
             )
 
         return handle
 
 
-def _parse(kind: type[Body], content: bytes) -> Body:
+def _parse(kind: type[Body], content: bytes, unknown: UnknownFields) -> Body:
     _check_structure(content)
     try:
         given = json.loads(content.decode("utf-8-sig"))
@@ -55,9 +56,11 @@ def _parse(kind: type[Body], content: bytes) -> Body:
     if not isinstance(given, dict):
         raise ApiError(400, _NO_OBJECT)
     try:
-        return kind.model_validate(given)
+        body = kind.model_validate(given)
     except ValidationError as error:
-        raise _first_error(error, kind) from None
+        raise _first_error(error) from None
+    unknown.check(body)
+    return body
 
 
 def _check_structure(content: bytes) -> None:
@@ -72,15 +75,7 @@ def _check_structure(content: bytes) -> None:
         raise ApiError(400, f"The body's JSON is nested more than {_MAX_DEPTH} deep.")
 
 
-def _first_error(error: ValidationError, kind: type[Body]) -> ApiError:
+def _first_error(error: ValidationError) -> ApiError:
     first = error.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:201]
-    if first["type"] == "extra_forbidden":
-        noop_values = " or ".join(encode(value).decode() for value in kind.noop_values.get(param, ()))
-        problem = (
-            f"this server supports only the value {noop_values}"
-            if noop_values
-            else "this server does not support it"
-        )
-        return invalid(param, problem, "unsupported_parameter")
     return invalid(param or "body", first["msg"].removeprefix("Value error, "))

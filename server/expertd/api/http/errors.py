@@ -29,10 +29,7 @@ class ApiError(Exception):
     def anthropic_body(self) -> Json:
         fallback = "invalid_request_error" if self.status < 500 else "api_error"
         kind = _ANTHROPIC_KINDS.get(self.status, fallback)
-        # Its clients know an overlong prompt by these words.
-        prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        error = self.body["error"] | {"type": kind, "message": prefix + self.message}
-        return {"type": "error", "error": error}
+        return {"type": "error", "error": self.body["error"] | {"type": kind}}
 
     def response(self, path: str) -> Response:
         body = self.anthropic_body if path.startswith("/v1/messages") else self.body

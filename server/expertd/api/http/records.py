@@ -24,6 +24,7 @@ class Record:
     status: int = CLIENT_LEFT
     failure: int | None = None  # the status that a stream would have had, had it failed before it began
     fields: dict[str, object] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)  # the body's unknown fields, percent-encoded
 
 
 current: ContextVar[Record] = ContextVar("record")
@@ -47,6 +48,8 @@ class Recorder:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message.get("headers", ()), (_HEADER, record.id.encode())]
+                if record.ignored:
+                    message["headers"].append((b"x-ignored-fields", ", ".join(record.ignored).encode()))
             elif not message.get("more_body"):
                 record.status = record.failure or status
             await send(message)

@@ -32,6 +32,8 @@ class Writer(Protocol):
 
     def ending(self) -> bytes: ...
 
+    def keep_alive(self) -> bytes: ...
+
     def failure(self, error: ApiError) -> bytes:
         """Returns the error event for a stream whose status has already been sent."""
 
@@ -56,7 +58,7 @@ class SseReply(_Reply):
         await run_until_disconnect(self._stream(_SseStream(send)), receive)
 
     async def _stream(self, stream: "_SseStream") -> None:
-        keep_alive = asyncio.create_task(stream.keep_alive())
+        keep_alive = asyncio.create_task(stream.keep_alive(self._writer.keep_alive))
         try:
             await _forward(self._job.run(), self._writer.events, stream)
             last = self._writer.ending()
@@ -94,9 +96,9 @@ class _SseStream:
             await self._send({"type": "http.response.body", "body": part, "more_body": more})
             self._last_write = time.monotonic()
 
-    async def keep_alive(self) -> None:
+    async def keep_alive(self, filler: Callable[[], bytes]) -> None:
         while True:
             if (wait := self._last_write + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
-                await self.write(b": keep-alive\n\n")
+                await self.write(filler())

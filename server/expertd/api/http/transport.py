@@ -11,6 +11,7 @@ from starlette.types import Receive
 T = TypeVar("T")
 Json = dict[str, Any]
 MAX_BODY, MAX_TENSOR_BODY = 16 << 20, 64 << 20
+KEEP_ALIVE = b": keep-alive\n\n"
 CLIENT_LEFT = 499  # nginx's status for a disconnect
 
 

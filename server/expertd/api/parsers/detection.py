@@ -36,8 +36,10 @@ def detect(template: str, added: Mapping[str, int]) -> ChatFormat:
     """`template` is the chat template's source, and `added` gives the id of each added token's text."""
     if added.keys() >= harmony.SIGNATURE:
         return harmony.HarmonyFormat(added, has_tools="tools" in template)
-    kinds = (syntax.THINK, syntax.MISTRAL_THINK, syntax.GEMMA_THINK)
-    thinking = next((markers for markers in kinds if any(marker in template for marker in markers)), None)
+    thinking = next(
+        (markers for markers in syntax.REASONING_MARKERS if any(marker in template for marker in markers)),
+        None,
+    )
     first = () if _JOINS_ARGUMENTS.search(template) else (history.parse_arguments,)
     for name, calls, signature, transforms in _FAMILIES:
         if all(part in template for part in signature):

@@ -87,6 +87,7 @@ def is_control(marker: str) -> bool:
 THINK = ReasoningMarkers("<think>", "</think>")
 MISTRAL_THINK = ReasoningMarkers("[THINK]", "[/THINK]")
 GEMMA_THINK = ReasoningMarkers("<|channel>thought", "<channel|>")
+REASONING_MARKERS = (THINK, MISTRAL_THINK, GEMMA_THINK)
 
 _OBJECT = ToolCallSyntax("", before='{"name": "', middle='", "arguments": ', after="}")
 _LIST = replace(_OBJECT, first="[", between=", ", last="]")

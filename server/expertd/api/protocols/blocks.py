@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from expertd.api.generation.job import Job
 from expertd.api.generation.output_processor import Delta
-from expertd.api.http.transport import Json, named_event
+from expertd.api.http.transport import KEEP_ALIVE, Json, named_event
 from expertd.api.parsers import Arguments, Content, Event, Reasoning, ToolCallStart
 
 _KINDS = {Reasoning: "reasoning", Content: "text", ToolCallStart: "call", Arguments: "call"}
@@ -34,6 +34,7 @@ class BlockWriter(ABC):
         self._job = job
         self._blocks = list[OutputBlock]()
         self._latest: Delta | None = None
+        self._opened = False
 
     @abstractmethod
     def summary(self) -> Json:
@@ -67,13 +68,20 @@ class BlockWriter(ABC):
     def ending(self) -> bytes:
         return b"".join(map(self.encode, self.on_end()))
 
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE
+
     @property
     def _finish_reason(self) -> str | None:
         return self._latest.finish_reason if self._latest else None
 
-    def _advance(self, delta: Delta) -> Iterator[Json]:
-        if not self._latest:
+    def _opening(self) -> Iterator[Json]:
+        if not self._opened:
+            self._opened = True
             yield from self.on_start()
+
+    def _advance(self, delta: Delta) -> Iterator[Json]:
+        yield from self._opening()
         for event in delta.events:
             yield from self._add(event)
         self._latest = delta

@@ -3,14 +3,15 @@
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from expertd.api.generation.conversation import Conversation, tool_call
-from expertd.api.generation.request import GenerationRequest
+from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
 from expertd.api.protocols.generation_body import GenerationBody
+from expertd.api.protocols.parts import refuse_new_attachments
 from expertd.api.router_client import ServedModel
 
 
@@ -31,10 +32,10 @@ class ChatToolCall(f.Body):
 
 class ChatMessage(f.Body):
     ignored_fields = frozenset(
-        {"annotations", "refusal", "parsed", "cache_control", "provider_specific_fields"}
+        {"annotations", "refusal", "parsed", "cache_control", "provider_specific_fields", "thinking_blocks"}
     )
 
-    noop_values: ClassVar[f.NoopValues] = {"images": ([],), "thinking_blocks": ([],)}
+    noop_values: ClassVar[f.NoopValues] = {"images": ([],), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: f.Parts | None = None
@@ -76,6 +77,7 @@ class TemplateParams(f.Body):
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     reasoning_effort: f.Effort | None = None
+    reasoning: f.ReasoningOptions = f.ReasoningOptions()
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -83,21 +85,29 @@ class TemplateParams(f.Body):
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         return Conversation(
             messages=[message.normalized() for message in messages],
-            functions=[tool.function.function() for tool in self.tools],
-            choice=self.tool_choice,
+            functions=self.tool_choice.among([tool.function.function() for tool in self.tools]),
+            choice=self.tool_choice.choice,
             parallel=self.parallel_tool_calls,
-            effort=self.reasoning_effort,
+            effort=self.reasoning_effort or self.reasoning.level,
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
 
 
-ChatMessages = Annotated[list[ChatMessage], Field(min_length=1, max_length=f.MAX_MESSAGES)]
+ChatMessages = Annotated[
+    list[ChatMessage],
+    Field(min_length=1, max_length=f.MAX_MESSAGES),
+    BeforeValidator(lambda given: refuse_new_attachments(given, "messages")),
+]
 
 
 class ChatBody(GenerationBody, TemplateParams):
-    noop_values: ClassVar[f.NoopValues] = GenerationBody.noop_values | {"echo": (False,)}
+    noop_values: ClassVar[f.NoopValues] = GenerationBody.noop_values | {
+        "echo": (False,),
+        "add_special_tokens": (False,),
+        "max_completion_tokens": (-1,),
+    }
 
     messages: ChatMessages
     max_completion_tokens: f.Count | None = None
@@ -108,6 +118,10 @@ class ChatBody(GenerationBody, TemplateParams):
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
         prompt = replace(self.conversation(self.messages), schema=self.answer_schema).prompt(served)
+        if grammar := self.structured_outputs.grammar():
+            if self.tools and self.tool_choice.choice.mode != "none":
+                raise invalid("structured_outputs", "a choice or a regex cannot be given with tools")
+            prompt = Prompt(prompt.tokens, grammar=grammar)  # the whole output, so no reasoning is parsed
         return replace(
             self._request([prompt], "messages"),
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,

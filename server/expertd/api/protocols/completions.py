@@ -33,6 +33,7 @@ def _prompts(value: Any) -> list[str | list[int]]:
 class CompletionBody(GenerationBody):
     ignored_fields = GenerationBody.ignored_fields | {"parallel_tool_calls"}
     noop_values: ClassVar[NoopValues] = GenerationBody.noop_values | {
+        "add_special_tokens": (True,),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
     }
@@ -47,7 +48,11 @@ class CompletionBody(GenerationBody):
 
     def request(self, served: ServedModel) -> GenerationRequest:
         schema = self.answer_schema
-        grammar = detect("", {}).grammar(OutputSpec(schema=schema.checked()), "") if schema else ""
+        grammar = (
+            detect("", {}).grammar(OutputSpec(schema=schema.checked()), "")
+            if schema
+            else self.structured_outputs.grammar()
+        )
         prompts = [_prompt(given, served, self.echo)._replace(grammar=grammar) for given in self.prompt]
         return replace(self._request(prompts, "prompt"), logprobs=self.logprobs, echo=self.echo)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from expertd.api.generation.job import Job
 from expertd.api.generation.output_processor import Delta, Token
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import Json, event
+from expertd.api.http.transport import KEEP_ALIVE, Json, event
 from expertd.api.protocols.generation_body import GenerationBody
 
 
@@ -51,6 +51,9 @@ class Envelope(ABC):
     def ending(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()})
         return (usage if self._body.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
+
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE
 
     def failure(self, error: ApiError) -> bytes:
         return event(error.body)

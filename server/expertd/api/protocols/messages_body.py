@@ -1,6 +1,7 @@
 """The body of Anthropic's /v1/messages."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,8 +12,11 @@ from expertd.api.generation.request import GenerationRequest
 from expertd.api.generation.sampling_params import SamplingParams
 from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
+from expertd.api.protocols.parts import part_text, refuse_new_attachments
 from expertd.api.router_client import ServedModel
 
+# Claude Code's first system block. It changes between sessions, which would defeat the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _REQUIRED = {
     "text": ("text",),
     "thinking": ("thinking",),
@@ -45,7 +49,14 @@ class ContentBlock(f.Body):
 
 
 def _blocks(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    if not isinstance(value, list):
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    return [
+        {"type": "text", "text": part_text(block)}
+        if isinstance(block, dict) and str(block.get("type", "text")) not in _REQUIRED
+        else block
+        for block in value
+    ]
 
 
 class AnthropicMessage(f.Body):
@@ -121,11 +132,15 @@ class MessagesBody(f.Body, SamplingParams):
     ignored_fields = frozenset(
         {"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed"}
     )
-    noop_values: ClassVar[f.NoopValues] = {"mcp_servers": ([],)}
+    noop_values: ClassVar[f.NoopValues] = {"mcp_servers": ([],), "container": ()}
 
     model: str | None = None
     system: f.Parts = ""
-    messages: Annotated[list[AnthropicMessage], Field(min_length=1, max_length=f.MAX_MESSAGES)]
+    messages: Annotated[
+        list[AnthropicMessage],
+        Field(min_length=1, max_length=f.MAX_MESSAGES),
+        BeforeValidator(lambda given: refuse_new_attachments(given, "messages")),
+    ]
     max_tokens: f.Count | None = None
     stop_sequences: f.StopStrings = []
     tools: Annotated[list[AnthropicTool], Field(max_length=f.MAX_TOOLS)] = []
@@ -144,7 +159,8 @@ class MessagesBody(f.Body, SamplingParams):
         )
 
     def conversation(self) -> Conversation:
-        messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
+        system = _BILLING_HEADER.sub("", self.system)
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += [one for message in self.messages for one in message.normalized()]
         last = messages[-1]
         prefilled = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last

@@ -1,6 +1,7 @@
 """The routes of a language model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol, TypeVar
 
 from fastapi import APIRouter
@@ -12,11 +13,13 @@ from expertd.api.http.bodies import BodyRoute
 from expertd.api.http.guards import Queue
 from expertd.api.http.replies import JsonReply, SseReply, Writer
 from expertd.api.http.transport import Json, encode
-from expertd.api.protocols import completions, messages, responses, tokens
+from expertd.api.protocols import completions, messages, tokens
 from expertd.api.protocols.chat_body import ChatBody
 from expertd.api.protocols.chat_completions import ChatWriter
 from expertd.api.protocols.messages_body import MessagesBody
-from expertd.api.protocols.responses_body import ResponsesBody
+from expertd.api.protocols.responses.recent_items import RecentItems
+from expertd.api.protocols.responses.response_writer import ResponseWriter
+from expertd.api.protocols.responses.responses_body import ResponsesBody
 from expertd.api.router_client import RouterClient, ServedModel
 
 
@@ -31,7 +34,7 @@ B = TypeVar("B", bound=Generating)
 
 
 def language_routes(router: RouterClient, queue: Queue) -> APIRouter:
-    routes = APIRouter(route_class=BodyRoute)
+    routes, recent = APIRouter(route_class=BodyRoute), RecentItems()
 
     def generate(body: B, writer: Callable[[B, Job], Writer]) -> Response:
         served = router.served(body.model)
@@ -48,7 +51,8 @@ def language_routes(router: RouterClient, queue: Queue) -> APIRouter:
 
     @routes.post("/v1/responses")
     def create_response(body: ResponsesBody) -> Response:
-        return generate(body, responses.ResponseWriter)
+        body.resolve_references(recent)
+        return generate(body, partial(ResponseWriter, recent=recent))
 
     @routes.post("/v1/messages")
     def create_message(body: MessagesBody) -> Response:

@@ -18,6 +18,8 @@ class Penalties:
     repetition: float = 1.0  # divides a positive logit and multiplies a negative one, if its token is there
     frequency: float = 0.0  # for each time that a token was generated
     presence: float = 0.0  # if it was generated at all
+    min_tokens: int = 0  # to generate before any of the end tokens
+    end_tokens: frozenset[int] = frozenset()
 
     def apply(self, logits: Host, tokens: list[int], prompt_length: int) -> None:
         """Changes `logits[V]` in place. `tokens` are the prompt's, then those generated."""
@@ -32,3 +34,5 @@ class Penalties:
         if self.frequency or self.presence:
             generated, counts = np.unique(np.array(tokens[prompt_length:], np.int64), return_counts=True)
             logits[generated] -= self.frequency * counts + self.presence
+        if len(tokens) - prompt_length < self.min_tokens:
+            logits[list(self.end_tokens)] = -_LARGEST

@@ -1,5 +1,6 @@
-"""The body of /v1/responses. Nothing is stored, so each request brings its whole conversation."""
+"""The body of /v1/responses. Each request brings its whole conversation."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -10,6 +11,9 @@ from expertd.api.generation.sampling_params import SamplingParams
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
+from expertd.api.protocols.parts import omission, refuse_new_attachments
+from expertd.api.protocols.responses.recent_items import RecentItems
+from expertd.api.protocols.responses.responses_tools import ResponsesTool, ResponsesTools, custom_arguments
 from expertd.api.router_client import ServedModel
 
 _REQUIRED = {
@@ -17,42 +21,39 @@ _REQUIRED = {
     "reasoning": (),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
+    "item_reference": ("id",),
 }
 
 
 class Item(f.Body):
-    ignored_fields = frozenset(
-        {"id", "status", "phase", "encrypted_content", "parsed_arguments", "provider_data"}
-    )
+    ignored_fields = frozenset({"status", "phase", "encrypted_content", "parsed_arguments", "provider_data"})
 
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    type: str = "message"
+    id: f.Text | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: f.Parts | None = None
     summary: f.Parts | None = None
     call_id: f.Text | None = None
+    namespace: f.Text | None = None
     name: f.Text | None = None
     arguments: f.Text | None = None
+    input: f.Text | None = None
     output: f.Parts | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_other_types(cls, item: Any) -> Any:
+        """Those are the work of tools that another server ran, such as a web search."""
+        if isinstance(item, dict) and isinstance(kind := item.get("type"), str) and kind not in _REQUIRED:
+            return {"role": "assistant", "content": omission(kind)}
+        return item
 
     @model_validator(mode="after")
     def _is_complete(self) -> "Item":
         self.require(*_REQUIRED[self.type])
         return self
-
-
-class ResponsesTool(f.FunctionBody):
-    noop_values: ClassVar[f.NoopValues] = {"defer_loading": (False,)}
-
-    type: Literal["function"]
-
-
-def _functions(tools: Any) -> Any:
-    """Agents list tools such as web search whatever the server. The model is not offered those."""
-    if not isinstance(tools, list):
-        return tools
-    return [
-        tool for tool in tools if not isinstance(tool, dict) or tool.get("type", "function") == "function"
-    ]
 
 
 class TextOptions(f.Body):
@@ -61,18 +62,16 @@ class TextOptions(f.Body):
     format: f.TextFormat = f.TextFormat.model_validate({"type": "text"})
 
 
-class ReasoningOptions(f.Body):
-    ignored_fields = frozenset({"summary", "generate_summary"})
-
-    effort: f.Effort | None = None
-
-
 def _items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    return (
+        [{"role": "user", "content": value}]
+        if isinstance(value, str)
+        else refuse_new_attachments(value, "input")
+    )
 
 
 class ResponsesBody(f.Body, SamplingParams):
-    ignored_fields = f.OPENAI_IGNORED - {"metadata"} | {
+    ignored_fields = f.OPENAI_IGNORED - {"metadata", "store"} | {
         "stream_options",
         "client_metadata",
         "max_tool_calls",
@@ -81,6 +80,7 @@ class ResponsesBody(f.Body, SamplingParams):
         "background": (False,),
         "truncation": ("disabled", "auto"),
         "top_logprobs": (0,),
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
     }
 
     model: str | None = None
@@ -91,16 +91,32 @@ class ResponsesBody(f.Body, SamplingParams):
         BeforeValidator(_items, json_schema_input_type=str | list[Item]),
     ]
     max_output_tokens: f.Count | None = None
-    tools: Annotated[list[ResponsesTool], Field(max_length=f.MAX_TOOLS), BeforeValidator(_functions)] = []
+    tools: ResponsesTools = []
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: f.ReasoningOptions = f.ReasoningOptions()
     chat_template_kwargs: Json = {}
     include: list[str] = Field([], fail_fast=True)
     metadata: dict[str, str | float | bool | None] = {}
     seed: int | None = None
+    store: bool = True
     stream: bool = False
+
+    def resolve_references(self, recent: RecentItems) -> None:
+        for index, item in enumerate(self.input):
+            if item.type == "item_reference":
+                if (stored := recent.get(item.id or "")) is None:
+                    problem = "this server no longer has that item; set store to false, and send whole items"
+                    raise invalid(f"input[{index}].id", problem, "item_not_found")
+                self.input[index] = Item.model_validate(json.loads(stored))
+
+    def offered_tools(self) -> list[tuple[str, str | None, ResponsesTool]]:
+        """Returns each tool with its name for the model, and its namespace."""
+        members = [member for tool in self.tools for member in tool.members()]
+        if len(members) > f.MAX_TOOLS:
+            raise invalid("tools", f"there may be at most {f.MAX_TOOLS}, with those in namespaces")
+        return [(f.qualified(namespace, tool.name), namespace, tool) for namespace, tool in members]
 
     def request(self, served: ServedModel) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
@@ -110,11 +126,13 @@ class ResponsesBody(f.Body, SamplingParams):
         conversation = Conversation(
             messages=self._messages(),
             param="input",
-            functions=[tool.function() for tool in self.tools],
-            choice=self.tool_choice,
+            functions=self.tool_choice.among(
+                [tool.offered_as(name) for name, _, tool in self.offered_tools()]
+            ),
+            choice=self.tool_choice.choice,
             parallel=self.parallel_tool_calls,
             schema=self.text.format.response_schema("text.format"),
-            effort=self.reasoning.effort,
+            effort=self.reasoning.level,
             variables=self.chat_template_kwargs,
         )
         return GenerationRequest(
@@ -125,7 +143,7 @@ class ResponsesBody(f.Body, SamplingParams):
         """The opening instructions become one message, and so do the items of one of the model's turns."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
-            if item.type == "function_call_output":
+            if item.type.endswith("_call_output"):
                 messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
             elif item.type != "message" or item.role == "assistant":
                 if not messages or messages[-1]["role"] != "assistant":
@@ -141,8 +159,9 @@ class ResponsesBody(f.Body, SamplingParams):
 
 
 def _add_to_turn(turn: Json, item: Item) -> None:
-    if item.type == "function_call":
-        call = tool_call(item.call_id or "", item.name or "", item.arguments or "{}")
+    if item.type.endswith("_call"):
+        arguments = (item.arguments or "{}") if item.input is None else custom_arguments(item.input)
+        call = tool_call(item.call_id or "", f.qualified(item.namespace, item.name or ""), arguments)
         turn.setdefault("tool_calls", []).append(call)
     elif item.type == "reasoning":
         _append(turn, "reasoning_content", item.content or item.summary)

@@ -8,7 +8,9 @@ from expertd.api.generation.job import Job
 from expertd.api.http.errors import ApiError
 from expertd.api.http.transport import Json, named_event
 from expertd.api.protocols.blocks import BlockWriter, OutputBlock
-from expertd.api.protocols.responses_body import ResponsesBody
+from expertd.api.protocols.responses.recent_items import RecentItems
+from expertd.api.protocols.responses.responses_body import ResponsesBody
+from expertd.api.protocols.responses.responses_tools import custom_input
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -16,10 +18,12 @@ _STATUSES = {None: "in_progress", "length": "incomplete"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, body: ResponsesBody, job: Job) -> None:
+    def __init__(self, body: ResponsesBody, job: Job, recent: RecentItems) -> None:
         super().__init__(job)
         self._numbers = itertools.count()
-        mode, name = body.tool_choice
+        self._recent = recent if body.store else None
+        self._tools = {name: (namespace, tool) for name, namespace, tool in body.offered_tools()}
+        mode, name = body.tool_choice.choice
         sampling = {**job.served.defaults, **body.given()}
         self._head = {
             "id": job.new_id("resp_"),
@@ -31,8 +35,11 @@ class ResponseWriter(BlockWriter):
             "temperature": sampling["temperature"],
             "top_p": sampling["top_p"],
             "tool_choice": {"type": "function", "name": name} if name else mode,
+            "tools": [
+                tool.model_dump(exclude={"format", "tools"} - tool.model_fields_set) for tool in body.tools
+            ],
             **body.model_dump(
-                include={"instructions", "max_output_tokens", "tools", "parallel_tool_calls", "metadata"}
+                include={"instructions", "max_output_tokens", "parallel_tool_calls", "metadata"}
             ),
         }
 
@@ -44,7 +51,7 @@ class ResponseWriter(BlockWriter):
         return self._head | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [_item(block, self._status_of(block)) for block in self._blocks],
+            "output": [self._item(block, self._status_of(block)) for block in self._blocks],
             "usage": self._usage() if self._finish_reason else None,
         }
 
@@ -53,21 +60,27 @@ class ResponseWriter(BlockWriter):
             yield {"type": kind, "response": self.summary()}
 
     def on_block_start(self, block: OutputBlock) -> Iterator[Json]:
-        item: Json = _item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
             yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
 
     def on_block_delta(self, block: OutputBlock, text: str) -> Iterator[Json]:
-        yield _stream_event(block, "delta") | {"delta": text}
+        if not self._is_custom(block):  # whose input is known only once its JSON is whole
+            yield _stream_event(block, "delta") | {"delta": text}
 
     def on_block_end(self, block: OutputBlock) -> Iterator[Json]:
-        if block.kind == "call":
-            yield _stream_event(block, "done") | {"name": block.name, "arguments": block.text}
+        item = self._item(block, self._status_of(block))
+        if self._recent:
+            self._recent.add(item)
+        if self._is_custom(block):
+            yield {"type": "response.custom_tool_call_input.delta", **_place(block), "delta": item["input"]}
+            yield {"type": "response.custom_tool_call_input.done", **_place(block), "input": item["input"]}
+        elif block.kind == "call":
+            yield _stream_event(block, "done") | {"name": item["name"], "arguments": block.text}
         else:
             yield _stream_event(block, "done") | {"text": block.text}
             yield {"type": "response.content_part.done", **_place(block), "part": _part(block)}
-        item = _item(block, self._status_of(block))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def on_end(self) -> Iterator[Json]:
@@ -78,7 +91,29 @@ class ResponseWriter(BlockWriter):
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         response = self.summary() | {"status": "failed", "error": {"code": code, "message": error.message}}
         failed = {"type": "response.failed", "response": response}
-        return b"".join(map(self.encode, [*(() if self._latest else self.on_start()), failed]))
+        return b"".join(map(self.encode, [*self._opening(), failed]))
+
+    def keep_alive(self) -> bytes:
+        """An event, since Codex's idle timer does not count comments."""
+        events = list(self._opening()) or [{"type": "response.in_progress", "response": self.summary()}]
+        return b"".join(map(self.encode, events))
+
+    def _is_custom(self, block: OutputBlock) -> bool:
+        return block.kind == "call" and self._tools[block.name][1].type == "custom"
+
+    def _item(self, block: OutputBlock, status: str) -> Json:
+        item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
+        if block.kind == "text":
+            return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
+        namespace, tool = self._tools[block.name]
+        item |= {"call_id": block.call_id, "name": tool.name} | (
+            {"namespace": namespace} if namespace else {}
+        )
+        if tool.type == "custom":
+            return {**item, "type": "custom_tool_call", "input": custom_input(block.text)}
+        return {**item, "type": "function_call", "arguments": block.text}
 
     def _status_of(self, block: OutputBlock) -> str:
         return "incomplete" if self._finish_reason == "length" and block is self._blocks[-1] else "completed"
@@ -92,16 +127,6 @@ class ResponseWriter(BlockWriter):
             "output_tokens_details": {"reasoning_tokens": job.reasoning_tokens},
             "total_tokens": job.prompt_tokens + job.completion_tokens,
         }
-
-
-def _item(block: OutputBlock, status: str) -> Json:
-    item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
-    if block.kind == "call":
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return {**item, "type": "function_call", **call}
-    if block.kind == "reasoning":
-        return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
-    return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
 
 
 def _part(block: OutputBlock) -> Json:
