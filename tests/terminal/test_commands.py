@@ -55,7 +55,7 @@ def test_a_conversation_in_a_terminal_keeps_its_turns_and_outlasts_an_error(agen
         assert say("").startswith("tiny. ")
         long = "a" * 1500 + "<turn>\n"
         assert ["\nover" in say(long) for _ in range(2)] == [True, True]
-        assert "error: messages: the maximum context length" in say(long)
+        assert "error: prompt is too long: messages: the maximum context length" in say(long)
         say("/clear\n")
         assert "\nover" in say(long)
         os.write(ours, b"\x04")

@@ -13,7 +13,7 @@ from expertd.api.http.transport import Json
 from expertd.api.protocols import fields as f
 from expertd.api.protocols.parts import omission, refuse_new_attachments
 from expertd.api.protocols.responses.recent_items import RecentItems
-from expertd.api.protocols.responses.responses_tools import ResponsesTool, ResponsesTools, custom_arguments
+from expertd.api.protocols.responses.responses_tools import CallableTool, ResponsesTools, custom_arguments
 from expertd.api.router_client import ServedModel
 
 _REQUIRED = {
@@ -30,7 +30,15 @@ _REQUIRED = {
 class Item(f.Body):
     ignored_fields = frozenset({"status", "phase", "encrypted_content", "parsed_arguments", "provider_data"})
 
-    type: str = "message"
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "item_reference",
+    ] = "message"
     id: f.Text | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: f.Parts | None = None
@@ -111,7 +119,7 @@ class ResponsesBody(f.Body, SamplingParams):
                     raise invalid(f"input[{index}].id", problem, "item_not_found")
                 self.input[index] = Item.model_validate(json.loads(stored))
 
-    def offered_tools(self) -> list[tuple[str, str | None, ResponsesTool]]:
+    def offered_tools(self) -> list[tuple[str, str | None, CallableTool]]:
         """Returns each tool with its name for the model, and its namespace."""
         members = [member for tool in self.tools for member in tool.members()]
         if len(members) > f.MAX_TOOLS:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -22,18 +21,11 @@ def _run_by_client(tools: Any) -> Any:
     return [one for one in tools if not isinstance(one, dict) or one.get("type", "function") in _CLIENTS_OWN]
 
 
-class ResponsesTool(f.FunctionBody):
+class CallableTool(f.FunctionBody):
     ignored_fields = frozenset({"defer_loading"})  # every tool is offered from the start
 
     type: Literal["function", "custom", "namespace"]
     format: Json | None = None  # of a custom tool's input
-    tools: "ResponsesTools | None" = None  # of a namespace
-
-    def members(self, namespace: str | None = None) -> Iterator[tuple[str | None, "ResponsesTool"]]:
-        if self.type != "namespace":
-            yield namespace, self
-        for tool in self.tools or ():
-            yield from tool.members(self.name)
 
     def offered_as(self, name: str) -> Function:
         if self.type == "function":
@@ -42,6 +34,14 @@ class ResponsesTool(f.FunctionBody):
         if definition := (self.format or {}).get("definition"):
             lines += ["The input follows this grammar:", str(definition)]
         return Function(name, "\n".join(filter(None, lines)), _ONE_STRING, self.strict)
+
+
+class ResponsesTool(CallableTool):
+    tools: Annotated[list[CallableTool], BeforeValidator(_run_by_client)] = Field([], fail_fast=True)
+
+    def members(self) -> list[tuple[str | None, CallableTool]]:
+        """Returns the tools of a namespace with its name, or else the tool itself."""
+        return [(self.name, tool) for tool in self.tools] if self.type == "namespace" else [(None, self)]
 
 
 ResponsesTools = Annotated[
