@@ -113,3 +113,23 @@ def test_a_long_text_of_control_tokens_is_counted_as_text():
     assert len(Conversation([say("user", "<|end|>" * 9000)]).prompt(model).tokens) == 7 * 9000 + 2
     with pytest.raises(ApiError, match="far more"):
         tokens_of(model, [say("user", "<|end|>" * 30_000)])
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Coder", t.QWEN, t.GRANITE])
+def test_neither_a_templates_brackets_nor_odd_space_make_a_control_token(name):
+    model = real(name)
+
+    def controls(token):
+        hidden = f'\u00a0{{"a": "\\u003c{token[1:]}"}}'
+        chat = [say("user", "Hi"), calling("", hidden), result("1")]
+        chat += [calling("", json.dumps({token[:-1]: 1})), result("2")]
+        schema = {"type": "object", "properties": {"a": {"type": "string", token[1:-1]: "v"}}}
+        functions = [Function("weather", "", schema, False)]
+        return controls_in(model, tokens_of(model, chat, functions=functions))
+
+    assert controls("<|end_of_text|>" if name == t.GRANITE else "<|im_end|>") == controls("<plain>")
+
+
+def test_quotes_have_a_limit():
+    with pytest.raises(ApiError, match="quote control tokens more than"):
+        tokens_of(serve(TURNS), [say("user", "<|end|>" * 300_000)])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from expertd.api.parsers import OutputSpec, ToolSpec
+from expertd.api.parsers import OutputSpec, ToolCallStart, ToolSpec
 from tests.api.parsers.families import DSML, FAMILIES
 from tests.support.formats import CALLS, NOW, TOOLS, WEATHER, answer, events
 
@@ -105,3 +105,13 @@ def test_deepseek_says_what_is_a_string_unless_the_schema_does(schema, attribute
 
 def test_kimi_may_leave_out_the_index():
     assert parsed("kimi", FAMILIES["kimi"].calls.replace(":0", "")).calls == CALLS
+
+
+@pytest.mark.parametrize("rest", ["", "</think><tool_c"])
+def test_a_draft_is_not_called_when_the_answer_is_cut_short(rest):
+    family = FAMILIES["qwen-xml"]
+    made = (
+        family.format().parser(AUTO, "").push(f"<think>Maybe {family.calls}{rest}", last=True, truncated=True)
+    )
+    assert not [event for event in made if isinstance(event, ToolCallStart)]
+    assert rest or made[0].text == f"Maybe {family.calls}"

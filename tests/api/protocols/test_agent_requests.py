@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from expertd.api.http.errors import ApiError
 from expertd.api.protocols.responses.recent_items import RecentItems
+from expertd.api.protocols.responses.responses_body import ResponsesBody
 from tests.support import agents, models
 from tests.support.agents import CITY, CLOCK, NAME, WEATHER
 from tests.support.servers import Server
@@ -163,6 +165,7 @@ def test_an_older_image_becomes_a_note_in_chat(agent):
     call = {"id": "1", "function": {"name": "read"}}
     result = {"role": "tool", "tool_call_id": "1", "content": [IMAGE_URL]}
     assert f"Look\n{NO_IMAGE}" in chat_prompt(agent, [shown, SAID, TURN])
+    assert NO_IMAGE in chat_prompt(agent, [ASK | {"images": ["AAAA"]}, SAID, TURN])
     assert chat_prompt(agent, [ASK, SAID | {"tool_calls": [call]}, result, shown]).count(NO_IMAGE) == 2
     error = post(agent, "chat/completions", messages=[ASK, SAID, shown]).json()["error"]
     assert error["param"] == "messages[2].content"
@@ -174,6 +177,15 @@ def test_an_older_image_becomes_a_note_in_chat(agent):
         (IMAGE, NO_IMAGE),
         ({"type": "tool_reference", "tool_name": "f"}, "[The tool f can be called.]"),
         ({"type": "document", "source": {"type": "text", "data": "Its text"}}, "Its text"),
+        (
+            {
+                "type": "search_result",
+                "title": "T",
+                "source": "S",
+                "content": [{"type": "text", "text": "x"}],
+            },
+            "T (S)\nx",
+        ),
     ],
 )
 def test_any_part_of_a_result_or_an_older_message_becomes_text(agent, part, note):
@@ -192,6 +204,8 @@ def test_an_image_or_a_foreign_item_becomes_a_note_in_responses(agent):
     note = "[A part of type 'web_search_call' was left out: this model reads only text.]"
     noted = [ASK, SAID | {"content": note}, call, result | {"output": NO_IMAGE}]
     assert input_tokens(agent, given) == input_tokens(agent, noted)
+    shell = result | {"type": "local_shell_call_output", "output": NO_IMAGE}
+    assert input_tokens(agent, [*given[:3], shell]) == input_tokens(agent, noted)
 
 
 def test_a_namespaces_tools_are_offered_and_called_apart_from_it(agent):
@@ -232,6 +246,13 @@ def test_an_item_reference_resolves_if_the_item_was_stored(agent, store):
         assert input_tokens(agent, referring) == input_tokens(agent, [ASK, *output, TURN])
     else:
         assert "set store to false" in post(agent, "responses", input=referring).json()["error"]["message"]
+
+
+def test_references_count_towards_the_size_of_a_body():
+    recent = RecentItems()
+    recent.add({"id": "a", "role": "assistant", "content": "x" * (1 << 20)})
+    with pytest.raises(ApiError, match="exceed 16 MiB"):
+        ResponsesBody.model_validate({"input": [{"id": "a"}] * 17}).resolve_references(recent)
 
 
 def test_the_least_recently_used_item_goes_first():

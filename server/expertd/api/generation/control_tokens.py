@@ -18,6 +18,9 @@ from expertd.api.parsers.syntax import REASONING_MARKERS, ReasoningMarkers
 _BARRED = re.compile(r"<[|\uff5c].*>")
 _WORDS = re.compile(r"[\w\s\u2581]*")
 _INDEX_DIGITS = 6
+_MAX_QUOTES = 1 << 18  # a placeholder is many times as long as what it stands for
+# Templates look these keys up, so they must stay as they are.
+_OWN_KEYS = {"role", "content", "name", "type", "function", "description", "parameters", "properties"}
 
 
 class ControlTokens:
@@ -37,7 +40,9 @@ class ControlTokens:
         self._spelling = re.compile(_any_of(spellings) if spellings else "(?!)")
         # A placeholder is all digits, which no filter of a template changes.
         prefix = _secret()
-        self._placeholders = {one: f"{prefix}{at:0{_INDEX_DIGITS}}" for at, one in enumerate(spellings)}
+        self._placeholders = {
+            one: f"{prefix}{at:0{_INDEX_DIGITS}}" for at, one in enumerate(["", *spellings])
+        }
         self._spellings = {placeholder: one for one, placeholder in self._placeholders.items()}
         self._placeholder = re.compile(f"{prefix}[0-9]{{{_INDEX_DIGITS}}}")
         alias = _secret()
@@ -48,8 +53,18 @@ class ControlTokens:
         if isinstance(value, str):
             return self._spelling.sub(lambda found: self._placeholders[found[0]], value)
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            return {
+                key if key in _OWN_KEYS else self._escape_name(key): (
+                    self._escape_name(item) if key == "name" and isinstance(item, str) else self.escape(item)
+                )
+                for key, item in value.items()
+            }
         return list(map(self.escape, value)) if isinstance(value, list) else value
+
+    def check_size(self, value: Any) -> None:
+        """Raises ValueError if a JSON value spells out too many control tokens to be escaped."""
+        if any(itertools.islice(self._spelling.finditer(dumps(value)), _MAX_QUOTES, None)):
+            raise ValueError(f"they quote control tokens more than {_MAX_QUOTES:,} times")
 
     def escape_message(self, message: MessageDict) -> MessageDict:
         escaped: MessageDict = self.escape(message)
@@ -57,7 +72,7 @@ class ControlTokens:
             escaped["content"] = self._escape_answer(message["content"])
         for call in escaped.get("tool_calls") or ():
             # JSON's own escapes can hide a spelling until the arguments are parsed.
-            value = loads(call["function"]["arguments"])
+            value = loads(call["function"]["arguments"].strip())
             if value is not INVALID and (safe := self.escape(value)) != value:
                 call["function"]["arguments"] = dumps(safe)
         return escaped
@@ -87,6 +102,11 @@ class ControlTokens:
             else:
                 tokens.append(token)
         return tokens
+
+    def _escape_name(self, name: str) -> str:
+        """A template's angle brackets around a name could complete a spelling, so placeholders part them."""
+        escaped, empty = str(self.escape(name)), self._placeholders[""]
+        return f"{empty}{escaped}{empty}" if self._spelling.search(f"<{escaped}> </{escaped}>") else escaped
 
     def _escape_answer(self, text: str) -> str:
         """The markers of a reasoning block that opens an answer stay, so that the template finds it."""

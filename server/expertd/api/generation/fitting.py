@@ -100,19 +100,17 @@ def _calls_as_text(message: MessageDict) -> MessageDict:
 
 def _recast_later_instructions(messages: Messages) -> Messages:
     """A note joins the turn before it, since a new user turn makes templates drop the reasoning so far."""
-    turns: Messages = []
+    turns: list[Messages] = []
     for message in messages:
         if message["role"] not in INSTRUCTING_ROLES or not turns:
-            turns.append(message)
-        elif turns[-1]["role"] in INSTRUCTING_ROLES:
-            turns[-1] = _merged(turns[-1], message)
+            turns.append([message])
+        elif turns[-1][0]["role"] in INSTRUCTING_ROLES:
+            turns[-1].append(message)
         elif message["content"]:
-            note = {"role": "user", "content": f"System message:\n{message['content']}"}
-            if turns[-1]["role"] == "assistant":
-                turns.append(note)
-            else:
-                turns[-1] = _merged(turns[-1], note)
-    return turns
+            if turns[-1][0]["role"] == "assistant":
+                turns.append([])
+            turns[-1].append({"role": "user", "content": f"System message:\n{message['content']}"})
+    return [_merged(*turn) for turn in turns]
 
 
 def _instructions_into_user(messages: Messages) -> Messages:
@@ -134,14 +132,14 @@ def _open_with_user(messages: Messages, traits: TemplateTraits) -> Messages:
 
 
 def _merge_repeated_roles(messages: Messages) -> Messages:
-    turns: Messages = []
+    turns: list[Messages] = []
     for message in messages:
-        repeats = turns and turns[-1]["role"] == message["role"] != "tool"
-        if repeats and not turns[-1].get("tool_calls"):
-            turns[-1] = _merged(turns[-1], message)
+        repeats = turns and turns[-1][-1]["role"] == message["role"] != "tool"
+        if repeats and not turns[-1][-1].get("tool_calls"):
+            turns[-1].append(message)
         else:
-            turns.append(message)
-    return turns
+            turns.append([message])
+    return [_merged(*turn) for turn in turns]
 
 
 def _text_before_calls(message: MessageDict) -> Messages:
@@ -164,9 +162,13 @@ def _alternate(messages: Messages) -> Iterator[MessageDict]:
         yield message
 
 
-def _merged(first: MessageDict, second: MessageDict) -> MessageDict:
-    keys = [key for key in ("content", "reasoning_content") if key in first or key in second]
-    return second | first | {key: paragraphs(first.get(key), second.get(key)) for key in keys}
+def _merged(*messages: MessageDict) -> MessageDict:
+    """Their texts are joined. For any other field, the first that has it wins."""
+    if len(messages) == 1:
+        return messages[0]
+    fields = {key: value for message in reversed(messages) for key, value in message.items()}
+    texts = fields.keys() & {"content", "reasoning_content"}
+    return fields | {key: paragraphs(*(message.get(key) for message in messages)) for key in texts}
 
 
 def _without(message: MessageDict, *keys: str) -> MessageDict:

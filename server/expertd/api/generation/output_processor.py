@@ -77,7 +77,10 @@ class OutputProcessor:
             if output.finish != router_pb2.FINISH_STOP and output.token not in self._hidden:
                 piece = self._tokenizer.piece(output.token)
         text = self._text.push(piece, last=last)
-        events: list[Event] = self._parser.push(text, last=last) if self._parser else [Content(text)]
+        truncated = output.finish == router_pb2.FINISH_LENGTH
+        events: list[Event] = (
+            self._parser.push(text, last=last, truncated=truncated) if self._parser else [Content(text)]
+        )
         delta.events += self._until_stop(events, last)
         delta.stop = self._stops.found
         delta.finish_reason = "stop" if delta.stop else FINISH_REASONS.get(output.finish)

@@ -30,6 +30,7 @@ class ChatRenderer:
         if not self._source:
             raise ValueError("this model has no chat template; use /v1/completions, or see --chat-template")
         try:
+            self._controls.check_size([messages, variables])
             messages = list(map(self._controls.escape_message, messages))
             variables = {name: self._controls.escape(value) for name, value in variables.items()}
         except RecursionError:

@@ -51,8 +51,10 @@ class InlineFormat(ChatFormat):
             yield from self._read_calls(scanner, output, self._syntax, spec)
         else:
             yield from self._read_prose(scanner, (), output.verbatim)
-        # If the answer calls a tool itself, a call to it in the reasoning was a draft.
-        for name, arguments in [call for call in early if call[0] not in output.called]:
+        # A call in the reasoning was a draft if the answer calls that tool, or was cut before it could.
+        for name, arguments in [
+            call for call in early if call[0] not in output.called and not scanner.truncated
+        ]:
             output.call(name)
             output.arguments(arguments)
         output.flush()
@@ -68,8 +70,8 @@ class InlineFormat(ChatFormat):
         yield from scanner.skip_space(output.content)
         if (yield from scanner.take(markers.open)) or prompt.rstrip().endswith(markers.open):
             output.boundary()
-            yield from scanner.until((markers.close,), thoughts.push)
-            thoughts.push("", last=True)
+            closed = yield from scanner.until((markers.close,), thoughts.push)
+            thoughts.push("", last=True, truncated=scanner.truncated and not closed)
             output.boundary()
         if (yield from scanner.take(markers.close)) or prompt.rstrip().endswith(markers.close):
             output.boundary()
@@ -99,6 +101,8 @@ class InlineFormat(ChatFormat):
                 calls += found
             else:
                 release()
+        if scanner.truncated:
+            release()
 
     def _read_calls(
         self, scanner: Scanner, output: EventBuffer, syntax: ToolCallSyntax, spec: OutputSpec

@@ -28,6 +28,7 @@ class Scanner:
         self._text, self._at, self._ended = "", 0, False
         self._record: list[str] | None = None
         self._tap: Sink = discard
+        self.truncated = False  # whether the text ended at the token limit
 
     def feed(self, text: str, *, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
@@ -126,8 +127,9 @@ class OutputParser:
     def __init__(self, scanner: Scanner, reader: Reader[None], drain: Callable[[], list[Event]]) -> None:
         self._scanner, self._reader, self._drain = scanner, reader, drain
 
-    def push(self, text: str, *, last: bool = False) -> list[Event]:
+    def push(self, text: str, *, last: bool = False, truncated: bool = False) -> list[Event]:
         """Returns the events that are now certain."""
+        self._scanner.truncated = truncated
         self._scanner.feed(text, last=last)
         next(self._reader, None)
         return self._drain()

@@ -1,7 +1,7 @@
 """The body of /v1/chat/completions."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -9,9 +9,10 @@ from expertd.api.generation.conversation import Conversation, tool_call
 from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
+from expertd.api.parsers.history import paragraphs
 from expertd.api.protocols import fields as f
 from expertd.api.protocols.generation_body import GenerationBody
-from expertd.api.protocols.parts import refuse_new_attachments
+from expertd.api.protocols.parts import omission, refuse_new_attachments
 from expertd.api.router_client import ServedModel
 
 
@@ -35,7 +36,7 @@ class ChatMessage(f.Body):
         {"annotations", "refusal", "parsed", "cache_control", "provider_specific_fields", "thinking_blocks"}
     )
 
-    noop_values: ClassVar[f.NoopValues] = {"images": ([],), "function_call": ()}
+    noop_values: ClassVar[f.NoopValues] = {"function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: f.Parts | None = None
@@ -44,6 +45,7 @@ class ChatMessage(f.Body):
     reasoning_content: f.Text | None = None
     tool_calls: list[ChatToolCall] = Field([], fail_fast=True)
     tool_call_id: f.Text | None = None
+    images: list[Any] = Field([])  # Ollama's and LiteLLM's
 
     @model_validator(mode="after")
     def _needs_content(self) -> "ChatMessage":
@@ -60,7 +62,8 @@ class ChatMessage(f.Body):
             ],
             "tool_call_id": self.tool_call_id,
         }
-        return {"role": self.role, "content": self.content or ""} | {k: v for k, v in optional.items() if v}
+        content = paragraphs(self.content, omission("image") if self.images else None)
+        return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 class ChatTool(f.Body):

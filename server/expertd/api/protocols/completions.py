@@ -37,6 +37,7 @@ class CompletionBody(GenerationBody):
         "tools": ([],),
         "tool_choice": ("none", "auto"),
     }
+    synonyms: ClassVar[dict[str, str]] = GenerationBody.synonyms | {"max_completion_tokens": "max_tokens"}
 
     prompt: Annotated[
         list[str | list[int]],

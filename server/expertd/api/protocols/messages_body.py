@@ -132,7 +132,14 @@ class MessagesBody(f.Body, SamplingParams):
     ignored_fields = frozenset(
         {"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed"}
     )
-    noop_values: ClassVar[f.NoopValues] = {"mcp_servers": ([],), "container": ()}
+    noop_values: ClassVar[f.NoopValues] = {
+        "mcp_servers": ([],),
+        "container": (),
+        "response_format": (),
+        "logit_bias": ({},),
+        "n": (1,),
+    }
+    synonyms: ClassVar[dict[str, str]] = {"stop": "stop_sequences"}
 
     model: str | None = None
     system: f.Parts = ""

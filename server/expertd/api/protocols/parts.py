@@ -37,7 +37,8 @@ def refuse_new_attachments(messages: Any, param: str) -> Any:
     if not turns or messages[turns[-1]].get("role") != "user":
         return messages
     if not any(_is_result(messages[index]) for index in turns[-2:]):
-        for part in _parts(messages[turns[-1]]):
+        newest = messages[turns[-1]]
+        for part in [{"type": "image"}] if newest.get("images") else _parts(newest):
             kind = str(part.get("type"))
             if kind not in _TEXT_KEYS and _text(part) is None:
                 problem = f"a part of type {kind[:40]!r} is not supported; the model reads only text"
@@ -55,7 +56,15 @@ def _text(part: Json) -> str | None:
         return f"[The tool {part.get('tool_name')} can be called.]"
     if kind == "document" and isinstance(source, dict) and source.get("type") == "text":
         return str(source.get("data", ""))
+    if kind == "document" and isinstance(source, dict) and source.get("type") == "content":
+        return source["content"] if isinstance(source.get("content"), str) else _paragraphs(source)
+    if kind == "search_result":
+        return f"{part.get('title')} ({source})\n{_paragraphs(part)}"
     return None
+
+
+def _paragraphs(holder: Json) -> str:
+    return "\n".join(map(part_text, _parts(holder)))
 
 
 def _parts(message: Json) -> list[Json]:

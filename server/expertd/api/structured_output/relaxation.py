@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from expertd.api.structured_output.validation import MAX_SECONDS, TooComplex
+from expertd.api.structured_output.validation import MAX_SECONDS
 
 # llguidance refuses each of these, always or for some values. A schema keeps its shape without them.
 _DISPENSABLE = frozenset(
@@ -13,7 +13,7 @@ _DISPENSABLE = frozenset(
     | {"propertyNames", "patternProperties", "minProperties", "maxProperties", "unevaluatedProperties"}
     | {"dependencies", "dependentRequired", "dependentSchemas", "not", "if", "then", "else", "oneOf"}
 )
-_SELF_CONTAINED = ("pattern", "format", "uniqueItems")  # the common ones, which are cheap to try alone
+_SELF_CONTAINED = ("pattern", "format", "uniqueItems", "propertyNames")  # common, and cheap to try alone
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -64,7 +64,7 @@ def relax(schema: dict[str, Any], check: Callable[[dict[str, Any]], None]) -> li
 
     def compiles(candidate: dict[str, Any]) -> bool:
         if time.monotonic() > deadline:
-            raise TooComplex(f"a schema has too many unsupported keywords to find in {MAX_SECONDS} s")
+            return False  # what is still undecided stays dropped
         try:
             check(candidate)
         except ValueError:

@@ -9,13 +9,15 @@ from expertd.api.generation.conversation import Conversation, tool_call
 from expertd.api.generation.request import GenerationRequest
 from expertd.api.generation.sampling_params import SamplingParams
 from expertd.api.http.errors import invalid
-from expertd.api.http.transport import Json
+from expertd.api.http.transport import MAX_BODY, Json
+from expertd.api.parsers.history import paragraphs
 from expertd.api.protocols import fields as f
 from expertd.api.protocols.parts import omission, refuse_new_attachments
 from expertd.api.protocols.responses.recent_items import RecentItems
 from expertd.api.protocols.responses.responses_tools import CallableTool, ResponsesTools, custom_arguments
 from expertd.api.router_client import ServedModel
 
+_JOINED = "content", "reasoning_content"
 _REQUIRED = {
     "message": ("role", "content"),
     "reasoning": (),
@@ -52,11 +54,16 @@ class Item(f.Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _note_other_types(cls, item: Any) -> Any:
-        """Those are the work of tools that another server ran, such as a web search."""
-        if isinstance(item, dict) and isinstance(kind := item.get("type"), str) and kind not in _REQUIRED:
-            return {"role": "assistant", "content": omission(kind)}
-        return item
+    def _recast_other_types(cls, item: Any) -> Any:
+        """Those are the work of tools that the model is not offered, such as a web search."""
+        if isinstance(item, dict) and item.keys() == {"id"}:
+            return item | {"type": "item_reference"}
+        if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str) or kind in _REQUIRED:
+            return item
+        if kind.endswith("_call_output") and kind != "computer_call_output" and "output" in item:
+            output = item["output"] if isinstance(item["output"], str) else json.dumps(item["output"])
+            return {"type": "function_call_output", "call_id": item.get("call_id", ""), "output": output}
+        return {"role": "assistant", "content": omission(kind)}
 
     @model_validator(mode="after")
     def _is_complete(self) -> "Item":
@@ -88,8 +95,13 @@ class ResponsesBody(f.Body, SamplingParams):
         "background": (False,),
         "truncation": ("disabled", "auto"),
         "top_logprobs": (0,),
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "response_format"), ()),
+        "stop": ([],),
+        "logit_bias": ({},),
+        "n": (1,),
     }
+
+    synonyms: ClassVar[dict[str, str]] = {"max_tokens": "max_output_tokens"}
 
     model: str | None = None
     instructions: f.Text | None = None
@@ -112,11 +124,14 @@ class ResponsesBody(f.Body, SamplingParams):
     stream: bool = False
 
     def resolve_references(self, recent: RecentItems) -> None:
+        room = MAX_BODY
         for index, item in enumerate(self.input):
             if item.type == "item_reference":
                 if (stored := recent.get(item.id or "")) is None:
                     problem = "this server no longer has that item; set store to false, and send whole items"
                     raise invalid(f"input[{index}].id", problem, "item_not_found")
+                if (room := room - len(stored)) < 0:
+                    raise invalid("input", f"the items that it refers to exceed {MAX_BODY >> 20} MiB")
                 self.input[index] = Item.model_validate(json.loads(stored))
 
     def offered_tools(self) -> list[tuple[str, str | None, CallableTool]]:
@@ -163,7 +178,11 @@ class ResponsesBody(f.Body, SamplingParams):
                 _append(messages[0], "content", item.content)
             else:
                 messages.append({"role": item.role, "content": item.content})
-        return messages
+        return [
+            message
+            | {key: paragraphs(*message[key]) for key in _JOINED if isinstance(message.get(key), list)}
+            for message in messages
+        ]
 
 
 def _add_to_turn(turn: Json, item: Item) -> None:
@@ -178,5 +197,8 @@ def _add_to_turn(turn: Json, item: Item) -> None:
 
 
 def _append(message: Json, key: str, text: str | None) -> None:
+    """Gathers the pieces in a list, since joining them one by one takes quadratic time."""
     if text:
-        message[key] = f"{message[key]}\n\n{text}" if message.get(key) else text
+        if not isinstance(message.get(key), list):
+            message[key] = [message.get(key)]
+        message[key].append(text)
