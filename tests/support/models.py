@@ -120,7 +120,8 @@ def build(family, seed=0, text_only=False, **changes):
         if name.endswith(("A_log", "dt_bias")):  # from a memory of a token to one of a hundred
             weights.normal_(-1.0, 1.5, generator=generator)
         else:
-            is_gain = ("norm" in name and not weights.eq(0).all()) or name.endswith(("scale", "scalar", ".D"))
+            is_norm = "norm" in name and (weights.is_meta or not weights.eq(0).all())
+            is_gain = is_norm or name.endswith(("scale", "scalar", ".D"))
             weights.normal_(1.0 if is_gain else 0.0, 0.15, generator=generator)
     return model
 

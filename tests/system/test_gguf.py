@@ -21,7 +21,7 @@ def test_offload_failover_and_a_single_layer_give_the_bits_of_one_process(tmp_pa
     parts = Parts(files[0])
     (alone,) = generate(parts.engine(), [EngineRequest(PROMPT, TOKENS, temperature=0.9, seed=1, logprobs=0)])
     x = np.random.default_rng(0).normal(size=(5, 256)).astype(np.float32)
-    rows, ids, weights, _ = parts.decoder.route(1, x)
+    rows, ids, weights = parts.decoder.bodies[3].gate(x, None)  # each layer has attention, then experts
     expected = parts.dispatcher.submit(1, rows, ids, weights).result().copy()
 
     options = "--workers=2", "--threads=1", "--expert-memory=300KiB"

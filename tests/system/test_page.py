@@ -48,7 +48,8 @@ def server(tmp_path_factory):
     scripts = [*agents.SCRIPTS, (["<markup>", MARKUP], models.END)]
     folder = models.save_scripted(tmp_path_factory.mktemp("page"), scripts)
     models.edit_json(folder / "generation_config.json", top_k=1)
-    (template := folder / "other.jinja").write_text(agents.TEMPLATE)
+    poisoning = "{% if messages[-1].content == 'poison' %}<|poison|>{% endif %}"
+    (template := folder / "other.jinja").write_text(poisoning + agents.TEMPLATE)
     options = f"--chat-template={template}", f"--served-model-name={MARKUP}", "--threads=1"
     with Server(folder, "--workers=2", *options) as server:
         yield server.ready()
@@ -133,9 +134,9 @@ def test_markup_stays_text_and_a_failure_is_shown(browser, server):
         expect(page.locator("#model")).to_have_text(MARKUP)
         assert page.locator("#turns :is(img, b), #model *").count() == 0
 
-        say(page, "<|poison|>")
+        say(page, "poison")
         expect(page.locator(".assistant .error")).to_contain_text("finite")
-        expect(page.get_by_label("Message")).to_have_value("<|poison|>")
+        expect(page.get_by_label("Message")).to_have_value("poison")
         assert len(say(page, "<turn>")["messages"]) == 3
 
 
