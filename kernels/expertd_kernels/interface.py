@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass
 from enum import StrEnum
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 from typing_extensions import TypeVar
 
 from expertd_kernels.compatibility import renamed_fields
@@ -156,6 +157,9 @@ class ExpertTable(Protocol):
 
     def drop(self, index: int) -> None: ...
 
+    def flush(self) -> None:
+        """Tells the device what has been put and dropped. `experts` does so itself, and a graph cannot."""
+
     def warm_up(self) -> None:
         """Compiles whatever a later call could need."""
 
@@ -185,6 +189,13 @@ class Share(NamedTuple, Generic[A_co]):
     @property
     def on_device(self) -> Literal[False]:
         return False
+
+
+def every_row_pairs(rows: int) -> Host:
+    """The pairs that give each row to expert 0."""
+    pairs = np.zeros((2, rows), np.int32)
+    pairs[0] = np.arange(rows)
+    return pairs
 
 
 class DeviceShare(NamedTuple, Generic[A_co]):
@@ -413,6 +424,9 @@ class Kernels(Protocol[A, M]):
 
     def experts(self, share: AnyShare[A], table: ExpertTable, out: Host | None = None) -> A:
         """Each pair's expert applied to its row, `[P, O]`, and also put in `out`. Expert -1 gives zeros."""
+
+    def dense_expert(self, x: A, table: ExpertTable) -> A:
+        """Expert 0 applied to every row, `[T, O]`."""
 
     def combine(self, parts: Sequence[A], slots: A, weights: A, width: int) -> A:
         """`y[t] = sum over j of weights[t, j] * concatenate(parts)[slots[t, j]]`, in order, skipping -1."""

@@ -37,7 +37,9 @@ from expertd_kernels.interface import (
     SlotBatch,
     Softcap,
     SwigluClamp,
+    every_row_pairs,
 )
+from expertd_kernels.on_device import PairMask
 from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -106,6 +108,9 @@ class Table:
 
     def drop(self, index: int) -> None:
         self.experts.pop(index, None)
+
+    def flush(self) -> None:
+        """There is no device to tell."""
 
     def warm_up(self) -> None:
         """There is nothing to compile."""
@@ -349,12 +354,37 @@ class ReferenceKernels:
             y[ids == index] = self.matrix(down)(intermediate)
         return y
 
+    def dense_expert(self, x: Tensor, table: ExpertTable) -> Tensor:
+        return self.experts(Share(x, every_row_pairs(len(x))), table)
+
+    def owned_experts(self, x: Tensor, ids: Tensor, mask: PairMask[Tensor], table: ExpertTable) -> Tensor:
+        rows = torch.arange(len(x), dtype=ids.dtype)[:, None].expand_as(ids)
+        kept = torch.isin(ids, mask.owned.nonzero()) & (rows < mask.rows)
+        pairs = torch.stack([rows, ids.masked_fill(~kept, -1)]).flatten(1)
+        return self.experts(Share(x, pairs.numpy()), table).view(*ids.shape, 1, table.shape.output_size)
+
+    def sum_experts(
+        self,
+        outputs: Tensor | None,
+        weights: Tensor,
+        sums: Tensor | None,
+        into: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        own = [] if outputs is None else [(outputs.sum(2) * weights[..., None]).sum(1)]
+        y = torch.stack([*own, *([] if sums is None else sums)]).sum(0) * scale
+        return y if into is None else into.add_(y)
+
     def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:
         rows = torch.cat([*parts, torch.zeros(1, width)]).float()  # slot -1 reads the zeros
         return (rows[slots] * weights.masked_fill(slots < 0, 0)[..., None]).sum(1)
 
     def sample(self, logits: Tensor, rows: Sequence[Sampling]) -> list[int]:
         return [_draw(row.double(), how) for row, how in zip(logits, rows, strict=True)]
+
+    def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
+        rows = [Sampling(temperature, int(top_k), *rest) for temperature, top_k, *rest in settings.tolist()]
+        return torch.tensor(self.sample(logits, rows), dtype=torch.int32)
 
     def score(self, logits: Tensor, tokens: Sequence[int], count: int) -> Scores:
         logprobs = logits.float().log_softmax(1)

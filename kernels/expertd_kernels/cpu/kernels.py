@@ -29,6 +29,7 @@ from expertd_kernels.interface import (
     Share,
     SlotBatch,
     clamp_parts,
+    every_row_pairs,
 )
 from expertd_kernels.memory import reserve
 from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight
@@ -99,6 +100,9 @@ class Table:
 
     def drop(self, index: int) -> None:
         self.native.drop(index)
+
+    def flush(self) -> None:
+        """There is no device to tell."""
 
     def warm_up(self) -> None:
         """There is nothing to compile."""
@@ -219,6 +223,9 @@ class CpuKernels:
             out = np.empty((share.pairs.shape[1], table.shape.output_size), F32)
         table.reading_seconds += self._cpu.experts(share.x, share.pairs, table.native, out)
         return out
+
+    def dense_expert(self, x: Array, table: ExpertTable) -> Host:
+        return self.experts(Share(x, every_row_pairs(len(x))), table)
 
     def combine(self, parts: Sequence[Array], slots: Array, weights: Array, width: int) -> Host:
         return self._cpu.combine(parts, slots, weights, width)

@@ -1,6 +1,7 @@
 """Every crossing between the host and the device: launches, copies and waits."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,20 @@ def to_host(tensors: Sequence[Tensor]) -> list[Host]:
     if tensors[0].is_cuda:
         torch.cuda.current_stream(tensors[0].device).synchronize()
     return [copy.numpy() for copy in copies]
+
+
+def peek(tensor: Tensor) -> Host:
+    """Its values of this moment. It does not wait for queued work, which may be waiting for another GPU."""
+    if not tensor.is_cuda:
+        return tensor.numpy().copy()
+    torch.cuda.set_device(tensor.device)
+    with torch.cuda.stream(_side_stream(tensor.device)):
+        return tensor.cpu().numpy()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def packed(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from expertd_kernels.interface import Expert, ExpertShape, clamp_parts
+from expertd_kernels.on_device import PairMask
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.activations import activate, apply_gate
 from expertd_kernels.triton.matrix import (
@@ -195,7 +196,8 @@ class Table:
         self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device), quantised=quantised)
         self._held: dict[int, list[DeviceMatrix | None]] = {}
         self._entries = np.zeros((shape.experts + 1, 3, ENTRY.value), np.int64)
-        self._uploaded: Tensor | None = None
+        self._uploaded = gpu.to_device(self._entries, device)  # graphs hold its address
+        self._is_stale = False
         self._tally = torch.zeros(shape.experts + 1, 2, dtype=torch.int64, device=device)
 
     def put(self, index: int, expert: Expert) -> None:
@@ -212,13 +214,18 @@ class Table:
         held = self._held[index] = [DeviceMatrix.of(w, self._device) if w else None for w in expert]
         for entry, matrix in zip(self._entries[index + 1], held, strict=True):
             entry[:] = matrix.addresses() if matrix else 0
-        self._uploaded = None
+        self._is_stale = True
+
+    def flush(self) -> None:
+        if self._is_stale:
+            self._uploaded.copy_(gpu.to_device(self._entries, self._device))
+            self._is_stale = False
 
     def drop(self, index: int) -> None:
         del self._held[index]
 
     def tally(self) -> Host:
-        return gpu.to_host([self._tally])[0][1:].copy()
+        return gpu.peek(self._tally)[1:]
 
     def warm_up(self) -> None:
         x = torch.zeros(1, self.shape.hidden_size, device=self._device)
@@ -230,6 +237,18 @@ class Table:
         tile = self._tile_for(x, pairs.shape)
         self._require(set(range(self.shape.experts)) if len(self._held) < self.shape.experts else set())
         return self._run(x, pairs, tile, keep_tally=True)
+
+    def run_dense(self, x: Tensor) -> Tensor:
+        rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
+        return self._run(x, torch.stack([rows, rows * 0]), self._tile_for(x, (2, len(x))), keep_tally=False)
+
+    def run_owned(self, x: Tensor, ids: Tensor, mask: PairMask[Tensor]) -> Tensor:
+        rows = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None].expand_as(ids)
+        known = ids.clamp(0, self.shape.experts - 1)
+        kept = (known == ids) & (mask.owned[known] != 0) & (rows < mask.rows)
+        pairs = torch.stack([rows, ids.masked_fill(~kept, -1)]).flatten(1)
+        y = self._run(x, pairs, self._tile_for(x, pairs.shape), keep_tally=True)
+        return y.view(*ids.shape, 1, self.shape.output_size)
 
     def run(self, x: Tensor, pairs: Host) -> Tensor:
         tile = self._tile_for(x, pairs.shape)
@@ -253,8 +272,7 @@ class Table:
         out = x.new_empty((count, shape.output_size), dtype=torch.float32)
         if count == 0:
             return out
-        if self._uploaded is None:
-            self._uploaded = gpu.to_device(self._entries, self._device)
+        self.flush()
         x, (rows, ids) = gpu.packed(x, self._dtype), pairs
         order, counts, hidden = (
             ids.new_empty(count),

@@ -26,6 +26,7 @@ from expertd_kernels.interface import (
     Selection,
     SlotBatch,
 )
+from expertd_kernels.on_device import PairMask
 from expertd_kernels.triton import activations, attention, recurrent, routing, sampling
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.dense import Dense, Projection, Stack, bind, normalize
@@ -174,11 +175,34 @@ class TritonKernels:
             out[:] = self.download(y)
         return y
 
+    def dense_expert(self, x: Tensor, table: ExpertTable) -> Tensor:
+        assert isinstance(table, Table)
+        return table.run_dense(x)
+
+    def owned_experts(self, x: Tensor, ids: Tensor, mask: PairMask[Tensor], table: ExpertTable) -> Tensor:
+        assert isinstance(table, Table)
+        return table.run_owned(x, ids, mask)
+
+    def sum_experts(
+        self,
+        outputs: Tensor | None,
+        weights: Tensor,
+        sums: Tensor | None,
+        into: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        own = [] if outputs is None else [(outputs.sum(2) * weights[..., None]).sum(1)]
+        y = torch.stack([*own, *([] if sums is None else sums)]).sum(0) * scale
+        return y if into is None else into.add_(y)
+
     def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:
         return routing.combine(parts, slots, weights, width)
 
     def sample(self, logits: Tensor, rows: Sequence[Sampling]) -> list[int]:
         return sampling.sample(logits, rows)
+
+    def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return sampling.draw(logits, settings)
 
     def score(self, logits: Tensor, tokens: Sequence[int], count: int) -> Scores:
         return sampling.score(logits, tokens, count)

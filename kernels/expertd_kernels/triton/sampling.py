@@ -22,6 +22,21 @@ def sample(logits: Tensor, rows: Sequence[Sampling]) -> list[int]:
     return chosen
 
 
+def draw(logits: Tensor, settings: Tensor) -> Tensor:
+    peaks, best = logits.max(1)
+    temperature, top_k, top_p, uniform, min_p = settings.double().split(1, dim=1)
+    mass = ((logits - peaks[:, None]).double() / temperature).exp()
+    order = logits.argsort(dim=1, descending=True, stable=True)
+    rank = torch.arange(logits.shape[1], device=logits.device)
+    ranked = mass.masked_fill(mass < min_p, 0).gather(1, order).masked_fill((rank >= top_k) & (top_k > 0), 0)
+    running = ranked.cumsum(1)
+    last = (running < top_p * running[:, -1:]).sum(1, keepdim=True)
+    mass = mass.scatter(1, order, ranked.masked_fill((rank > last) & (top_p < 1), 0))
+    running = mass.cumsum(1)
+    found, drawn = ((running > uniform * running[:, -1:]) & (mass > 0)).to(torch.uint8).max(1)
+    return torch.where(found > 0, drawn, best).masked_fill(~peaks.isfinite(), -1).int()
+
+
 def _draw(logits: Tensor, peaks: Tensor, best: Tensor, rows: Sequence[Sampling]) -> Tensor:
     """Inverts the cumulative distribution of the kept tokens, taken in the order of their ids."""
     settings = gpu.to_device(np.array(rows, np.float64), logits.device)

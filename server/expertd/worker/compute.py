@@ -1,11 +1,16 @@
 """Computes a share's experts through the expert cache, and counts each expert's rows."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
+from expertd.weights.experts import expert_ids
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import TableMover
 from expertd.worker.offload.split_call import SplitCall
-from expertd_kernels import AnyShare, Array, Host, Kernels
+from expertd_kernels import AnyShare, Array, ExpertTable, Host, Kernels
 
 
 class ExpertExecutor:
@@ -15,6 +20,8 @@ class ExpertExecutor:
         self._cache, self._mover = cache, mover
         self._rows = [[0] * max(shape.experts for shape in self.shapes) for _ in self.shapes]
         self._device_has_counted = False
+        self._keys = expert_ids([shape.experts for shape in self.shapes])
+        self._checked, self._holds_all = (-1, b""), False
 
     def compute(self, layer: int, share: AnyShare, out: Host | None = None) -> Array:
         cache, table, rows = self._cache, self._mover.tables[layer], self._rows[layer]
@@ -33,6 +40,24 @@ class ExpertExecutor:
             for expert, count in call.counts.items():
                 rows[expert] += count
             return call.result()
+
+    @contextlib.contextmanager
+    def holding(self, owned: Host) -> Iterator[Sequence[ExpertTable] | None]:
+        """Gives each layer's table if the experts in bool `owned[N]` are all resident, and keeps them so."""
+        with self._cache.lock:
+            state = self._cache.version, owned.tobytes()
+            if state != self._checked:
+                self._checked, self._holds_all = state, self._are_resident(owned)
+                for table in self._mover.tables:
+                    table.flush()
+            if self._holds_all:
+                self._device_has_counted = True
+                yield self._mover.tables
+                return
+        yield None
+
+    def _are_resident(self, owned: Host) -> bool:
+        return all(key in self._cache for key in itertools.compress(self._keys, owned.tolist()))
 
     def wait_for_calls(self) -> None:
         """Returns once the call that is under way, if there is one, has ended."""

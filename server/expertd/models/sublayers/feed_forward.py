@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from expertd.models.finder import Finder
 from expertd.models.moe import Experts
 from expertd.models.state import StepInputs
 from expertd.models.sublayers.body import BodySpec, SublayerBody, SublayerLoader
 from expertd.models.sublayers.expert_layouts import ExpertLayout, find_expert_layer, per_expert, stacked
-from expertd_kernels import Activation, Array, Expert, ExpertShape, Norm, Scoring, Share
+from expertd_kernels import Activation, Array, Expert, ExpertShape, Norm, Scoring
 
 _SIGMOID: Scoring = Scoring(sigmoid=True, normalize=False)
 
@@ -55,13 +53,12 @@ class DenseExpert:
         shape = ExpertShape(1, up.shape[1], spec.intermediate_size, up.shape[1], spec.gated, spec.activation)
         self._table = load.kernels.expert_table(shape, [one.encoding for one in (gate or up, up, down)])
         self._table.put(0, Expert(gate, up, down))
+        self._table.flush()
         self._table.warm_up()
         self._gate = load.optional_matrix("output_gate")
 
     def __call__(self, x: Array) -> Array:
-        pairs = np.zeros((2, len(x)), np.int32)
-        pairs[0] = np.arange(len(x))
-        y = self._kernels.experts(Share(x, pairs), self._table)
+        y = self._kernels.dense_expert(x, self._table)
         return y if self._gate is None else y * self._kernels.gate(x, self._gate, None, 1, _SIGMOID)[2]
 
 

@@ -69,6 +69,7 @@ class ExpertCache(Mapping[ExpertId, int]):
         self.lock = threading.Lock()
         self.hits = self.misses = self.evictions = self.loaded_bytes = 0
         self.stalled_seconds = 0.0
+        self.version = 0  # rises whenever an expert comes or goes
         self._mover, self._policy, self._expert_bytes = mover, policy, expert_bytes
         self._slots = [dict[int, int]() for _ in expert_bytes]  # for each layer, by expert
         self._pools = {pool: _PoolState(pool.slots) for pool in slots.pools}
@@ -195,6 +196,7 @@ class ExpertCache(Mapping[ExpertId, int]):
         self._mover.install(key, slot)
         loads.popleft()
         self._slots[key[0]][key[1]] = slot
+        self.version += 1
         bisect.insort(self._pool_of[key[0]].ranking, key, key=self._policy.score)
         if counted:
             self.loaded_bytes += self._expert_bytes[key[0]]
@@ -209,5 +211,6 @@ class ExpertCache(Mapping[ExpertId, int]):
     def _evict(self, key: ExpertId, *, counted: bool) -> None:
         heapq.heappush(self._pool_of[key[0]].free, self._slots[key[0]].pop(key[1]))
         self._mover.remove(key)
+        self.version += 1
         if counted:
             self.evictions += 1
