@@ -191,9 +191,9 @@ class Table:
         self._up = matrix_type(up, shape.hidden_size)
         self._down = matrix_type(down, shape.intermediate_size)
         used = [encoding for encoding in self._encodings if encoding]
-        self._dtype = _product_dtype(used)
+        self.dtype = _product_dtype(used)  # what `x` is rounded to
         quantised = any(encoding.format not in PLAIN for encoding in used)
-        self._tiles = expert_tiles(self._dtype, gpu.shared_memory(device), quantised=quantised)
+        self._tiles = expert_tiles(self.dtype, gpu.shared_memory(device), quantised=quantised)
         self._held: dict[int, list[DeviceMatrix | None]] = {}
         self._entries = np.zeros((shape.experts + 1, 3, ENTRY.value), np.int64)
         self._uploaded = gpu.to_device(self._entries, device)  # graphs hold its address
@@ -273,7 +273,7 @@ class Table:
         if count == 0:
             return out
         self.flush()
-        x, (rows, ids) = gpu.packed(x, self._dtype), pairs
+        x, (rows, ids) = gpu.packed(x, self.dtype), pairs
         order, counts, hidden = (
             ids.new_empty(count),
             ids.new_empty(buckets),
