@@ -4,17 +4,19 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Before torch is imported. Two test processes share the cores, and its idle threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+from tests.support.interpreter import mend_interpreter
 from tests.support.kernels import GPU
 
 if GPU in (None, "cpu"):
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    mend_interpreter()
 
 _USUAL_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name  # for converted layers
@@ -26,6 +28,8 @@ settings.register_profile(
     deadline=None,
     database=None,
     max_examples=40,
+    # On a GPU each step of shrinking would compile the kernel again.
+    phases=list(Phase) if GPU is None else [Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
