@@ -4,13 +4,14 @@ Each takes only arrays that are on the device. It launches the same work whateve
 captured in a graph. Shapes are named as in `interface`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, Protocol
 
 import numpy as np
 
 from expertd_kernels.interface import A, A_co, ExpertTable, Kernels, M, Sampling
-from expertd_kernels.weights import Host
+from expertd_kernels.weights import Format, Host
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -22,7 +23,49 @@ class PairMask(NamedTuple, Generic[A_co]):
     rows: A_co  # int32 [1]
 
 
+class RowFrame(NamedTuple, Generic[A_co]):
+    """A call's inputs. The last three are views of the first."""
+
+    whole: A_co
+    x: A_co
+    ids: A_co
+    weights: A_co
+
+
+def frame_parts(rows: int, width: int, top_k: int, format: Format) -> list[int]:
+    """The float32 words that a frame's rows, ids and weights take. Each part is aligned to 16 bytes."""
+    sizes = rows * width * format.storage.itemsize, 4 * rows * top_k, 4 * rows * top_k
+    return [4 * -(-size // 16) for size in sizes]
+
+
+class Graph(Protocol):
+    """Launches that are captured once, with their addresses and sizes, and replayed at the cost of one."""
+
+    def capturing(self) -> AbstractContextManager[None]:
+        """Nothing that this thread launches meanwhile is run. An upload or a download raises RuntimeError."""
+
+    def call_host(self, work: Callable[[], None]) -> None:
+        """During the capture: each replay is to call `work` at this point."""
+
+    def replay(self) -> None:
+        """Arrays that were made during the capture hold its results, until another graph is replayed."""
+
+    def close(self) -> None:
+        """Frees it at once. NCCL frees a communicator only after the graphs that use it."""
+
+
 class DeviceKernels(Kernels[A, M], Protocol[A, M]):
+    def new_graph(self) -> Graph | None:
+        """None if the device has no graphs."""
+
+    def row_format(self, table: ExpertTable) -> Format:
+        """The one that this table's products round their rows to, so that rows can cross in it unharmed."""
+
+    def frame(self, memory: A, rows: int, width: int, top_k: int, format: Format) -> RowFrame[A]:
+        """Lays a frame out at the start of float32 `memory`. It launches nothing."""
+
+    def pack(self, x: A, ids: A, weights: A, frame: RowFrame[A]) -> None: ...
+
     def owned_experts(self, x: A, ids: A, mask: PairMask[A], table: ExpertTable) -> A:
         """Applies the experts `ids[T, k]` to `x[T, D]`, and counts the pairs in the table's tally.
 

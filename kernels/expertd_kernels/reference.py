@@ -39,7 +39,7 @@ from expertd_kernels.interface import (
     SwigluClamp,
     every_row_pairs,
 )
-from expertd_kernels.on_device import PairMask
+from expertd_kernels.on_device import PairMask, RowFrame
 from expertd_kernels.weights import Encoding, Format, Host, InFile, Weight
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -356,6 +356,9 @@ class ReferenceKernels:
 
     def dense_expert(self, x: Tensor, table: ExpertTable) -> Tensor:
         return self.experts(Share(x, every_row_pairs(len(x))), table)
+
+    def pack(self, x: Tensor, ids: Tensor, weights: Tensor, frame: RowFrame[Tensor]) -> None:
+        frame.x[:], frame.ids[:], frame.weights[:] = x, ids, weights
 
     def owned_experts(self, x: Tensor, ids: Tensor, mask: PairMask[Tensor], table: ExpertTable) -> Tensor:
         rows = torch.arange(len(x), dtype=ids.dtype)[:, None].expand_as(ids)

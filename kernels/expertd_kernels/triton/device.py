@@ -1,6 +1,8 @@
 """Every crossing between the host and the device: launches, copies and waits."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -16,6 +18,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _EMULATE_BFLOAT16 = tl.constexpr(INTERPRETED)  # the interpreter truncates it, and multiplies it wrongly
 DTYPES = {Format.FLOAT32: torch.float32, Format.FLOAT16: torch.float16, Format.BFLOAT16: torch.bfloat16}
 DTYPES |= {format: torch.uint8 for format in Format if format not in DTYPES}
+_capturing = ContextVar("capturing", default=False)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
@@ -25,8 +28,24 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, *
         kernel[grid](first, *arguments, **constants)
 
 
+@contextlib.contextmanager
+def without_host() -> Iterator[None]:
+    """For a capture. A graph would repeat an upload from memory that has been freed, and cannot wait."""
+    token = _capturing.set(True)
+    try:
+        yield
+    finally:
+        _capturing.reset(token)
+
+
+def _require_host(what: str) -> None:
+    if _capturing.get():
+        raise RuntimeError(f"{what} cannot be captured in a graph")
+
+
 def to_device(values: Host, device: torch.device) -> Tensor:
     """Does not wait, and `values` may change as soon as it returns."""
+    _require_host("an upload")
     staged = torch.empty(
         values.shape, dtype=getattr(torch, values.dtype.name), pin_memory=device.type == "cuda"
     )
@@ -37,6 +56,7 @@ def to_device(values: Host, device: torch.device) -> Tensor:
 
 def to_host(tensors: Sequence[Tensor]) -> list[Host]:
     """The only place where the host waits for the device, once for all the tensors."""
+    _require_host("a download")
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     if tensors[0].is_cuda:
         torch.cuda.current_stream(tensors[0].device).synchronize()

@@ -26,8 +26,8 @@ from expertd_kernels.interface import (
     Selection,
     SlotBatch,
 )
-from expertd_kernels.on_device import PairMask
-from expertd_kernels.triton import activations, attention, recurrent, routing, sampling
+from expertd_kernels.on_device import Graph, PairMask, RowFrame
+from expertd_kernels.triton import activations, attention, frames, graphs, recurrent, routing, sampling
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.dense import Dense, Projection, Stack, bind, normalize
 from expertd_kernels.triton.experts import Table
@@ -178,6 +178,19 @@ class TritonKernels:
     def dense_expert(self, x: Tensor, table: ExpertTable) -> Tensor:
         assert isinstance(table, Table)
         return table.run_dense(x)
+
+    def new_graph(self) -> Graph | None:
+        return graphs.PiecewiseGraph(self._device) if self._device.type in graphs.PIECES else None
+
+    def row_format(self, table: ExpertTable) -> Format:
+        assert isinstance(table, Table)
+        return next(format for format, dtype in gpu.DTYPES.items() if dtype is table.dtype)
+
+    def frame(self, memory: Tensor, rows: int, width: int, top_k: int, format: Format) -> RowFrame[Tensor]:
+        return frames.frame(memory, rows, width, top_k, format)
+
+    def pack(self, x: Tensor, ids: Tensor, weights: Tensor, frame: RowFrame[Tensor]) -> None:
+        frames.pack(x, ids, weights, frame)
 
     def owned_experts(self, x: Tensor, ids: Tensor, mask: PairMask[Tensor], table: ExpertTable) -> Tensor:
         assert isinstance(table, Table)
