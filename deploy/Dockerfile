@@ -17,7 +17,7 @@ RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu torch
 COPY --from=wheel /wheel /wheel
 RUN pip install /wheel/*.whl
 
-# PyPI's torch brings CUDA, NCCL and Triton. The host needs only NVIDIA's driver and container toolkit.
+# PyPI's torch brings CUDA, NCCL and Triton. The host needs NVIDIA's container toolkit, and driver 580 or later.
 FROM empty-venv AS gpu-venv
 RUN pip install torch
 COPY --from=wheel /wheel /wheel
@@ -33,7 +33,9 @@ FROM runtime AS gpu
 # Triton compiles a launcher for each kernel.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY --from=gpu-venv /opt/expertd /opt/expertd
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver under /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    TRITON_CACHE_DIR=/models/cache/triton
 USER 10001
 
 FROM runtime AS cpu

@@ -11,6 +11,7 @@ import typer
 import yaml
 
 from expertd.cli import app
+from expertd.hardware import gpus
 from tests.support.deploy import DEPLOY, compose_services
 
 VARIABLES = {"EXPERTD_CLUSTER_TOKEN": "sesame"}
@@ -85,6 +86,16 @@ def test_the_manifests_build_and_their_commands_parse(overlay, monkeypatch):
         assert str(address) == f"0.0.0.0:{container['ports'][0]['containerPort']}"
         cards = container["resources"].get("limits", {}).get("nvidia.com/gpu", 0)
         assert cards == (overlay == "gpu" and container["args"][0] != "api")
+        assert (options.get("device") == "cuda:0") == bool(cards)
+
+
+def test_the_gpu_image_looks_for_a_mounted_driver_and_keeps_compiled_kernels_on_the_volume():
+    stages = (DEPLOY / "Dockerfile").read_text().split("\nFROM ")
+    (stage,) = [one for one in stages if one.startswith("runtime AS gpu\n")]
+    variables = dict(re.findall(r"([A-Z_]+)=(\S+)", stage))
+    assert variables["LD_LIBRARY_PATH"] == str(gpus._MOUNTED_DRIVER)
+    assert variables["TRITON_CACHE_DIR"].startswith("/models/")
+    assert "NVIDIA_DRIVER_CAPABILITIES" in variables  # without it a missing driver is not logged
 
 
 def test_prometheus_takes_its_settings_the_alerts_and_the_dashboards_queries(tmp_path):

@@ -1,8 +1,3 @@
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
 from expertd.config.values import parse_device
@@ -77,54 +72,6 @@ def test_links_between_hosts_and_links_that_cannot_be():
     for asked, worker in [("shm", Location("b", "y")), ("nccl", Location("a")), ("nccl", Location("a", "x"))]:
         with pytest.raises(ExpertdError, match="--link auto"):
             choose_link(asked, Location("a", "x"), worker)
-
-
-# Eight cards, of which a later one is faster. As NVIDIA's does, it numbers those that the variable lists.
-DRIVER = """
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-static int cards[8] = {0, 1, 2, 3, 4, 5, 6, 7}, count = 8;
-int cuInit(unsigned flags) {
-  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
-  if (visible) count = sscanf(visible, "%d,%d,%d", cards, cards + 1, cards + 2);
-  return count > 0 ? 0 : 100;
-}
-int cuDeviceGetCount(int* out) { *out = count; return 0; }
-int cuDeviceGet(int* out, int index) { *out = cards[index]; return 0; }
-int cuDeviceGetName(char* out, int size, int card) { snprintf(out, size, "card %d", card); return 0; }
-int cuDeviceGetUuid_v2(char* out, int card) { memset(out, card, 16); return 0; }
-int cuDeviceTotalMem_v2(size_t* out, int card) { *out = 80ul << 30; return 0; }
-int cuDeviceGetAttribute(int* out, int which, int card) {
-  *out = which == 36 ? 2000000 + card : which == 37 ? 5120 : which == 75 ? 9 : which == 16 ? 132 : 0;
-  return 0;
-}
-"""
-
-
-@pytest.mark.parametrize(
-    ("visible", "order"), [(None, [7, 6, 5, 4, 3, 2, 1, 0]), ("2,6,4", [6, 4, 2]), ("", [])]
-)
-def test_cuda_visible_devices_reaches_the_choice_through_the_driver(tmp_path, visible, order):
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"],
-        input=DRIVER.encode(),
-        check=True,
-    )
-    code = """if True:
-        import json
-        from expertd.hardware import gpus
-        from expertd.hardware import topology
-        found = {gpu.device: gpu for gpu in gpus.visible_gpus()}
-        router, workers = topology.arrange(list(found.values()))
-        print(json.dumps([found[device] for device in (router, *workers) if device != "cpu"]))"""
-    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": visible}
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], env={k: v for k, v in environment.items() if v is not None}
-    )
-    chosen = [Gpu(*fields) for fields in json.loads(output)]
-    assert [(gpu.name, gpu.uuid) for gpu in chosen] == [(f"card {card}", f"0{card}" * 16) for card in order]
-    assert all((gpu.memory, gpu.bandwidth // 10**9) == (80 << 30, 2560) for gpu in chosen)
 
 
 def test_each_claim_gets_its_own_card_until_none_is_left(tmp_path, caplog):

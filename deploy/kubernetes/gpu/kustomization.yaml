@@ -12,6 +12,10 @@ patches:
       - op: replace
         path: /spec/template/spec/containers/0/resources/limits
         value: {nvidia.com/gpu: 1, memory: 64Gi}
+      # A pod that finds no card must fail, and not serve on its CPUs.
+      - op: add
+        path: /spec/template/spec/containers/0/args/-
+        value: --device=cuda:0
   # A rollout must not wait for a spare card.
   - target: {name: expertd-worker, kind: Deployment}
     patch: |-

@@ -1,16 +1,23 @@
 """Asks NVIDIA's driver which GPUs there are, without importing torch or making a context on any."""
 
+import contextlib
 import ctypes
 import functools
 import logging
+import os
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
 log = logging.getLogger("expertd")
 # CUdevice_attribute
 _PROCESSORS, _MEMORY_KILOHERTZ, _BUS_BITS, _MAJOR, _MINOR = 16, 36, 37, 75, 76
+_DRIVER, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
+# GKE mounts the driver here, and does not tell the dynamic loader.
+_MOUNTED_DRIVER = Path("/usr/local/nvidia/lib64")
+_CONTROL_DEVICE = Path("/dev/nvidiactl")
 
 
 class Gpu(NamedTuple):
@@ -33,14 +40,50 @@ def usable_gpus() -> list[Gpu]:
 
 
 def visible_gpus() -> list[Gpu]:
+    """Where a GPU is expected and none is found, it logs why."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+        driver = _load_driver()
+    except OSError as error:
+        if _expects_gpu():
+            log.warning(
+                "no GPU is used, since NVIDIA's driver cannot be loaded (%s); give the container a GPU, "
+                "or add the driver's folder to LD_LIBRARY_PATH",
+                error,
+            )
         return []
     count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        if _expects_gpu():
+            log.warning("no GPU is used, since NVIDIA's driver reports %s", _error_name(driver, status))
         return []
     return [_describe(driver, index) for index in range(count.value)]
+
+
+def _expects_gpu() -> bool:
+    """Images that are made for GPUs, as ours is, set NVIDIA_DRIVER_CAPABILITIES."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and ("NVIDIA_DRIVER_CAPABILITIES" in os.environ or _CONTROL_DEVICE.exists())
+
+
+def _load_driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(_DRIVER)
+    except OSError:
+        if not (_MOUNTED_DRIVER / _DRIVER).exists():
+            raise
+    # Triton links against the folders in this variable, and child processes load from them.
+    folders = os.environ.get("LD_LIBRARY_PATH"), str(_MOUNTED_DRIVER)
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+    # In this process torch and NCCL ask for these by name, and get the ones that are already loaded.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(str(_MOUNTED_DRIVER / _NVML))
+    return ctypes.CDLL(str(_MOUNTED_DRIVER / _DRIVER))
+
+
+def _error_name(driver: ctypes.CDLL, status: int) -> str:
+    name = ctypes.c_char_p()
+    driver.cuGetErrorName(status, ctypes.byref(name))
+    return name.value.decode() if name.value else f"error {status}"
 
 
 def imagined_gpus(memories: Sequence[int]) -> list[Gpu]:
@@ -50,7 +93,7 @@ def imagined_gpus(memories: Sequence[int]) -> list[Gpu]:
 def free_gpu_memory(gpu: Gpu) -> int:
     """Asks NVML, which needs no context either. Where that cannot say, the card is taken to be empty."""
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        nvml = ctypes.CDLL(_NVML)
     except OSError:
         return gpu.memory
     handle, total_free_used = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
