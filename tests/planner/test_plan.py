@@ -16,7 +16,7 @@ from expertd.hardware.topology import DeviceLayout
 from expertd.models.locate import open_source
 from expertd.models.native import NativeSource
 from expertd.models.state import PoolSizes
-from expertd.planner.plan import GIB, MIB, KVBudget, plan, roles_of
+from expertd.planner.plan import GIB, MIB, NCCL_LINK_BYTES, KVBudget, plan, roles_of
 from expertd.planner.requirements import requirements_of
 from expertd.runtime.errors import ExpertdError
 from expertd.supervisor.dry_run import print_plan
@@ -75,7 +75,7 @@ def test_qwen3_30b_on_one_24_gb_gpu_with_64_gb_of_ram(qwen):
     )  # its parameters
     (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 64 * GB})
     assert 21 * GB < held(router, qwen) <= 0.9 * 24 * GB
-    assert kv.max_model_len == 32768 and router.experts > 13 * GB
+    assert kv.max_model_len == 32768 and router.experts > 13 * GB - qwen.graph_scratch
     assert 31 * GB < router.pinned <= 32 * GB
 
 
@@ -88,8 +88,28 @@ def test_options_are_kept(qwen):
 def test_what_the_experts_leave_on_a_gpu_goes_to_the_kv_cache(qwen):
     layout = DeviceLayout("cuda:0", ("cuda:1",))
     (router, worker, _), _ = planned(qwen, layout, {"cuda:0": 80 * GB, "cuda:1": 80 * GB, "cpu": 64 * GB})
-    assert (router.experts, worker.experts) == (27 * GIB, 54 * GIB) and router.kv > 38 * GB
+    assert (router.experts, worker.experts) == (27 * GIB, 54 * GIB)
+    assert router.kv > 38 * GB - qwen.graph_scratch - NCCL_LINK_BYTES
     assert router.pinned == worker.pinned == 2 * qwen.experts.largest
+
+
+def test_each_nccl_link_takes_memory_at_both_ends(qwen):
+    layout = DeviceLayout("cuda:0", ("cuda:1", "cuda:2", "cpu"))
+    free = dict.fromkeys([layout.router, *layout.workers], 80 * GB)
+    nccl, gloo = (
+        plan(qwen, roles_of(layout, 6144, link), free, MemoryConfig()).budgets for link in ("auto", "gloo")
+    )
+    links = [(one.overhead - other.overhead) / NCCL_LINK_BYTES for one, other in zip(nccl, gloo, strict=True)]
+    assert links == [2, 1, 1, 0, 0]
+
+
+def test_only_a_gpu_router_keeps_decode_scratch_for_its_graphs(qwen, qwen_folder):
+    source = NativeSource(qwen_folder, has_weights=False)
+    decode, free = requirements_of(source, 256).router_scratch, {"cuda:0": 80 * GB, "cpu": 80 * GB}
+    assert requirements_of(source, 4096).graph_scratch == decode > requirements_of(source, 8).graph_scratch
+    for layout, extra in [(ONE_GPU, decode), (CPU, 0)]:
+        router, without = (planned(one, layout, free)[0][0] for one in (qwen, replace(qwen, graph_scratch=0)))
+        assert router.overhead - without.overhead == extra
 
 
 def test_a_tight_fit_keeps_a_usable_context_and_pins_only_what_is_left(qwen):

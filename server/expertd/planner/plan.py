@@ -15,6 +15,7 @@ from expertd.runtime.sizes import format_size
 MIB, GIB = 1 << 20, 1 << 30
 # What a process takes before any weights: with torch; without it; and CUDA's, on the device and on the host.
 _TORCH, _LIGHT, _CUDA, _CUDA_HOST = 320 * MIB, 64 * MIB, GIB, GIB
+NCCL_LINK_BYTES = 256 * MIB  # an estimate of what one communicator takes on the GPU at each end
 _HEADROOM = 0.1  # of free memory, which defaults leave alone. On a host it is the page cache's.
 _CPU_KV = 4 * GIB  # or one whole context if that is more, since a CPU serves few long requests at once
 _MIN_CONTEXT = 2048  # the KV cache that is worth the headroom
@@ -36,6 +37,7 @@ class Role(NamedTuple):
     router: bool = False
     experts: int = 0  # how many will be placed on it
     light: bool = False  # it never imports torch
+    nccl_links: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class MemoryPlan(NamedTuple):
     kv: KVBudget | None
 
 
+def uses_nccl(link: str, *devices: str) -> bool:
+    """Whether `--link` gives NCCL to processes on these devices."""
+    return link in ("auto", "nccl") and "cpu" not in devices
+
+
 def roles_of(layout: DeviceLayout, experts: int, link: str) -> list[Role]:
     """Lists all that `expertd serve` starts: the router, each worker, and the front end."""
     local = int(has_local_worker(layout.router, len(layout.workers)))
@@ -69,11 +76,18 @@ def roles_of(layout: DeviceLayout, experts: int, link: str) -> list[Role]:
     counts = [len(range(index, experts, count)) for index in range(count)]
     light = layout.router == "cpu" and link in ("auto", "shm")
     workers = [
-        Role(f"worker {index}", device, experts=placed, light=light and device == "cpu")
+        Role(
+            f"worker {index}",
+            device,
+            experts=placed,
+            light=light and device == "cpu",
+            nccl_links=int(uses_nccl(link, layout.router, device)),
+        )
         for index, (device, placed) in enumerate(zip(layout.workers, counts[local:], strict=True))
     ]
+    links = sum(worker.nccl_links for worker in workers)
     return [
-        Role("router", layout.router, True, counts[0] if local else 0),
+        Role("router", layout.router, True, counts[0] if local else 0, nccl_links=links),
         *workers,
         Role("front end", "cpu"),
     ]
@@ -112,10 +126,11 @@ def plan(
 
 def _fixed(model: Requirements, role: Role) -> Budget:
     runtime = _CUDA if role.device != "cpu" else _LIGHT if role.light else _TORCH
-    overhead = runtime + model.worker_scratch if role.experts else runtime
-    return (
-        Budget(role, overhead + model.router_scratch, model.dense) if role.router else Budget(role, overhead)
-    )
+    overhead = runtime + role.nccl_links * NCCL_LINK_BYTES + (model.worker_scratch if role.experts else 0)
+    if not role.router:
+        return Budget(role, overhead)
+    graphs = 0 if role.device == "cpu" else model.graph_scratch
+    return Budget(role, overhead + model.router_scratch + graphs, model.dense)
 
 
 def _share_device(

@@ -15,11 +15,13 @@ class Requirements:
     dense: int = 0
     router_scratch: int = 0
     kv: CacheSizes = field(default_factory=CacheSizes)
+    graph_scratch: int = 0  # the pool of a GPU router's CUDA graphs, which no other step can use
 
 
 def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
     layers = source.experts()
     scratch = source.scratch(max_batch_tokens, MAX_RUNNING)
+    decode_scratch = source.scratch(min(max_batch_tokens, MAX_RUNNING), MAX_RUNNING)
     return Requirements(
         experts=ExpertSizes.of(
             quantized_sizes(layers, source.expert_format) if source.expert_format else layers
@@ -28,4 +30,5 @@ def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
         dense=sum(source.dense_bytes().values()),
         router_scratch=scratch.router,
         kv=CacheSizes(source.state_sizes(), source.context, max_batch_tokens),
+        graph_scratch=decode_scratch.router if source.context else 0,
     )

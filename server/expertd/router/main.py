@@ -16,7 +16,7 @@ from expertd.hardware.topology import HostState, Location, has_local_worker, wor
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
 from expertd.models.locate import locate, open_source, within
-from expertd.planner.plan import MemoryPlan, Role, WorkerLimits, plan, roles_of
+from expertd.planner.plan import MemoryPlan, Role, WorkerLimits, plan, roles_of, uses_nccl
 from expertd.planner.requirements import Requirements, requirements_of
 from expertd.router.cluster.admission import Admission
 from expertd.router.cluster.member import LocalWorker, Member
@@ -139,7 +139,9 @@ def _plan_memory(config: RouterConfig, model: Requirements, device: str, remote_
     experts = (
         -(-model.experts.count // (remote_workers + 1)) if has_local_worker(device, remote_workers) else 0
     )
-    return plan(model, [Role("router", device, True, experts)], free_memory([device]), config)
+    links = remote_workers if uses_nccl(config.link, device) else 0
+    role = Role("router", device, True, experts, nccl_links=links)
+    return plan(model, [role], free_memory([device]), config)
 
 
 def _local_member(worker: LocalWorker, location: Location, config: RouterConfig) -> Member:

@@ -135,7 +135,8 @@ def _limits(
         planned = model.seats[config.index]
         return WorkerLimits(planned.expert_memory or None, planned.host_memory, config.idle_offload)
     requirements = Requirements(ExpertSizes.of(layers), model.worker_scratch)
-    roles = [Role("worker", device, experts=requirements.experts.count)]
+    links = 0 if device == "cpu" else len(config.join)
+    roles = [Role("worker", device, experts=requirements.experts.count, nccl_links=links)]
     (own,) = plan(requirements, roles, free_memory([device]), derive(MemoryConfig, config)).budgets
     return WorkerLimits(own.experts, own.pinned, config.idle_offload)
 
