@@ -40,8 +40,9 @@ def serve(parse, tmp_path):
         --host=::1 --port=0 --api-key=key --cors-origin=https://a.example --cors-origin=* --max-queue=3
         --served-model-name=-a --served-model-name=b,c --expert-metrics --expert-memory=1.5GB --host-memory=0
         --idle-offload=0.00001 --max-model-len=9 --kv-memory=3MiB --kernels=triton --threads=3 --link=gloo
-        --max-batch-tokens=7 --replicas=0 --rebalance=100000000000000000 --failover-wait=0
-        --cluster-token=secret --strict-requests
+        --max-batch-tokens=7 --offload-batch-tokens=9
+        --replicas=0 --rebalance=100000000000000000 --failover-wait=0
+        --cluster-token=secret --strict-requests --cuda-graphs=off
         --log-format=json --log-level=debug --workers=3 --listen=[::1]:7000
     """.split()  # noqa: SIM905
     arguments += [

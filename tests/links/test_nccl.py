@@ -1,63 +1,41 @@
-"""Our side of the nccl link, with gloo standing in for NCCL. `make gpu-check` runs the real one."""
-
-import contextlib
-import os
-import threading
+"""Single calls on the nccl link, with gloo standing in for NCCL. `make gpu-check` runs the real one."""
 
 import numpy as np
 import pytest
 import torch
 
-from expertd.links import process_groups, rendezvous
-from expertd.links.store import RendezvousStore
-from expertd.router.cluster.member import Member
 from expertd.router.dispatch.failover import Failover
 from expertd.runtime.errors import WorkerLost
+from tests.support import models
 from tests.support.engines import Parts, placed
+from tests.support.exchange import Remote, stand_in_for_nccl
 from tests.support.kernels import floats, triton_kernels
-from tests.support.nccl import GlooAsNccl
 
 
-def carry(source, target):
-    for entry in source.outgoing():
-        target.deliver(*entry)
-    target.close("the other end closed")
-
-
-def test_rows_take_the_second_group_and_an_abort_fails_the_step(tiny, monkeypatch):
-    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", GlooAsNccl, raising=False)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(process_groups, "_nccl_groups", made := [])
-    parts, ours, theirs = Parts(tiny, triton_kernels()), RendezvousStore(), RendezvousStore()
-
-    def serve():
-        with contextlib.suppress(RuntimeError):
-            rendezvous.serve(theirs, parts.workers[0].executor, "127.0.0.1")
-
-    threads = [
-        threading.Thread(target=carry, args=pair, daemon=True) for pair in [(ours, theirs), (theirs, ours)]
-    ]
-    threads.append(threading.Thread(target=serve, daemon=True))
-    for thread in threads:
-        thread.start()
-    link = rendezvous.connect("nccl", ours, parts.dispatcher, "127.0.0.1")
-    dispatcher = placed(
-        parts.kernels, parts.layers, [Member("far", 0, "", "cuda:1", link, parts.workers[0], ours)]
-    )
+@pytest.mark.parametrize(
+    ("lost_keys", "dtype"),
+    [((), torch.bfloat16), (["steps offered"], torch.float32), (["row formats"], torch.float32)],
+    ids=["today", "a released router", "a released worker"],
+)
+def test_rows_take_the_second_group_and_an_abort_fails_the_step(tmp_path, monkeypatch, lost_keys, dtype):
+    stand_in_for_nccl(monkeypatch)
+    parts = Parts(models.save(models.build("granitemoe").bfloat16(), tmp_path), triton_kernels())
+    if "steps offered" in lost_keys:  # such a router does not look for the worker's key either
+        lost_keys = [*lost_keys, "row formats", "steps agreed"]
+    far = Remote(parts, "far", lost_keys=lost_keys)
     rng = np.random.default_rng(0)
     call = [
         torch.tensor(values)
         for values in (floats(rng, 2, 60), np.int32([[0, 5], [7, -1]]), floats(rng, 2, 2))
     ]
 
-    failover = Failover(dispatcher)
+    failover = Failover(placed(parts.kernels, parts.layers, [far.member]))
     with failover.attempt() as experts:
         assert experts.submit(0, *call).result().equal(parts.dispatcher.submit(0, *call).result())
-    assert sorted(group.sent for group in made) == [[(1,), (2, 60)], [(1,), (4, 60)]]
+    assert (far.router_group.sent[1:], far.group.sent[1:]) == ([((2, 60), dtype)], [((4, 60), torch.float32)])
 
     with pytest.raises(WorkerLost, match="no heartbeat"), failover.attempt() as experts:
         experts.submit(0, *call).result()
-        ours.close("no heartbeat")  # on a GPU, the reply could still have been on its way
-    for thread in threads:
-        thread.join()
-    assert [group.aborted for group in made] == [True, True]
+        far.member.store.close("no heartbeat")  # on a GPU, the reply could still have been on its way
+    far.thread.join()
+    assert far.group.freed.wait(10) and far.router_group.freed.wait(10)

@@ -1,5 +1,7 @@
 """The router's parts in the test's own process, with local workers."""
 
+import numpy as np
+
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
 from expertd.models.gguf.source import GgufSource
@@ -12,12 +14,12 @@ from expertd.router.cluster.placer import Placer
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.engine.buffers import InputBuffers
 from expertd.router.engine.core import Engine, RequestStream
-from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Scheduler
 from expertd.router.engine.sequence import Chunk, EngineRequest, Sequence
 from expertd.router.engine.state_manager import StateManager
 from expertd.router.engine.step import StepLimits
 from expertd.router.placement.quotas import Speed
+from expertd.router.served import native_runner
 from expertd.weights.quantized_cache import open_quantized
 from expertd.worker.worker import Worker
 from expertd_kernels import BLOCK_TOKENS
@@ -65,13 +67,16 @@ class Parts(Loaded):
         sequence, blocks = Sequence(EngineRequest(tokens, 1)), blocks_for(len(tokens))
         sequence.blocks = sequence.window_blocks = list(range(blocks))
         buffers = InputBuffers(self.decoder, StepLimits(len(tokens), 1, len(tokens)))
-        step = buffers.fill([Chunk(sequence, 0, len(tokens))], [0, len(tokens)])
+        buffers.write(gathered := buffers.gather([Chunk(sequence, 0, len(tokens))]))
+        step, _ = buffers.views(gathered)
         hidden = self.decoder.forward(
             step, self.decoder.new_states(PoolSizes(blocks, blocks, 1)), self.dispatcher
         )
         return self.kernels.download(self.decoder.logits(hidden))
 
-    def engine(self, blocks=256, max_batch_tokens=512, running=64, window_blocks=None, slots=64):
+    def engine(
+        self, blocks=256, max_batch_tokens=512, running=64, window_blocks=None, slots=64, graphs=False
+    ):
         sizes = self.source.state_sizes()
         pools = PoolSizes(
             blocks, (window_blocks or blocks) if sizes.windowed else 0, slots if sizes.recurrent else 0
@@ -80,7 +85,8 @@ class Parts(Loaded):
             StateManager.of(pools, blocks, sizes.window, max_batch_tokens), max_batch_tokens, running
         )
         limits = StepLimits(max_batch_tokens, running, blocks * BLOCK_TOKENS)
-        return Engine(scheduler, ModelRunner(self.decoder, pools, limits), self.dispatcher)
+        runner = native_runner(self.decoder, pools, limits, self.dispatcher, graphs=graphs)
+        return Engine(scheduler, runner, self.dispatcher)
 
 
 def implied_requirements(folder, quantize=None):
@@ -104,3 +110,14 @@ def generate(engine, requests):
 def bits(outputs):
     """All that must not depend on how a request was run."""
     return [(output.token, output.score, output.prompt_scores, output.finish) for output in outputs]
+
+
+def assert_same_answers(actual, expected, tolerance=1e-4):
+    """Takes each request's outputs, which must have scores."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert [(one.token, one.finish, one.route) for one in ours] == [
+            (one.token, one.finish, one.route) for one in theirs
+        ]
+        for one, other in zip(ours, theirs, strict=True):
+            scores = [[score.logprob, *score.top_logprobs] for score in (one.score, other.score)]
+            np.testing.assert_allclose(*scores, rtol=0, atol=tolerance)

@@ -8,6 +8,7 @@ from typing import Annotated
 from expertd.config.option import Option
 from expertd.config.values import (
     BackendChoice,
+    GraphChoice,
     KernelChoice,
     LinkChoice,
     LogFormat,
@@ -33,6 +34,25 @@ def size_option(help: str) -> Option:
 
 def _seconds(help: str) -> Option:
     return Option(help, parse_seconds, "SECONDS")
+
+
+class _NotGiven(int):
+    """A default that can be told from the same number on a command line."""
+
+
+_DEFAULT_BATCH_TOKENS = _NotGiven(512)
+
+
+def _batch_tokens(help: str) -> Option:
+    """Typer passes a default on as it is only to an option with a parser, and then checks no limit."""
+    most = 8192
+
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not 1 <= int(text) <= most:
+            raise ValueError(f"{text!r} is not a number from 1 to {most}")
+        return int(text)
+
+    return Option(help, parse, "TOKENS", {"min": 1, "max": most})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,8 +190,17 @@ class DispatchConfig:
         LinkChoice, Option("How rows reach workers; auto is nccl between GPUs, shm on one host, else gloo.")
     ] = LinkChoice.AUTO
     max_batch_tokens: Annotated[
-        int, Option("The most tokens in a step; longer prompts go in chunks.", limits={"min": 1, "max": 8192})
-    ] = 512
+        int, _batch_tokens("The most tokens in a step; longer prompts go in chunks.")
+    ] = _DEFAULT_BATCH_TOKENS
+    offload_batch_tokens: Annotated[
+        int | None,
+        _batch_tokens(
+            "What steps may grow to when a GPU offloads. Default: --max-batch-tokens if given, or 4096."
+        ),
+    ] = None
+    cuda_graphs: Annotated[
+        GraphChoice, Option("auto replays a GPU's decode steps from CUDA graphs, on its workers too.")
+    ] = GraphChoice.AUTO
     replicas: Annotated[
         float | None,
         Option(
@@ -181,6 +210,11 @@ class DispatchConfig:
         ),
     ] = None
     rebalance: Annotated[float, _seconds("How often placement follows load and speeds; 0 never does.")] = 60
+
+    @property
+    def largest_batch_tokens(self) -> int:
+        is_given = not isinstance(self.max_batch_tokens, _NotGiven)
+        return self.offload_batch_tokens or (self.max_batch_tokens if is_given else 4096)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,11 @@ class LinkChoice(StrEnum):
     NCCL = "nccl"
 
 
+class GraphChoice(StrEnum):
+    AUTO = "auto"
+    OFF = "off"
+
+
 class KernelChoice(StrEnum):
     AUTO = "auto"
     CPU = "cpu"

@@ -10,7 +10,7 @@ from expertd.hardware import host
 from expertd.hardware.claims import claim_device
 from expertd.hardware.gpus import Gpu, free_gpu_memory, usable_gpus
 from expertd.hardware.topology import DeviceLayout, Location, arrange
-from expertd.runtime.errors import ExpertdError
+from expertd.runtime.errors import DeviceFailed, ExpertdError
 from expertd_kernels import Host, Kernels
 
 if TYPE_CHECKING:
@@ -38,6 +38,15 @@ def free_memory(devices: Sequence[str]) -> dict[str, int]:
     """The bytes that these devices have free, and the host's as `cpu`."""
     on_gpus = {gpu.device: free_gpu_memory(gpu) for gpu in _gpus_for(devices) if gpu.device in devices}
     return on_gpus | {"cpu": host.free_memory()}
+
+
+def check_device(kernels: Kernels) -> None:
+    """For after any failure. A CUDA fault, such as an illegal address, spoils every later call."""
+    try:
+        kernels.download(kernels.zeros(1, 1))
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise DeviceFailed(f"{kernels.device} has failed: {str(error).splitlines()[0]}") from error
 
 
 @dataclass(frozen=True)

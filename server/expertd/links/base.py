@@ -11,6 +11,7 @@ _LAYOUT = struct.Struct("<IQQIII")
 HEADER_BYTES = _LAYOUT.size
 # How many sizes of share an end keeps its views for. Making them takes longer than sending a small share.
 KEPT_VIEWS = 256
+EVERY_LAYER = 2**32 - 1  # in the header of a whole step
 # A bound on what a header can make a worker allocate.
 _MAX_VALUES = 1 << 31
 
@@ -69,19 +70,23 @@ class Header(NamedTuple):
     def next(self, layer: int, share: AnyShare) -> "Header":
         return Header(VERSION, self.epoch, self.call + 1, layer, len(share.x), share.pairs.shape[1])
 
+    def next_step(self, rows: int, top_k: int) -> "Header":
+        return Header(VERSION, self.epoch, self.call + 1, EVERY_LAYER, rows, rows * top_k)
+
     def pack(self) -> bytes:
         return _LAYOUT.pack(*self)
 
-    def read_next(self, data: bytes, shapes: Sequence[ExpertShape]) -> "Header":
+    def read_next(self, data: bytes, shapes: Sequence[ExpertShape], *, steps: bool = False) -> "Header":
         """The header in `data`, which must follow this one and have sizes that make sense."""
         if len(data) != HEADER_BYTES:
             raise LinkError(f"a header has {len(data)} bytes" if data else "the router closed the link")
         header = Header(*_LAYOUT.unpack(data))
         if header[:3] != (VERSION, self.epoch, self.call + 1):
             raise LinkError(f"{header} cannot follow {self}")
-        if header.layer >= len(shapes):
-            raise LinkError(f"there is no layer {header.layer}")
-        shape = shapes[header.layer]
+        layer = 0 if steps and header.layer == EVERY_LAYER else header.layer
+        if layer >= len(shapes):
+            raise LinkError(f"there is no layer {layer}")
+        shape = shapes[layer]
         if (
             not 1
             <= header.rows

@@ -10,14 +10,14 @@ class LocalLink:
     kind, on_host, deferred = "local", False, False
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self.executor = executor
         self._posted: list[tuple[int, AnyShare]] = []
 
     def post(self, layer: int, share: AnyShare) -> None:
         self._posted = [(layer, share)]
 
     def collect(self) -> Array:
-        return self._executor.compute(*self._posted.pop())
+        return self.executor.compute(*self._posted.pop())
 
     def abort(self) -> None:
         """Nothing ever waits on this link."""

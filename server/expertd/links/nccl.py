@@ -1,17 +1,24 @@
-"""The link between two GPUs.
+"""The link between two GPUs. Headers travel between the hosts over gloo, and rows over NCCL.
 
-Headers and pairs travel between the hosts over gloo, since both ends need them there. Rows follow from GPU to
-GPU over NCCL. So a peer's death is seen on the host, in the wait for a header.
+It carries single calls, whose pairs go with the header since both hosts need them, and whole decode steps.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
 
-from expertd.links.base import HEADER_BYTES, Endpoint, Executor, Header, LinkError
+from expertd.links.base import EVERY_LAYER, HEADER_BYTES, Endpoint, Header, LinkError
 from expertd.links.process_groups import ROUTER, WORKER, GlooPair, NcclPair
+from expertd.links.step_server import StepServer
+from expertd.links.steps import STEPS_OFFERED, StepExecutor, StepOrder, order_bytes
 from expertd.links.store import RendezvousStore
-from expertd_kernels import AnyShare, Array, Share
+from expertd_kernels import AnyShare, Array, Format, Host, Share
+from expertd_kernels.on_device import DeviceKernels
+
+# Keys of the store. Released versions know none, and send every row in float32.
+_ROW_FORMATS, _STEPS_AGREED = "row formats", "steps agreed"
 
 
 class _NcclEnd:
@@ -22,21 +29,31 @@ class _NcclEnd:
         store.on_close(self.rows.abort)
         self.rows.connect(rank)
 
-    def send_header(self, header: Header) -> Any:
-        return self.control.send(torch.frombuffer(bytearray(header.pack()), dtype=torch.uint8))
+    def send_control(self, data: bytes) -> Any:
+        return self.control.send(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
-    def receive_header(self) -> bytes:
-        data = torch.zeros(HEADER_BYTES, dtype=torch.uint8)
+    def receive_control(self, most: int) -> bytes:
+        data = torch.zeros(most, dtype=torch.uint8)
         self.control.finish([self.control.receive(data)])
         return data.numpy().tobytes()
 
-    def send_rows(self, rows: Array) -> Any:
-        return self.rows.send(cast(torch.Tensor, rows).contiguous())
+    def send_rows(self, rows: Array, format: Format = Format.FLOAT32) -> Any:
+        return self.rows.send(cast(torch.Tensor, rows).to(getattr(torch, format)).contiguous())
 
-    def receive_rows(self, count: int, width: int) -> torch.Tensor:
-        rows = torch.empty(count, width, dtype=torch.float32, device=self.rows.device)
+    def receive_rows(self, count: int, width: int, format: Format = Format.FLOAT32) -> torch.Tensor:
+        rows = torch.empty(count, width, dtype=getattr(torch, format), device=self.rows.device)
         self.rows.finish([self.rows.receive(rows)])
         return rows
+
+
+@contextlib.contextmanager
+def _as_link_error() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:  # which is no fault of the worker's
+        raise
+    except RuntimeError as error:
+        raise LinkError(str(error)) from error
 
 
 class NcclLink:
@@ -46,47 +63,80 @@ class NcclLink:
         self._kernels, self._shapes = endpoint.kernels, endpoint.shapes
         self._header = Header.before_first(epoch)
         self._control_sends: list[Any] = []
-        self._row_sends: list[Any] = []
-        try:
+        self._transfers: list[Any] = []
+        with _as_link_error():
             self._end = _NcclEnd(store, ROUTER, host, endpoint.kernels.device)
-        except RuntimeError as error:
-            raise LinkError(str(error)) from error
+        formats = store.get(_ROW_FORMATS).decode() if store.has(_ROW_FORMATS) else ""
+        self.row_formats: Sequence[Format] = list(map(Format, formats.split()))
+        store.put(_STEPS_AGREED, formats.encode())
 
     def post(self, layer: int, share: AnyShare) -> None:
-        end = self._end
+        end, format = self._end, self.row_formats[layer] if self.row_formats else Format.FLOAT32
         self._header = self._header.next(layer, share)
         pairs = torch.from_numpy(self._kernels.download(share.pairs))
-        try:
-            self._control_sends = [end.send_header(self._header), end.control.send(pairs)]
-            self._row_sends = [end.send_rows(share.x)]
-        except RuntimeError as error:
-            raise LinkError(str(error)) from error
+        with _as_link_error():
+            self._control_sends += [end.send_control(self._header.pack()), end.control.send(pairs)]
+            self._transfers = [end.send_rows(share.x, format)]
 
     def collect(self) -> Array:
         end, header = self._end, self._header
-        try:
-            header.check_reply(end.receive_header())
-            end.control.finish(self._control_sends)
-            end.rows.finish(self._row_sends)
+        with _as_link_error():
+            header.check_reply(end.receive_control(HEADER_BYTES))
+            self._finish_control()
+            self.join()
             return end.receive_rows(header.pairs, self._shapes[header.layer].output_size)
-        except RuntimeError as error:
-            raise LinkError(str(error)) from error
+
+    def order(self, order: StepOrder, owned: Host) -> None:
+        self._header = self._header.next_step(order.size, order.top_k)
+        with _as_link_error():
+            self._finish_control()  # the last order has been answered, so this does not wait
+            self._control_sends.append(self._end.send_control(self._header.pack() + order.pack(owned)))
+
+    def post_frame(self, frame: Array, sums: Array) -> None:
+        pair = self._end.rows
+        with _as_link_error():
+            self._transfers = [pair.send(cast(torch.Tensor, frame)), pair.receive(cast(torch.Tensor, sums))]
+
+    def join(self) -> None:
+        transfers, self._transfers = self._transfers, []
+        with _as_link_error():
+            self._end.rows.finish(transfers)
 
     def abort(self) -> None:
         self._end.control.abort()
         self._end.rows.abort()
 
+    def _finish_control(self) -> None:
+        sends, self._control_sends = self._control_sends, []
+        self._end.control.finish(sends)
 
-def serve(store: RendezvousStore, epoch: int, executor: Executor, host: str) -> None:
+
+def serve(
+    store: RendezvousStore, epoch: int, executor: StepExecutor, host: str, is_only_link: Callable[[], bool]
+) -> None:
     """Runs the worker's end. It ends by raising."""
-    end = _NcclEnd(store, WORKER, host, executor.kernels.device)
-    header = Header.before_first(epoch)
-    while True:
-        header = header.read_next(end.receive_header(), executor.shapes)
-        pairs = torch.empty(2, header.pairs, dtype=torch.int32)
-        end.control.finish([end.control.receive(pairs)])
-        x = end.receive_rows(header.rows, executor.shapes[header.layer].hidden_size)
-        y = executor.compute(header.layer, Share(x, pairs.numpy()))
-        sent_header, sent_rows = end.send_header(header), end.send_rows(y)
-        end.control.finish([sent_header])
-        end.rows.finish([sent_rows])
+    shapes, kernels = executor.shapes, cast(DeviceKernels, executor.kernels)
+    formats = list(map(kernels.row_format, executor.tables))
+    store.put(_ROW_FORMATS, " ".join(formats).encode())
+    end = _NcclEnd(store, WORKER, host, kernels.device)
+    if not (store.has(STEPS_OFFERED) and store.get(_STEPS_AGREED)):
+        formats = [Format.FLOAT32] * len(shapes)
+    header, experts = Header.before_first(epoch), sum(shape.experts for shape in shapes)
+    with contextlib.closing(StepServer(end.rows, executor, formats, is_only_link)) as steps:
+        while True:
+            message = end.receive_control(HEADER_BYTES + order_bytes(experts))
+            header = header.read_next(message[:HEADER_BYTES], shapes, steps=True)
+            if header.layer == EVERY_LAYER:
+                steps.serve(*StepOrder.unpack(header, message[HEADER_BYTES:], experts))
+            else:
+                _serve_call(end, executor, header, formats[header.layer])
+
+
+def _serve_call(end: _NcclEnd, executor: StepExecutor, header: Header, format: Format) -> None:
+    pairs = torch.empty(2, header.pairs, dtype=torch.int32)
+    end.control.finish([end.control.receive(pairs)])
+    x = end.receive_rows(header.rows, executor.shapes[header.layer].hidden_size, format)
+    y = executor.compute(header.layer, Share(x, pairs.numpy()))
+    sent_header, sent_rows = end.send_control(header.pack()), end.send_rows(y)
+    end.control.finish([sent_header])
+    end.rows.finish([sent_rows])

@@ -5,6 +5,7 @@ A dead rank takes down its whole group, and a group cannot admit a newcomer, so 
 
 import contextlib
 import ipaddress
+import logging
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -18,7 +19,10 @@ import torch.distributed
 
 from expertd.links import torch_private
 from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
+from expertd.planner.plan import NCCL_LINK_BYTES
+from expertd.runtime.sizes import format_size
 
+log = logging.getLogger("expertd")
 ROUTER, WORKER = 0, 1
 # A wait that times out closes the group for good, even an idle one. Heartbeats decide who is dead.
 _FOREVER = timedelta(days=3650)
@@ -122,6 +126,8 @@ class NcclPair(Pair):
         if ipaddress.ip_address(host).is_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on an outer interface
         self.device, self._peer = torch.device(device), 1 - rank
+        self._use_device()
+        self._aside = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._store = TorchStore(store, "nccl/")
         group: Any = getattr(torch.distributed, "ProcessGroupNCCL")  # noqa: B009 (a CPU build has none)
         options = group.Options(is_high_priority_stream=True)
@@ -134,14 +140,21 @@ class NcclPair(Pair):
 
     def connect(self, rank: int) -> None:
         """NCCL connects each direction at its first use, so that is done now and not in a request."""
+        free = self._free_memory()
         with self._usable():
             self._group.eager_connect_single_device(self.device)
-        # Not on the stream that is serving, which would then wait for this newcomer.
-        with torch.cuda.stream(torch.cuda.Stream(self.device) if self.device.type == "cuda" else None):
+        with self.aside():
             probe = torch.zeros(1, device=self.device)
             for transfer in (self.send, self.receive) if rank == ROUTER else (self.receive, self.send):
                 self.finish([transfer(probe)])
             probe.item()
+        if (taken := free - self._free_memory()) > NCCL_LINK_BYTES:
+            sizes = format_size(taken), self.device, format_size(NCCL_LINK_BYTES)
+            log.warning("an nccl link took %s of %s, but %s were planned; lower --expert-memory", *sizes)
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """Leaves the stream that is serving, which would otherwise wait for this peer too."""
+        return torch.cuda.stream(self._aside)
 
     def send(self, tensor: torch.Tensor, tag: int = _DATA_TAG) -> Any:
         with self._usable():
@@ -156,9 +169,26 @@ class NcclPair(Pair):
             transfer.wait()  # with a timeout, it would block the host
 
     def abort(self) -> None:
+        """NCCL ends the transfers at once, but returns only when the graphs that hold any are destroyed."""
         with contextlib.suppress(RuntimeError), self._usable():
             self._aborted = True
+            threading.Thread(target=self._abort, name="abort", daemon=True).start()
+
+    def _abort(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._use_device()
             self._group.abort()
+
+    def _use_device(self) -> None:
+        """A new thread starts on GPU 0, where it would make a context of its own."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def _free_memory(self) -> int:
+        """What torch takes or gives back meanwhile, for other threads, does not count."""
+        if self.device.type != "cuda":
+            return 0
+        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
 
     @contextlib.contextmanager
     def _usable(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """Makes the two ends of a link. Only a torch.distributed link imports torch."""
 
 import secrets
+from collections.abc import Callable
 
 from expertd.links import shm
-from expertd.links.base import Endpoint, Executor, Link, LinkError
+from expertd.links.base import Endpoint, Link, LinkError
+from expertd.links.steps import STEPS_OFFERED, StepExecutor
 from expertd.links.store import RendezvousStore
 
 _GLOO_PROTOCOL = "parcels"  # what released versions call a gloo link in the store
@@ -12,6 +14,7 @@ _GLOO_PROTOCOL = "parcels"  # what released versions call a gloo link in the sto
 def connect(kind: str, store: RendezvousStore, endpoint: Endpoint, host: str) -> Link:
     """Makes the router's end, which closing the store aborts. `host` is where the worker can reach it."""
     epoch = secrets.randbits(64)
+    store.put(STEPS_OFFERED, b"")
     store.put("kind", (_GLOO_PROTOCOL if kind == "gloo" else kind).encode())
     store.put("epoch", str(epoch).encode())
     if kind == "shm":
@@ -21,14 +24,20 @@ def connect(kind: str, store: RendezvousStore, endpoint: Endpoint, host: str) ->
     return (gloo.GlooLink if kind == "gloo" else nccl.NcclLink)(store, epoch, endpoint, host)
 
 
-def serve(store: RendezvousStore, executor: Executor, host: str) -> None:
+def serve(
+    store: RendezvousStore, executor: StepExecutor, host: str, is_only_link: Callable[[], bool] = lambda: True
+) -> None:
     """Runs the worker's end until the link fails or the store closes, and then raises."""
     kind, epoch = store.get("kind").decode(), int(store.get("epoch"))
     if kind == "shm":
         shm.serve(store, epoch, executor)
-    elif kind in (_GLOO_PROTOCOL, "nccl"):
-        from expertd.links import gloo, nccl
+    elif kind == _GLOO_PROTOCOL:
+        from expertd.links import gloo
 
-        (nccl.serve if kind == "nccl" else gloo.serve)(store, epoch, executor, host)
+        gloo.serve(store, epoch, executor, host)
+    elif kind == "nccl":
+        from expertd.links import nccl
+
+        nccl.serve(store, epoch, executor, host, is_only_link)
     else:
         raise LinkError(f"this worker has no link protocol named {kind}; upgrade the older of the two")

@@ -31,6 +31,10 @@ class RendezvousStore:
                 raise LinkError(self.reason or f"the other end sent no {key} in {RENDEZVOUS_TIMEOUT:.0f} s")
             return self._received[key]
 
+    def has(self, key: str) -> bool:
+        """Keys arrive in the order that they were put."""
+        return key in self._received
+
     def take(self, key: str) -> bool:
         """Whether that key has been set since this was last asked."""
         return self._received.pop(key, None) is not None

@@ -1,13 +1,26 @@
 """The seam between a model and its experts."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from expertd_kernels import Array
 
 
 class Pending(Protocol):
-    def result(self) -> Array:
-        """`y[T, O]`: the weighted sum of each token's experts, in the order of `ids`."""
+    def result(self, into: Array | None = None, scale: float = 1.0) -> Array:
+        """`y[T, O]`: the weighted sum of each token's experts, in the order of `ids`.
+
+        With `into`, it adds `scale * y` to that and returns it, which saves a GPU a launch.
+        """
+
+
+class Deferred(NamedTuple):
+    """A `Pending` whose work is in a function."""
+
+    collect: Callable[[Array | None, float], Array]
+
+    def result(self, into: Array | None = None, scale: float = 1.0) -> Array:
+        return self.collect(into, scale)
 
 
 class Experts(Protocol):

@@ -11,13 +11,15 @@ import time
 from collections.abc import Callable, Sequence
 
 from expertd.config.commands import RouterConfig
+from expertd.config.values import GraphChoice
 from expertd.hardware.devices import Device, free_memory
 from expertd.hardware.topology import HostState, Location, has_local_worker, worker_name
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
 from expertd.models.locate import locate, open_source, within
 from expertd.planner.plan import MemoryPlan, Role, WorkerLimits, plan, roles_of, uses_nccl
-from expertd.planner.requirements import Requirements, requirements_of
+from expertd.planner.requirements import Requirements
+from expertd.planner.step_size import plan_steps
 from expertd.router.cluster.admission import Admission
 from expertd.router.cluster.member import LocalWorker, Member
 from expertd.router.cluster.membership import Membership
@@ -55,13 +57,15 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
 
     source = open_source(within(config.model_path, config) if config.model_path else locate(config), config)
     checkpoint, layers = source.checkpoint, source.experts()
-    requirements = requirements_of(source, config.max_batch_tokens)
-    (own, *others), kv = _plan_memory(config, requirements, device.name, remote_workers)
+    requirements, ((own, *others), kv) = plan_steps(
+        source, config, lambda model: _plan_memory(config, model, device.name, remote_workers)
+    )
 
     kernels, location = device.load_kernels(), device.location()
     membership = Membership([layer.shape.experts for layer in layers], remote_workers + local_workers)
     membership.listeners.append(lambda: server.set_serving(not membership.unready_reason()))
     loop = EngineLoop(membership.unready_reason, config.failover_wait)
+    membership.listeners.append(loop.wake)  # other workers need other graphs
     dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], membership)
     placer = Placer(membership, dispatcher, PlacerConfig(id, requirements.experts.largest, config.replicas))
     batcher = LayerBatcher(dispatcher, loop.wake)
@@ -69,14 +73,17 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     tokenizer = source.tokenizer_files() if kv else {}
     loaded, language = source.load(kernels), None
     if loaded.language and kv:
-        engine = make_engine(loaded.language, dispatcher, kv, config.max_batch_tokens, loop.wake)
+        graphs = config.cuda_graphs is GraphChoice.AUTO
+        engine = make_engine(
+            loaded.language, dispatcher, kv, requirements.max_batch_tokens, loop.wake, graphs=graphs
+        )
         grammars = Grammars(tokenizer, source.end_tokens)
         language = ServedLanguageModel(
             engine, source.vocab_size, source.end_tokens, kv.max_model_len, tokenizer, grammars
         )
     loop.workloads = [language.engine, batcher] if language else [batcher]
     if local_workers:
-        limits = WorkerLimits(own.experts, own.pinned, config.idle_offload)
+        limits = WorkerLimits(own.experts, own.host_memory, config.idle_offload, config.threads)
         worker = make_local_worker(*open_quantized(checkpoint, layers, source.expert_format), kernels, limits)
         member = _local_member(worker, location, config)
         member.store.on_close(lambda: loop.fail(f"the router's own worker failed: {member.store.reason}"))
@@ -93,7 +100,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
         max_model_len=kv.max_model_len if kv else 0,
         layers=map(encode_layer, loaded.layers),
         worker_scratch=requirements.worker_scratch,
-        seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.pinned) for one in others[:-1]],
+        seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.host_memory) for one in others[:-1]],
         generation_version=1,  # released front ends require it
     )
     identity = model.identity

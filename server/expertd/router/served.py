@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from expertd.models.decoder import Decoder
+from expertd.models.state import PoolSizes
 from expertd.planner.kv_cache import MAX_RUNNING
 from expertd.planner.plan import KVBudget
 from expertd.router.dispatch.dispatcher import Dispatcher
@@ -13,8 +14,9 @@ from expertd.router.engine.core import Engine
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Scheduler
 from expertd.router.engine.state_manager import StateManager
-from expertd.router.engine.step import StepLimits
+from expertd.router.engine.step import Runner, StepLimits
 from expertd.router.engine.warmup import warm_up
+from expertd.router.graphs.decode_runner import DecodeRunner
 from expertd.router.sampling.grammars import Grammars
 
 if TYPE_CHECKING:
@@ -34,19 +36,30 @@ class ServedLanguageModel:
     grammars: Grammars
 
 
+def native_runner(
+    decoder: Decoder, pools: PoolSizes, limits: StepLimits, dispatcher: Dispatcher, *, graphs: bool
+) -> Runner:
+    eager = ModelRunner(decoder, pools, limits)
+    return eager if decoder.kernels.host_weights else DecodeRunner(eager, dispatcher, graphs=graphs)
+
+
 def make_engine(
     model: "Decoder | TransformersModel",
     dispatcher: Dispatcher,
     kv: KVBudget,
     max_batch_tokens: int,
     wake: Callable[[], None],
+    *,
+    graphs: bool = True,
 ) -> Engine:
     if isinstance(model, Decoder):
         warm_up(model, kv.max_model_len)
         limits = StepLimits(max_batch_tokens, MAX_RUNNING, kv.max_model_len)
         state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
         scheduler = Scheduler(state, limits.tokens, limits.sequences)
-        return Engine(scheduler, ModelRunner(model, kv.pools, limits), dispatcher, wake)
+        return Engine(
+            scheduler, native_runner(model, kv.pools, limits, dispatcher, graphs=graphs), dispatcher, wake
+        )
     from expertd.router.engine.hf_caches import TransformersCaches  # these import torch
     from expertd.router.engine.hf_runner import TransformersRunner
 

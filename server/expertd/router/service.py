@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from expertd.hardware.devices import check_device
 from expertd.layers.layer import MoeLayer
 from expertd.links.base import LinkError
 from expertd.router.cluster.admission import Admission
@@ -23,7 +24,7 @@ from expertd.router.engine.sequence import FinishReason
 from expertd.router.loop import EngineLoop
 from expertd.router.served import ServedLanguageModel
 from expertd.rpc import tensors
-from expertd.runtime.errors import ExpertdError, Unavailable
+from expertd.runtime.errors import DeviceFailed, ExpertdError, Unavailable
 from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 # How long `GetCluster` waits for a worker's figures before it gives the last ones.
@@ -104,6 +105,13 @@ class RouterService(router_pb2_grpc.RouterServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
         except Unavailable as error:
             context.abort(grpc.StatusCode.ABORTED, str(error))
+        except RuntimeError:  # perhaps in the gate, which does not run in a step
+            try:
+                check_device(self.admission.endpoint.kernels)
+            except DeviceFailed as error:
+                self.loop.fail(str(error))
+                context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+            raise
 
     def close_streams(self) -> None:
         """Ends each front end's call in good order."""

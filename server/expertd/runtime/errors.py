@@ -17,5 +17,9 @@ class Superseded(Unavailable):
     """Another router now places that worker's experts."""
 
 
+class DeviceFailed(ExpertdError):
+    """The process can compute nothing more. It must end, so that another takes its place."""
+
+
 class NotNative(ExpertdError):
     """A variant of a native family that only the transformers backend can run."""

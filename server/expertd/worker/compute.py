@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from expertd_kernels import AnyShare, Array, ExpertTable, Host, Kernels
 class ExpertExecutor:
     def __init__(self, kernels: Kernels, cache: ExpertCache, mover: TableMover) -> None:
         self.kernels = kernels
+        self.tables = mover.tables
         self.shapes = [table.shape for table in mover.tables]
+        self.on_work: Callable[[], None] | None = None  # runs under the cache's lock, before each call
         self._cache, self._mover = cache, mover
         self._rows = [[0] * max(shape.experts for shape in self.shapes) for _ in self.shapes]
         self._device_has_counted = False
@@ -26,6 +28,8 @@ class ExpertExecutor:
     def compute(self, layer: int, share: AnyShare, out: Host | None = None) -> Array:
         cache, table, rows = self._cache, self._mover.tables[layer], self._rows[layer]
         with cache.lock:
+            self._begin_work()
+            may_miss = True
             if share.on_device:
                 if cache.residents_in(layer) == table.shape.experts:
                     self._device_has_counted = True  # so that the host never waits to see the pairs
@@ -35,7 +39,9 @@ class ExpertExecutor:
                 for expert in ids:
                     rows[expert] += 1
                 return y
-            call = SplitCall(self.kernels, self._mover, layer, share, out)
+            else:
+                may_miss = not cache.holds(layer, set(ids) - {-1})
+            call = SplitCall(self.kernels, self._mover, layer, share, out, may_miss=may_miss)
             cache.run(layer, call.counts, len(share.x), call.compute)
             for expert, count in call.counts.items():
                 rows[expert] += count
@@ -45,6 +51,7 @@ class ExpertExecutor:
     def holding(self, owned: Host) -> Iterator[Sequence[ExpertTable] | None]:
         """Gives each layer's table if the experts in bool `owned[N]` are all resident, and keeps them so."""
         with self._cache.lock:
+            self._begin_work()
             state = self._cache.version, owned.tobytes()
             if state != self._checked:
                 self._checked, self._holds_all = state, self._are_resident(owned)
@@ -55,6 +62,11 @@ class ExpertExecutor:
                 yield self._mover.tables
                 return
         yield None
+
+    def _begin_work(self) -> None:
+        self._mover.bind_thread()
+        if self.on_work:
+            self.on_work()
 
     def _are_resident(self, owned: Host) -> bool:
         return all(key in self._cache for key in itertools.compress(self._keys, owned.tolist()))

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import grpc
 
+from expertd.hardware.devices import check_device
 from expertd.links import rendezvous, store_stream
 from expertd.links.store import RendezvousStore
 from expertd.rpc import wire
 from expertd.rpc.server import peer_of
 from expertd.runtime.addresses import own_host_towards
-from expertd.runtime.errors import ExpertdError
+from expertd.runtime.errors import DeviceFailed, ExpertdError
 from expertd.worker.leader import LeaderElection
 from expertd.worker.worker import Worker
 from expertd_protos import worker_pb2, worker_pb2_grpc
@@ -94,9 +95,16 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             self._stores.add(store)
             store.on_close(forget)  # not when this thread ends, which gloo may keep waiting
             self._announce()
-            rendezvous.serve(store, self._worker.executor, host)
+            rendezvous.serve(store, self._worker.executor, host, lambda: len(self._stores) == 1)
         except ExpertdError as error:
             self._on_fatal(error)
             store.close(str(error))
         except Exception as error:  # it costs this link and no other, and the router is told why
             store.close(str(error) or type(error).__name__)
+            self._check_device()
+
+    def _check_device(self) -> None:
+        try:
+            check_device(self._worker.executor.kernels)
+        except DeviceFailed as error:
+            self._on_fatal(error)

@@ -132,22 +132,22 @@ def test_a_step_whose_reply_was_lost_on_its_way_is_done_again(parts, alone, monk
     assert list(map(bits, generate(parts.engine(max_batch_tokens=40), REQUESTS))) == alone
 
 
-def test_steps_of_any_size_read_the_same_buffers(tmp_path, monkeypatch):
+def test_steps_of_one_shape_read_the_same_addresses(tmp_path, monkeypatch):
     def forward(
         step,
         *rest,
     ):
-        arrays = itertools.chain([step.tokens], *step.batches.values(), step.slots, step.lookups.values())
-        addresses.add(tuple(array.ctypes.data for array in arrays))
-        sizes.add(len(step.tokens))
+        arrays = [step.tokens, *itertools.chain(*step.batches.values()), *step.slots, *step.lookups.values()]
+        seen.append((tuple(one.shape for one in arrays), tuple(one.ctypes.data for one in arrays)))
+        kept.append(arrays)  # so that new memory would have a new address
         return Decoder.forward(parts.decoder, step, *rest)
 
     parts = Parts(models.save(models.build("qwen4_exp"), tmp_path))  # it has every kind of input
 
-    addresses, sizes = set(), set()
+    seen, kept = [], []
     monkeypatch.setattr(parts.decoder, "forward", forward)
     generate(parts.engine(max_batch_tokens=40), REQUESTS)
-    assert len(addresses) == 1 and len(sizes) > 5
+    assert 5 < len(dict(seen)) == len(set(seen)) < len(seen)
 
 
 def test_with_no_worker_each_request_has_its_own_deadline_and_a_drain_still_ends(tiny):

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from expertd.models.state import PoolSizes
 from expertd.router.dispatch.failover import Failover
-from expertd.router.engine.buffers import InputBuffers
+from expertd.router.engine import buffers
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.sequence import Chunk, EngineRequest, Sequence
 from expertd.router.engine.step import StepLimits
@@ -78,9 +78,9 @@ def run_step(folder, workers, waits, on_host=()):
         run_steps(parts.decoder, 4096)
         waits.clear()
         runner = ModelRunner(parts.decoder, PoolSizes(3, 3, 2), StepLimits(8, 2, 48))
-        runner.prepare([Chunk(sequences[0], 0, 5), Chunk(sequences[1], 19, 20)])
+        execute = runner.prepare([Chunk(sequences[0], 0, 5), Chunk(sequences[1], 19, 20)])
         with Failover(parts.dispatcher).attempt() as experts:
-            runner.execute(experts)
+            execute(experts, lambda: None)
     *layers, prompt_scores, tokens, scores = waits
     assert (prompt_scores[0], tokens, scores[0]) == ((4,), [(2,)], (1,))
     return layers
@@ -109,6 +109,10 @@ def test_rows_for_cpu_workers_come_with_that_same_wait(folder, waits, monkeypatc
 
 
 def test_a_tensor_left_on_the_host_is_caught(folder, waits, monkeypatch):
-    monkeypatch.setattr(InputBuffers, "_write", lambda self, buffer, values: torch.tensor(values))
+    def on_the_host(packed, buffer, name, view=buffers._Packed.view):
+        values = view(packed, packed.values, name)
+        return values if buffer is packed.values else torch.tensor(values)
+
+    monkeypatch.setattr(buffers._Packed, "view", on_the_host)
     with pytest.raises(AssertionError, match=r"index_select.* on the host"):
         run_step(folder, 1, waits)

@@ -133,10 +133,8 @@ class SparseBlock(SublayerBody):
             if self.shared:  # while the workers compute
                 kernels.add(out, self.shared(x), self._scale)
         finally:
-            routed = pending.result()
-        if self._from_latent is None:
-            kernels.add(out, routed, self._scale)
-        else:
+            routed = pending.result(out, self._scale) if self._from_latent is None else pending.result()
+        if self._from_latent is not None:
             kernels.linear_add(out, routed, self._from_latent, self._scale)
 
 

@@ -85,6 +85,6 @@ class Member:
                 self.placed, self.placement = np.array(report.placed), report.placement
             return moved or before.draining != now.draining or before.rebalancer != now.rebalancer
 
-    def count_round_trip(self, seconds: float) -> None:
-        self.round_trips += 1
+    def count_round_trip(self, seconds: float, count: int = 1) -> None:
+        self.round_trips += count
         self.round_trip_seconds += seconds

@@ -40,9 +40,12 @@ class Membership:
             return table
         raise WorkerLost(self.unready_reason())
 
-    def is_serving(self, member: Member) -> bool:
+    def serving(self) -> tuple[Member, ...]:
         table = self._table
-        return table is not None and member in table.members
+        return table.members if table else ()
+
+    def is_serving(self, member: Member) -> bool:
+        return member in self.serving()
 
     def experts_on(self, member: Member) -> int:
         """How many experts it is sent rows for, or is loading."""

@@ -20,15 +20,18 @@ class PendingCall:
     output_size: int
     began: float
 
-    def result(self) -> Array:
+    def result(self, into: Array | None = None, scale: float = 1.0) -> Array:
         """Raises WorkerLost once every reply that can come has been read."""
+        kernels = self.dispatcher.kernels
         try:
-            return self.dispatcher.kernels.combine(
-                self._collect(), self.slots, self.weights, self.output_size
-            )
+            y = kernels.combine(self._collect(), self.slots, self.weights, self.output_size)
         finally:
             for member in self.posted:
                 member.in_use.release()
+        if into is None:
+            return y
+        kernels.add(into, y, scale)
+        return into
 
     def _collect(self) -> list[Array]:
         parts = []

@@ -1,11 +1,11 @@
 """What a step does when it loses a worker. This holds the one retry limit, and the one wait for links."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
-from expertd.models.moe import Experts, Pending
+from expertd.hardware.devices import check_device
+from expertd.models.moe import Deferred, Experts, Pending
 from expertd.router.cluster.member import Member
 from expertd.router.dispatch.dispatcher import Dispatcher, PendingCall, loss_of
 from expertd.runtime.errors import Unavailable, WorkerLost
@@ -20,6 +20,7 @@ class Failover:
     A call that loses a worker is sent again at once, to those that are left. If none is left, or the worker's
     replies were used before they were known to be whole, the block raises WorkerLost: commit nothing, and run
     the step again. Both count towards the step's limit, past which the block raises a plain Unavailable.
+    A failure that has left the device unusable becomes DeviceFailed.
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -33,6 +34,9 @@ class Failover:
         try:
             try:
                 yield self
+            except Exception:
+                check_device(self._dispatcher.kernels)
+                raise
             finally:
                 self._wait_for_links()
         except WorkerLost as error:
@@ -43,15 +47,17 @@ class Failover:
 
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
         call = layer, x, ids, weights
-        return _Resendable(partial(self._result, call, self._dispatcher.submit(*call)))
+        return Deferred(partial(self._result, call, self._dispatcher.submit(*call)))
 
-    def _result(self, call: tuple[int, Array, Array, Array], pending: PendingCall) -> Array:
+    def _result(
+        self, call: tuple[int, Array, Array, Array], pending: PendingCall, into: Array | None, scale: float
+    ) -> Array:
         while True:
             for member in pending.posted:
                 if member.link.deferred:
                     self._unconfirmed[member] = pending.weights
             try:
-                return pending.result()
+                return pending.result(into, scale)
             except WorkerLost as error:
                 spoiled = any(member.store.reason for member in self._unconfirmed)  # earlier replies may be
                 if spoiled or self._dispatcher.membership.unready_reason():
@@ -73,8 +79,3 @@ class Failover:
         for member in unconfirmed:
             if member.store.reason:
                 raise loss_of(member)
-
-
-@dataclass(slots=True)
-class _Resendable:
-    result: Callable[[], Array]

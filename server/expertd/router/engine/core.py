@@ -1,5 +1,6 @@
 """Serves generations, a step at a time: schedule, prepare, execute, commit, deliver."""
 
+import contextlib
 import logging
 import time
 import weakref
@@ -13,9 +14,9 @@ from expertd.router.dispatch.failover import Failover
 from expertd.router.engine.routed_experts import Route
 from expertd.router.engine.scheduler import Scheduler
 from expertd.router.engine.sequence import Chunk, EngineRequest, FinishReason, Sequence
-from expertd.router.engine.step import ChunkOutput, Runner
+from expertd.router.engine.step import ChunkOutput, PreparedStep, Runner
 from expertd.router.sampling.sampler import Score
-from expertd.runtime.errors import ExpertdError, Unavailable, WorkerLost
+from expertd.runtime.errors import DeviceFailed, ExpertdError, Unavailable, WorkerLost
 
 log = logging.getLogger("expertd.router")
 
@@ -42,6 +43,13 @@ class RequestStream:
         self.sequences: dict[int, Sequence] = {}
 
 
+@dataclass
+class _Step:
+    chunks: list[Chunk]
+    execute: PreparedStep | None = None
+    is_committed: bool = False  # ahead of its results
+
+
 class Engine:
     """`start`, `cancel` and `leave` are for any thread, and take effect between steps."""
 
@@ -58,11 +66,13 @@ class Engine:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, tuple[RequestStream, int]] = {}
         self._compiling: set[Sequence] = set()  # kept from the scheduler until their grammar is ready
+        self._next: _Step | None = None  # prepared ahead, or to be run again
         self._outputs: defaultdict[RequestStream, list[EngineOutput]] = defaultdict(list)
 
     @property
     def idle(self) -> bool:
-        return len(self._owners) == len(self._compiling) and self._commands.empty()
+        has_work = len(self._owners) > len(self._compiling) or not self._commands.empty()
+        return not has_work and self._runner.is_warm
 
     @property
     def open(self) -> int:
@@ -80,9 +90,14 @@ class Engine:
 
     def step(self) -> None:
         self._apply_commands()
-        if chunks := self.scheduler.schedule():
-            self._run(chunks)
-        self._deliver()
+        if not self._next:
+            self._deliver()
+        if step := self._next or self._schedule():
+            self._run(step)
+        elif not self._runner.is_warm:
+            self._warm_up()
+        if not self._next or self._next.is_committed:  # or else they go once the next step is launched
+            self._deliver()
 
     def expire(self, arrived_by: float, reason: str) -> None:
         self._apply_commands()
@@ -104,29 +119,66 @@ class Engine:
             client.outputs.put(outputs)
         self._outputs.clear()
 
-    def _run(self, chunks: list[Chunk]) -> None:
-        sequences = [chunk.sequence for chunk in chunks]
-        for sequence in sequences:
+    def _schedule(self) -> _Step | None:
+        chunks = self.scheduler.schedule()
+        for sequence, _, _ in chunks:
             if sequence.queued_seconds is None:
                 sequence.queued_seconds = time.monotonic() - sequence.arrived
+        return _Step(chunks) if chunks else None
+
+    def _run(self, step: _Step) -> None:
+        self._next = None
         try:
-            self._runner.prepare(chunks)
             with self._failover.attempt() as experts:
-                results = self._runner.execute(experts)
-            self._runner.commit()
+                step.execute = step.execute or self._runner.prepare(step.chunks)
+                results = step.execute(experts, lambda: self._look_ahead(step))
         except WorkerLost:
-            pass  # Nothing was committed, so the scheduler gives the same chunks again.
-        except Unavailable as error:
-            self._fail(sequences, FinishReason.UNAVAILABLE, str(error))
+            self._next = step if step.is_committed else None  # or else the scheduler gives the same chunks
+        except DeviceFailed:
+            raise  # The front end takes its requests to another router.
         except Exception as error:
-            log.error("a step failed: %s", error, exc_info=not isinstance(error, ExpertdError))
-            self._fail(sequences, FinishReason.FAILED, str(error) or type(error).__name__)
+            if not isinstance(error, Unavailable):
+                log.error("a step failed: %s", error, exc_info=not isinstance(error, ExpertdError))
+            finish = FinishReason.UNAVAILABLE if isinstance(error, Unavailable) else FinishReason.FAILED
+            self._next = step
+            live = [chunk.sequence for chunk in step.chunks if chunk.sequence in self._owners]
+            self._fail(live, finish, str(error) or type(error).__name__)
+            self._next = None
         else:
             self.steps += 1
-            for chunk, result in zip(chunks, results, strict=True):
-                self._commit(chunk, result)
+            for chunk, result in zip(step.chunks, results, strict=True):
+                if chunk.sequence in self._owners:
+                    self._commit(chunk, result, step)
 
-    def _commit(self, chunk: Chunk, result: ChunkOutput) -> None:
+    def _look_ahead(self, step: _Step) -> None:
+        """While the device works: delivers the last step's outputs, and prepares the next step.
+
+        That takes this one's state as committed. If it fails all the same, it is run again before any other.
+        """
+        self._deliver()
+        if step.is_committed:
+            return
+        step.is_committed = True
+        for chunk in step.chunks:
+            self.scheduler.state.commit(chunk)
+        with contextlib.ExitStack() as stack:
+            for chunk in step.chunks:
+                stack.enter_context(chunk.sequence.with_next_token())
+            if any(chunk.sequence.finish_reason for chunk in step.chunks):
+                return
+            if chunks := self.scheduler.schedule_decode():
+                self._next = _Step(chunks, self._runner.prepare(chunks))
+
+    def _warm_up(self) -> None:
+        try:
+            with contextlib.suppress(Unavailable), self._failover.attempt() as experts:
+                self._runner.warm_up(experts)
+        except DeviceFailed:
+            raise
+        except Exception:
+            log.exception("a warm-up step failed")
+
+    def _commit(self, chunk: Chunk, result: ChunkOutput, step: _Step) -> None:
         sequence = chunk.sequence
         if not result.finite:
             self.scheduler.state.withdraw(sequence)  # on a GPU, NaN spreads back within a tile
@@ -135,7 +187,8 @@ class Engine:
         if result.sampled and result.sampled.error:
             self._fail([sequence], FinishReason.INVALID, result.sampled.error)
             return
-        self.scheduler.state.commit(chunk)
+        if not step.is_committed:
+            self.scheduler.state.commit(chunk)
         sequence.prompt_routes += result.prompt_routes
         sequence.prompt_scores += result.prompt_scores
         if sequence.pending == 0:
@@ -201,6 +254,7 @@ class Engine:
             self._queue(sequence)
 
     def _queue(self, sequence: Sequence) -> None:
+        self._drop_prepared()
         self.scheduler.add(sequence)
         if sequence.finish_reason and not sequence.unscored and not sequence.unrouted:
             self._emit(sequence, ChunkOutput())
@@ -211,7 +265,19 @@ class Engine:
             if sequence in self._compiling:
                 self._compiling.remove(sequence)
             else:
-                self.scheduler.remove(sequence)
+                self._remove(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        self._drop_prepared()
+        if self._next and any(chunk.sequence is sequence for chunk in self._next.chunks):
+            self.scheduler.state.withdraw(sequence)  # the prefix cache has a step of it that never ended
+        self.scheduler.remove(sequence)
+        if not self.scheduler.running:
+            self._next = None
+
+    def _drop_prepared(self) -> None:
+        if self._next and not self._next.is_committed:
+            self._next = None
 
     def _leave(self, client: RequestStream) -> None:
         for id in list(client.sequences):

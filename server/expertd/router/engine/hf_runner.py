@@ -7,25 +7,18 @@ from expertd.models.moe import Experts
 from expertd.router.engine.hf_caches import TransformersCaches
 from expertd.router.engine.routed_experts import RouteRecorder
 from expertd.router.engine.sequence import Chunk
-from expertd.router.engine.step import ChunkInput, ChunkOutput, read_outputs
+from expertd.router.engine.step import ChunkInput, ChunkOutput, PreparedStep, Runner, read_outputs
 from expertd.router.sampling.sampler import Sampler
 
 
-class TransformersRunner:
+class TransformersRunner(Runner):
     def __init__(self, model: TransformersModel, caches: TransformersCaches, max_batch_tokens: int) -> None:
         self._model, self._caches, self._max_batch_tokens = model, caches, max_batch_tokens
         self._sampler = Sampler(model.kernels)
-        self._prepared: list[tuple[Chunk, ChunkInput]] = []
 
-    def prepare(self, chunks: list[Chunk]) -> None:
-        self._prepared = [(chunk, ChunkInput.of(chunk, 0)) for chunk in chunks]
-
-    def execute(self, experts: Experts) -> list[ChunkOutput]:
-        prepared, self._prepared = self._prepared, []
-        return [self._execute(*one, experts) for one in prepared]
-
-    def commit(self) -> None:
-        """A cache counts once its sequence has come as far, which is the state manager's commit."""
+    def prepare(self, chunks: list[Chunk]) -> PreparedStep:
+        prepared = [(chunk, ChunkInput.of(chunk, 0)) for chunk in chunks]
+        return lambda experts, _: [self._execute(*one, experts) for one in prepared]
 
     def _execute(self, chunk: Chunk, wanted: ChunkInput, experts: Experts) -> ChunkOutput:
         """A snapshot can be taken only between passes, so the chunk is cut at its sequence's checkpoints."""

@@ -13,7 +13,7 @@ from expertd.layers.layer import LayerRequest, MoeLayer, Routed
 from expertd.models.single_layers import CALL_PAIRS
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.dispatch.failover import Failover
-from expertd.runtime.errors import Unavailable, WorkerLost
+from expertd.runtime.errors import DeviceFailed, Unavailable, WorkerLost
 from expertd_kernels import Array, Host
 
 _MAX_GATED_VALUES = 1 << 26  # beyond which further requests wait for their gate
@@ -87,6 +87,8 @@ class LayerBatcher:
             for job, _ in pieces:  # nothing was committed, so the same rows get another turn
                 self._queue.remove(job)
                 self._queue.append(job)
+        except DeviceFailed:
+            raise
         except Exception as error:
             for job, _ in pieces:
                 self._fail(job, error)

@@ -1,7 +1,7 @@
 """Records which experts a forward pass's tokens choose, for the requests that ask."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from expertd.models.moe import Experts, Pending
 from expertd_kernels import Array, Host, Kernels
@@ -25,6 +25,11 @@ class RouteRecorder:
     def record(self, layer: int, ids: Array) -> None:
         """`ids[T, k]` are best first. A layer's rows may come in several calls."""
         self._recorded[layer].append(ids)
+
+    def afresh(self) -> Self:
+        """For a graph, each of whose replays fills the same arrays."""
+        self._layers = []
+        return self
 
     def route(self, row: int) -> Route:
         if not self._layers:

@@ -37,6 +37,18 @@ class Scheduler:
         self.state.plan(chunks)
         return chunks
 
+    def schedule_decode(self) -> list[Chunk]:
+        """What `schedule` would give, if that is one token of each running sequence. Otherwise nothing.
+
+        It admits and preempts nobody, so it is safe while the last step may still have to be repeated.
+        """
+        may_admit = self.waiting and len(self.running) < self._max_running
+        if may_admit or not all(one.pending == 1 and self.state.grow(one) for one in self.running):
+            return []
+        chunks = [Chunk(sequence, sequence.computed, sequence.computed + 1) for sequence in self.running]
+        self.state.plan(chunks)
+        return chunks
+
     def _grow_running(self) -> bool:
         """Gives each running sequence room for its next chunk. False if that preempted any."""
         before, index = len(self.running), 0

@@ -1,8 +1,10 @@
 """One generation: what was asked for, and how far it has come."""
 
+import contextlib
 import hashlib
 import struct
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -12,6 +14,8 @@ from expertd.router.sampling.constraint import Constraint, Grammar
 from expertd.router.sampling.penalties import Penalties
 from expertd.router.sampling.sampler import SamplingRow, Score
 from expertd_kernels import BLOCK_TOKENS, Host, Sampling
+
+_UNKNOWN = 2**32 - 1  # no vocabulary has this token
 
 
 class FinishReason(Enum):
@@ -88,6 +92,16 @@ class Sequence:
         if generated and self.tokens[-1] in self.request.end_tokens:
             return FinishReason.STOP
         return FinishReason.LENGTH if generated >= self.request.max_tokens else None
+
+    @contextlib.contextmanager
+    def with_next_token(self) -> Iterator[None]:
+        """Pretends that the token which is being sampled is known, and is no end token."""
+        self.tokens.append(_UNKNOWN)
+        try:
+            yield
+        finally:
+            self.tokens.pop()
+            del self._keys[len(self.tokens) // BLOCK_TOKENS :]
 
     def reusable_keys(self) -> list[bytes]:
         """The keys of the blocks that need not be computed, since no logits or routes are wanted there."""

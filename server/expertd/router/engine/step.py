@@ -1,4 +1,4 @@
-"""The contract between the engine and a runner: prepare, execute, commit."""
+"""The contract between the engine and a runner: prepare a step, then execute it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -73,20 +73,27 @@ class ChunkOutput:
         return not any(math.isnan(score.logprob) for score in self.prompt_scores)
 
 
-class Runner(Protocol):
-    """A step that fails before `commit` has changed nothing that counts, so it can be prepared again."""
+class PreparedStep(Protocol):
+    def __call__(self, experts: Experts, meanwhile: Callable[[], None], /) -> list[ChunkOutput]:
+        """Runs the model on its caches, and samples. It can run again, until another step has run.
 
-    def prepare(self, chunks: list[Chunk]) -> None:
-        """Copies the model's inputs out of the step's sequences, into the runner's own buffers."""
-
-    def execute(self, experts: Experts) -> list[ChunkOutput]:
-        """Runs the model on those buffers and its caches, and samples.
-
-        Penalties and grammars read their sequence meanwhile, and follow only its committed tokens.
+        If it has time to spare while a device works, it calls `meanwhile`. Penalties and grammars read their
+        sequence's tokens after that.
         """
 
-    def commit(self) -> None:
-        """Makes the state that `execute` computed the one that the next step starts from."""
+
+class Runner(Protocol):
+    """A step changes nothing that counts until the state manager commits it."""
+
+    def prepare(self, chunks: list[Chunk]) -> PreparedStep:
+        """Copies all but the tokens out of the step's sequences. It disturbs no step that is running."""
+
+    @property
+    def is_warm(self) -> bool:
+        return True
+
+    def warm_up(self, experts: Experts) -> None:
+        """Does a little of what later steps would have to do first. It is called until `is_warm`."""
 
 
 def read_outputs(
@@ -94,6 +101,7 @@ def read_outputs(
     logits_of: Callable[[Sequence[int]], Array],
     sampler: Sampler,
     recorder: RouteRecorder | None,
+    drawn: Sequence[int] = (),
 ) -> list[ChunkOutput]:
     """Scores and samples after a forward pass. `logits_of` takes rows of that pass."""
     outputs = [ChunkOutput() for _ in inputs]
@@ -104,7 +112,7 @@ def read_outputs(
             output.prompt_scores += sampler.score(logits, chunk.next_tokens[some], chunk.top_logprobs)
     if sampling := {n: chunk.sampling for n, chunk in enumerate(inputs) if chunk.sampling}:
         logits = logits_of([inputs[n].rows[-1] for n in sampling])
-        for n, sampled in zip(sampling, sampler.sample(logits, list(sampling.values())), strict=True):
+        for n, sampled in zip(sampling, sampler.sample(logits, list(sampling.values()), drawn), strict=True):
             outputs[n].sampled = sampled
     if recorder:
         for chunk, output in zip(inputs, outputs, strict=True):

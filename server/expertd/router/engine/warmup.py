@@ -1,11 +1,11 @@
 """Runs each kind of step once before the first request, so that no kernel is compiled while serving."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from expertd.models.decoder import Decoder
-from expertd.models.moe import Pending
+from expertd.models.moe import Deferred, Pending
 from expertd.models.state import PoolSizes, blocks_for
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.sequence import Chunk, EngineRequest, Sequence
@@ -23,9 +23,8 @@ class _NoExperts:
         shape = self._layers[layer]
         ids[:] = -1
         _, slots = self._kernels.split(x, ids, Owners(np.zeros(shape.experts, np.int32)), 1)
-        done = Future[Array]()
-        done.set_result(self._kernels.combine([], slots, weights, shape.output_size))
-        return done
+        y = self._kernels.combine([], slots, weights, shape.output_size)
+        return Deferred(lambda into, _: y if into is None else into)
 
 
 def warm_up(decoder: Decoder, max_model_len: int) -> None:
@@ -41,5 +40,4 @@ def run_steps(decoder: Decoder, max_model_len: int) -> None:
     for tokens, longest in [(3, 3), (1, 1), (1, max_model_len)]:
         sequence = Sequence(EngineRequest([0] * tokens, max_tokens=1, temperature=1.0, top_k=2, logprobs=1))
         sequence.blocks, sequence.targets = [0] * blocks_for(longest), {tokens: 0}
-        runner.prepare([Chunk(sequence, 0, tokens)])
-        runner.execute(_NoExperts(decoder))
+        runner.prepare([Chunk(sequence, 0, tokens)])(_NoExperts(decoder), lambda: None)

@@ -36,10 +36,14 @@ class Sampler:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def sample(self, logits: Array, rows: Sequence[SamplingRow]) -> list[Sampled]:
-        """Tokens are drawn from the processed logits, and scored by the model's own."""
+    def sample(self, logits: Array, rows: Sequence[SamplingRow], drawn: Sequence[int] = ()) -> list[Sampled]:
+        """Tokens are drawn from the processed logits, and scored by the model's own.
+
+        Those that have been `drawn` from the model's own are kept if no row has a processor.
+        """
         processed, errors = self._process(logits, rows)
-        tokens = self._kernels.sample(processed, [row.how for row in rows])
+        is_drawn = drawn and processed is logits
+        tokens = drawn if is_drawn else self._kernels.sample(processed, [row.how for row in rows])
         sampled = [Sampled(token, error=errors.get(n, "")) for n, token in enumerate(tokens)]
         wanted = {
             n: row.logprobs for n, row in enumerate(rows) if row.logprobs is not None and tokens[n] >= 0

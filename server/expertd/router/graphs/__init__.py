@@ -1,0 +1,1 @@
+"""Decode on a GPU: steps of a few fixed shapes, each captured once and replayed."""
