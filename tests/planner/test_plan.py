@@ -6,20 +6,29 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
+import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
+from expertd.cli import app
 from expertd.config.commands import ServeConfig
 from expertd.config.groups import MemoryConfig, ModelConfig
-from expertd.hardware.topology import DeviceLayout
+from expertd.hardware.topology import DeviceLayout, HostState
 from expertd.models.locate import open_source
 from expertd.models.native import NativeSource
 from expertd.models.state import PoolSizes
 from expertd.planner.plan import GIB, MIB, NCCL_LINK_BYTES, KVBudget, plan, roles_of
 from expertd.planner.requirements import requirements_of
+from expertd.planner.step_size import plan_steps
+from expertd.router.main import _plan_memory
+from expertd.runtime import process
+from expertd.runtime.addresses import Address
 from expertd.runtime.errors import ExpertdError
+from expertd.supervisor import dry_run
+from expertd.supervisor import main as supervisor
 from expertd.supervisor.dry_run import print_plan
+from expertd.supervisor.survey import survey
 from expertd.weights.experts import slot_bytes
 from expertd_kernels import Format
 from expertd_kernels.cpu import CpuKernels
@@ -93,6 +102,63 @@ def test_what_the_experts_leave_on_a_gpu_goes_to_the_kv_cache(qwen):
     assert router.pinned == worker.pinned == 2 * qwen.experts.largest
 
 
+def test_idle_experts_get_only_the_host_memory_that_nothing_else_needs(qwen):
+    def idle(layout=ONE_GPU, ram=256 * GB, gpu=80 * GB, **memory):
+        return planned(qwen, layout, {"cuda:0": gpu, "cpu": ram}, **memory).budgets[0].idle
+
+    assert idle() == 54 * GIB and idle(idle_offload=0) == idle(gpu=24 * GB) == 0
+    assert 30 * GB < idle(ram=64 * GB) < 32 * GB and idle(host_memory=GIB) == 111 * 9 * MIB
+    mixed, free = DeviceLayout("cuda:0", ("cpu", "cpu")), {"cuda:0": 80 * GB, "cpu": 56 * GB}
+    (router, *others), (_, *without) = (planned(qwen, mixed, free, idle_offload=s).budgets for s in (1, 0))
+    assert others == without
+    assert 0 < router.host_memory < 0.9 * 56 * GB - sum(held(one, qwen) for one in others)
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        (["--imagine-gpus=48GB"], 4096),
+        (["--imagine-gpus=16GB"], 2048),
+        (["--imagine-gpus=48GB", "--max-batch-tokens=512"], 512),
+        (["--imagine-gpus=48GB", "--max-batch-tokens=64", "--offload-batch-tokens=2000"], 2000),
+        (["--imagine-gpus=48GB", "--max-batch-tokens=8192"], 8192),
+        (["--imagine-gpus=80GB"], 512),
+        (["--imagine-gpus=none", "--imagine-ram=32GB"], 512),
+    ],
+)
+def test_steps_grow_only_for_a_gpu_that_offloads_and_only_if_no_size_is_given(
+    qwen_folder, monkeypatch, capsys, options, tokens
+):
+    configs = []
+    monkeypatch.setattr(process, "run", lambda main, *_: main())
+    monkeypatch.setattr(dry_run, "print_plan", configs.append)
+    app(["serve", str(qwen_folder), "--dry-run", "--imagine-ram=128GB", *options], standalone_mode=False)
+    (config,) = configs
+    host, source = survey(config), NativeSource(qwen_folder, has_weights=False)
+    router = supervisor._router_config(config, host, Address("127.0.0.1", 1), qwen_folder)
+    router = replace(router, max_batch_tokens=int(router.max_batch_tokens))  # as its process parses it
+    model, _ = plan_steps(source, router, lambda model: _plan_memory(router, model, host.layout.router, 0))
+    assert model.max_batch_tokens == tokens
+    if tokens > 512:
+        print_plan(config)
+        assert f"A step has up to {tokens} tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("value", ["0", "8193", "-1", "many"])
+def test_a_step_size_out_of_range_is_refused(value):
+    with pytest.raises(typer.BadParameter, match="from 1 to 8192"):
+        app(["serve", "model", "--dry-run", f"--max-batch-tokens={value}"], standalone_mode=False)
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(None, [5, 5, 5, None]), (2, [2] * 4)])
+def test_a_hosts_gpu_workers_divide_its_cores(monkeypatch, tmp_path, threads, expected):
+    monkeypatch.setattr(supervisor, "usable_cores", lambda: 16)
+    config, address = ServeConfig(model="", threads=threads), Address("127.0.0.1", 1)
+    layout = DeviceLayout("cuda:0", ("cuda:1", "cuda:2", "cpu"))
+    router = supervisor._router_config(config, HostState(layout, {}), address, tmp_path)
+    assert [one.threads for one in (router, *supervisor._worker_configs(config, layout, address))] == expected
+
+
 def test_each_nccl_link_takes_memory_at_both_ends(qwen):
     layout = DeviceLayout("cuda:0", ("cuda:1", "cuda:2", "cpu"))
     free = dict.fromkeys([layout.router, *layout.workers], 80 * GB)
@@ -163,7 +229,7 @@ def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
     except ExpertdError:
         assert memory != MemoryConfig() or min(frees) < 8 * GB  # defaults fit wherever the dense weights do
         return
-    pinned = sum(one.pinned for one in budgets)
+    pinned = sum(one.host_memory for one in budgets)
     for device, size in free.items():
         assert (
             sum(held(one, qwen) for one in budgets if one.role.device == device) + pinned * (device == "cpu")

@@ -24,11 +24,12 @@ _STAGING_SLOTS = 2
 
 @dataclass(frozen=True)
 class WorkerLimits:
-    """Memory limits of one worker."""
+    """Memory limits of one worker, and the CPU threads that compute a GPU's misses."""
 
     expert_memory: int | None = None
     host_memory: int = 0
     idle_offload: float = 0.0
+    threads: int | None = None
 
 
 class Role(NamedTuple):
@@ -50,6 +51,11 @@ class Budget:
     kv: int = 0
     experts: int = 0
     pinned: int = 0
+    idle: int = 0  # pinned too, but only while its experts are idle
+
+    @property
+    def host_memory(self) -> int:
+        return self.pinned + self.idle
 
 
 class KVBudget(NamedTuple):
@@ -62,6 +68,11 @@ class KVBudget(NamedTuple):
 class MemoryPlan(NamedTuple):
     budgets: list[Budget]  # in the order of the roles
     kv: KVBudget | None
+
+
+def cores_for_each(gpu_workers: int, cores: int) -> int:
+    """A host's GPU workers compute their misses at the same moment, so they divide its cores."""
+    return max(cores // max(gpu_workers, 1), 1)
 
 
 def uses_nccl(link: str, *devices: str) -> bool:
@@ -112,16 +123,24 @@ def plan(
     on_gpus = [one for gpu in gpus for one in _share_device(model, on(gpu), gpu, free[gpu], config)]
     cuda = _CUDA_HOST * len(on_gpus)
     unclaimed = max(free["cpu"] - cuda - sum(one.overhead + one.dense for one in on("cpu")), 0)
-    on_gpus = _pin(model, on_gpus, unclaimed // 2 if config.host_memory is None else config.host_memory)
-    on_host = _share_device(
-        model, on("cpu"), "cpu", free["cpu"], config, cuda, sum(one.pinned for one in on_gpus)
-    )
+    most_pinned = unclaimed // 2 if config.host_memory is None else config.host_memory
+    on_gpus = _pin(model, on_gpus, most_pinned)
+    pinned = sum(one.pinned for one in on_gpus)
+    on_host = _share_device(model, on("cpu"), "cpu", free["cpu"], config, cuda, pinned)
+    if config.idle_offload:
+        left = int(free["cpu"] * (1 - _HEADROOM)) - cuda - sum(_held(model, one) for one in on_host)
+        on_gpus = _make_room_for_idle(model, on_gpus, max(min(most_pinned, left) - pinned, 0))
     by_role = {one.role: one for one in on_gpus + on_host}
     router = next((one for one in by_role.values() if one.role.router), None)
     return MemoryPlan(
         [by_role[role] for role in roles],
         _kv_budget(model, router, config) if router and model.kv.context else None,
     )
+
+
+def is_short(model: Requirements, one: Budget) -> bool:
+    """Whether it must offload some of its experts."""
+    return one.experts < model.experts.bytes_for_placed(one.role.experts)
 
 
 def _fixed(model: Requirements, role: Role) -> Budget:
@@ -191,10 +210,23 @@ def _pin(model: Requirements, workers: list[Budget], cap: int) -> list[Budget]:
     """Each gets staging slots. Those that must offload share the rest, up to a copy of all their experts."""
     experts = model.experts
     whole = {one: experts.bytes_for_placed(one.role.experts) for one in workers}
-    short = [one for one in workers if one.experts < whole[one]]
+    short = [one for one in workers if is_short(model, one)]
     staging = experts.largest * min(_STAGING_SLOTS, cap // experts.largest // max(len(workers), 1))
     each = experts.slots((cap - staging * len(workers)) // max(len(short), 1)).nbytes
     return [replace(one, pinned=staging + (min(each, whole[one]) if one in short else 0)) for one in workers]
+
+
+def _make_room_for_idle(model: Requirements, workers: list[Budget], room: int) -> list[Budget]:
+    """Those that hold all their experts share what nothing else needs of the host's memory."""
+    whole = {one: model.experts.bytes_for_placed(one.role.experts) for one in workers}
+    fitting = [one for one in workers if not is_short(model, one)]
+    each = model.experts.slots(room // max(len(fitting), 1)).nbytes
+    return [replace(one, idle=min(each, whole[one])) if one in fitting else one for one in workers]
+
+
+def _held(model: Requirements, one: Budget) -> int:
+    experts = min(one.experts, model.experts.bytes_for_placed(one.role.experts))
+    return one.overhead + one.dense + one.kv + experts
 
 
 def _min_kv(model: Requirements, config: MemoryConfig) -> int:

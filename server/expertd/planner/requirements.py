@@ -17,6 +17,10 @@ class Requirements:
     kv: CacheSizes = field(default_factory=CacheSizes)
     graph_scratch: int = 0  # the pool of a GPU router's CUDA graphs, which no other step can use
 
+    @property
+    def max_batch_tokens(self) -> int:
+        return self.kv.max_batch_tokens
+
 
 def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
     layers = source.experts()

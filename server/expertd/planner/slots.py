@@ -39,6 +39,11 @@ class Slots:
         return slice(start, start + size)
 
 
+def streaming_slots(pool_slots: int, layer_experts: int) -> int:
+    """The most that a GPU's prefill borrows: for this layer and the next, within a third of the pool."""
+    return max(min(2 * layer_experts, pool_slots // 3), 1)
+
+
 @dataclass(frozen=True)
 class ExpertSizes:
     """For each layer, the size of a slot and the number of experts."""

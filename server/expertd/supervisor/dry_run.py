@@ -8,8 +8,10 @@ from rich.table import Table
 
 from expertd.config.commands import ServeConfig
 from expertd.models.locate import locate, open_source
-from expertd.planner.plan import Budget, plan, roles_of
+from expertd.planner.plan import Budget, is_short, plan, roles_of
 from expertd.planner.requirements import requirements_of
+from expertd.planner.slots import streaming_slots
+from expertd.planner.step_size import plan_steps
 from expertd.runtime.sizes import format_size
 from expertd.supervisor.survey import survey
 from expertd.weights.checkpoint import has_weight_files
@@ -27,7 +29,8 @@ def print_plan(config: ServeConfig) -> None:
     experts = f"{count} experts of {each} ({format_size(sizes.bytes_for(count))})"
     print(f"{config.model}, {source.precision}: {format_size(model.dense)} of dense weights, and {experts}")
     print("Free:", ", ".join(f"{format_size(size)} on {device}" for device, size in free.items()), flush=True)
-    budgets, kv = plan(model, roles_of(layout, count, config.link), free, config)
+    roles = roles_of(layout, count, config.link)
+    model, (budgets, kv) = plan_steps(source, config, lambda one: plan(one, roles, free, config))
 
     def resident(one: Budget) -> int:
         return min(sizes.slots(one.experts).capacity, one.role.experts)
@@ -47,6 +50,13 @@ def print_plan(config: ServeConfig) -> None:
         if offloaded
         else "whole"
     )
+    if short := [one for one in budgets if one.role.device != "cpu" and is_short(model, one)]:
+        pools = sizes.slots(max(one.experts for one in short)).pools
+        borrowed = sum(pool.size * streaming_slots(len(pool.slots), max(sizes.counts)) for pool in pools)
+        steps = f"A step has up to {model.max_batch_tokens} tokens. " if kv else ""
+        print(f"{steps}A large one streams experts through {format_size(borrowed)} of a GPU's slots.")
+    if idle := sum(one.idle for one in budgets):
+        print(f"While the GPUs are idle, their experts take up to {format_size(idle)} of pinned memory.")
     if kv and kv.pools.slots:
         slots = kv.pools.slots
         print(f"Recurrent state has {slots} slots: two for each running request, and the rest for snapshots.")

@@ -19,10 +19,12 @@ from expertd.api.generation.chat_template import read_template
 from expertd.config.commands import ApiConfig, RouterConfig, ServeConfig, WorkerConfig
 from expertd.config.groups import AuthConfig
 from expertd.config.option import command_line, derive
+from expertd.hardware.host import usable_cores
 from expertd.hardware.topology import DeviceLayout, HostState, has_local_worker, worker_name
 from expertd.layers.folder import is_converted, read_manifest
 from expertd.layers.settings import SettingOverrides
 from expertd.models.locate import locate
+from expertd.planner.plan import cores_for_each
 from expertd.runtime.addresses import Address, bind, outward_host
 from expertd.runtime.process import DRAIN_SECONDS, Terminated
 from expertd.supervisor.children import Child, stop
@@ -112,14 +114,29 @@ def _router_config(config: ServeConfig, host: HostState, listen: Address, path: 
         device=device,
         workers=len(workers),
         model_path=path,
+        threads=_threads(config, host.layout, device),
+        offload_batch_tokens=config.largest_batch_tokens,  # To the router, every option looks given.
     )
 
 
 def _worker_configs(config: ServeConfig, layout: DeviceLayout, listen: Address) -> Iterator[WorkerConfig]:
     first = int(has_local_worker(layout.router, len(layout.workers)))
     for index, device in enumerate(layout.workers):
-        name = worker_name(first + index)
-        yield derive(WorkerConfig, config, join=[listen.dialable()], device=device, index=index, name=name)
+        yield derive(
+            WorkerConfig,
+            config,
+            join=[listen.dialable()],
+            device=device,
+            index=index,
+            name=worker_name(first + index),
+            threads=_threads(config, layout, device),
+        )
+
+
+def _threads(config: ServeConfig, layout: DeviceLayout, device: str) -> int | None:
+    if config.threads or device == "cpu":
+        return config.threads
+    return cores_for_each(sum(one != "cpu" for one in (layout.router, *layout.workers)), usable_cores())
 
 
 def _join_command(listen: Address, token: str | None, config: ServeConfig) -> str:

@@ -133,12 +133,14 @@ def _limits(
     """A worker that no supervisor started takes its device for its own, and may be sent any expert."""
     if config.index is not None:
         planned = model.seats[config.index]
-        return WorkerLimits(planned.expert_memory or None, planned.host_memory, config.idle_offload)
+        return WorkerLimits(
+            planned.expert_memory or None, planned.host_memory, config.idle_offload, config.threads
+        )
     requirements = Requirements(ExpertSizes.of(layers), model.worker_scratch)
     links = 0 if device == "cpu" else len(config.join)
     roles = [Role("worker", device, experts=requirements.experts.count, nccl_links=links)]
     (own,) = plan(requirements, roles, free_memory([device]), derive(MemoryConfig, config)).budgets
-    return WorkerLimits(own.experts, own.pinned, config.idle_offload)
+    return WorkerLimits(own.experts, own.host_memory, config.idle_offload, config.threads)
 
 
 def _find_model(model: model_pb2.Model, given: Path | None) -> Path:

@@ -50,30 +50,57 @@ class ExpertShard:
                 self._cache.offload(self._cache.keys() - self.placement.experts)
             self.changing.release()
 
+    def restore(self) -> None:
+        """Loads the placed experts that have room. Once all are resident, their pinned copies are freed."""
+        if self._idle.offloaded or not self.changing.acquire(blocking=False):
+            return
+        try:
+            absent = self.placement.experts.difference(self._cache)
+            self._fill(sorted(filter(self._cache.has_room, absent), key=lambda key: key[::-1]))
+            if not absent and self._mover.pinned:
+                self._pin([])
+        finally:
+            self.changing.release()
+
     def _load(self, order: list[ExpertId]) -> None:
-        cache = self._cache
+        cache, pinned = self._cache, self._mover.pinned
         if len(order) > cache.capacity:
             order.sort(key=lambda key: key[1])  # some of every layer
         with cache.lock:
             cache.offload(cache.keys() - set(order))
-        pinning = self._mover.pin(_overflow_first(order, self._mover.slots))
+            cache.expect(order)
+        # Those that are resident keep their slots, and those that are pinned need not be read again.
+        fitting, overflow = _split_by_room(sorted(order, key=lambda key: key not in cache), self._mover.slots)
+        if overflow:
+            self._pin(sorted(overflow, key=lambda key: key not in pinned) + fitting)
+        else:
+            self._pin([key for key in fitting if key in pinned and key not in cache])
+        self._fill(order)
+
+    def _pin(self, keys: Sequence[ExpertId]) -> None:
+        pinning = self._mover.pin(keys)
         done = False
         while not done:
-            with cache.lock:
+            with self._cache.lock:
                 done = len(list(islice(pinning, _LOADED_AT_ONCE))) < _LOADED_AT_ONCE
+            time.sleep(0)  # so that a waiting call gets the lock
+
+    def _fill(self, order: Sequence[ExpertId]) -> None:
+        cache = self._cache
         missing = [key for key in order if key not in cache and key not in self._idle.offloaded]
         keys = np.array(missing)
         for first in range(0, len(missing), _LOADED_AT_ONCE):
             with cache.lock:
                 self._idle.usage.touch(keys, time.monotonic())
                 cache.fill(missing[first : first + _LOADED_AT_ONCE])
+            time.sleep(0)
 
 
-def _overflow_first(order: Sequence[ExpertId], slots: Slots) -> list[ExpertId]:
-    """Moves those that will find no slot, if loaded in that order, to the front."""
+def _split_by_room(order: Sequence[ExpertId], slots: Slots) -> tuple[list[ExpertId], list[ExpertId]]:
+    """Those that will find a slot, if loaded in that order, and those that will not."""
     taken, fitting, overflow = Counter[int](), list[ExpertId](), list[ExpertId]()
     for key in order:
         pool = slots.of_layer[key[0]]
         taken[pool.size] += 1
         (fitting if taken[pool.size] <= len(pool.slots) else overflow).append(key)
-    return overflow + fitting
+    return fitting, overflow

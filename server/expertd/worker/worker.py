@@ -1,15 +1,15 @@
 """Puts a worker together, whether it has its own process or shares the router's, and reports on its parts."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, cast
 
+from expertd.hardware.gpus import usable_gpus
 from expertd.hardware.host import usable_cores
-from expertd.planner.plan import WorkerLimits
-from expertd.planner.slots import ExpertSizes, Slots
+from expertd.planner.plan import WorkerLimits, cores_for_each
+from expertd.planner.slots import ExpertSizes
 from expertd.rpc.stats import ExpertStats, WorkerStats
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, expert_ids
@@ -39,10 +39,23 @@ class Worker:
         sizes.check(limits.expert_memory)
         slots = sizes.slots(limits.expert_memory)
         expert_bytes = [layer.experts[0].nbytes for layer in layers]
-        self.mover = _make_mover(checkpoint, layers, kernels, slots, limits.host_memory)
-        self._cache = ExpertCache(slots, self.mover, EvictionPolicy(len(layers)), expert_bytes)
-        self.executor = ExpertExecutor(kernels, self._cache, self.mover)
-        self._idle = IdleOffloader(self._cache, self.mover, self.executor, limits.idle_offload)
+        policy = EvictionPolicy(len(layers))
+        if kernels.host_weights:
+            self.mover: TableMover = HostMover(checkpoint, layers, kernels, slots)
+            self._cache = ExpertCache(slots, self.mover, policy, expert_bytes)
+            self.executor = ExpertExecutor(kernels, self._cache, self.mover)
+            self._idle = IdleOffloader(self._cache, self.executor, limits.idle_offload)
+        else:  # These import torch, which a CPU worker does without.
+            from expertd.worker.device_idle import DeviceIdleOffloader
+            from expertd.worker.offload.device_cache import DeviceCache
+            from expertd.worker.offload.device_mover import DeviceMover
+
+            self.mover = mover = DeviceMover(checkpoint, layers, kernels, slots, limits.host_memory)
+            if slots.capacity < sizes.count and (cpu := _cpu_kernels(kernels.device, limits.threads)):
+                mover.enable_cold(cpu)
+            self._cache = cache = DeviceCache(slots, mover, policy, expert_bytes)
+            self.executor = ExpertExecutor(kernels, cache, mover)
+            self._idle = DeviceIdleOffloader(cache, mover, self.executor, limits.idle_offload)
         self._shard = ExpertShard(self._cache, self.mover, self._idle)
 
     @classmethod
@@ -67,20 +80,26 @@ class Worker:
     def load(self, experts: Sequence[ExpertId]) -> None:
         if unknown := set(experts) - set(self._experts):
             raise ValueError("there is no expert {1} in layer {0}".format(*min(unknown)))
+        self.mover.bind_thread()
         self._shard.place(experts)
 
     def measure(self) -> float:
         parts = self.executor.kernels, self._cache, self.mover, self._experts
-        with self._shard.changing, ThreadPoolExecutor(1) as thread:  # the CPU kernels pin their caller
+        # It has a thread of its own, since the CPU kernels pin their caller.
+        with self._shard.changing, ThreadPoolExecutor(1, initializer=self.mover.bind_thread) as thread:
             return thread.submit(benchmark.expert_seconds, *parts).result()
 
     def housekeeping(self, now: float) -> None:
+        self.mover.bind_thread()
         self._shard.evict_strays(now)
+        if not self.executor.kernels.host_weights:  # On a CPU an absent expert costs only its own calls.
+            self._shard.restore()
         self._idle.run(now)
 
     def stats(self) -> WorkerStats:
         """Takes no lock, since it is the heartbeat."""
         cache, mover, cold = self._cache, self.mover, self.mover.cold
+        mover.bind_thread()
         device_hits, rows = self.executor.totals()
         return WorkerStats(
             resident_experts=len(cache),
@@ -101,6 +120,7 @@ class Worker:
     def experts(self) -> ExpertStats:
         fast = "ram" if self.executor.kernels.device == "cpu" else "gpu"
         keys, resident, pinned = self._experts, set(self._cache), self.mover.pinned
+        self.mover.bind_thread()
         rows = self.executor.totals()[1].tolist()
         loads = self._idle.usage.load.tolist()
         version, placed = self._shard.placement
@@ -113,19 +133,11 @@ class Worker:
         )
 
 
-def _make_mover(
-    checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots, host_bytes: int
-) -> TableMover:
-    if kernels.host_weights:
-        return HostMover(checkpoint, layers, kernels, slots)
-    from expertd.worker.offload.device_mover import DeviceMover
-
-    mover = DeviceMover(checkpoint, layers, kernels, slots, host_bytes)
-    if slots.capacity < sum(len(layer.experts) for layer in layers) and all(
-        one.readable_in_place for one in layers
-    ):
-        with contextlib.suppress(ImportError):  # a bare checkout has no build of the CPU kernels
-            from expertd_kernels.cpu import CpuKernels
-
-            mover.enable_cold(cast(Kernels, CpuKernels(usable_cores())))
-    return mover
+def _cpu_kernels(device: str, threads: int | None) -> Kernels | None:
+    """For a GPU's misses. By default each of the host's GPUs is taken to have a worker."""
+    try:
+        from expertd_kernels.cpu import CpuKernels
+    except ImportError:  # A bare checkout has no build of them.
+        return None
+    gpus = len(usable_gpus()) if device.startswith("cuda") else 1
+    return cast(Kernels, CpuKernels(threads or cores_for_each(gpus, usable_cores())))

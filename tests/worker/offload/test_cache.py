@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from expertd.planner.slots import ExpertSizes
+from expertd.weights.experts import expert_ids
 from expertd.worker.offload.cache import ExpertCache
+from expertd.worker.offload.device_cache import DeviceCache
 from expertd.worker.offload.policy import EvictionPolicy
+from expertd.worker.offload.rates import MissRates
 from tests.support.traces import CHATS, NoMover, cache_of, replay, step
 
 LAYERS, EXPERTS = 2, 12
@@ -61,16 +65,46 @@ class Slots:
         return rows <= self._cold_rows
 
 
+class DeviceSlots(Slots):
+    tables = (SimpleNamespace(shape=SimpleNamespace(experts=EXPERTS)),)
+    pinned = ()
+
+    def __init__(self, cold_rows):
+        super().__init__(5 if cold_rows == 2 else cold_rows)  # the rows of a call, and not of an expert
+        self.rates = MissRates(1.0, 0.0, 1.0, 1.0)
+        self.threads = ThreadPoolExecutor(2 * EXPERTS)
+
+    def load(self, key, slot):
+        done = super().load(key, slot)
+        done.add_done_callback(lambda _: done.cancelled() and self.writing.remove(slot))
+        return done
+
+    def write_back(self, key, slot, expendable):
+        assert self.content[slot] == key
+
+    def cpu_can_read(self, key):
+        return key[1] % 3 > 0
+
+    def show_to_cpu(self, key):
+        assert self.cpu_can_read(key)
+
+
 class CacheMachine(RuleBasedStateMachine):
+    mover_class, cache_class = Slots, ExpertCache
+
+    def prefetches(self):
+        return getattr(self.cache, "_prefetches", ())
+
     @initialize(
         budget=st.integers(3, 50),
         sizes=st.sampled_from([(3, 3), (3, 2), (1, 3)]),
         cold_rows=st.sampled_from([0, 2, 100]),
     )
     def start(self, budget, sizes, cold_rows):
-        self.mover = Slots(cold_rows)
+        self.mover = self.mover_class(cold_rows)
         self.slots = ExpertSizes(sizes, (EXPERTS,) * LAYERS).slots(budget)
-        self.cache = ExpertCache(self.slots, self.mover, EvictionPolicy(LAYERS), sizes)
+        self.cache = self.cache_class(self.slots, self.mover, EvictionPolicy(LAYERS), sizes)
+        self.cache.expect(expert_ids([EXPERTS] * LAYERS))
 
     @rule(
         layer=st.integers(0, LAYERS - 1),
@@ -91,11 +125,12 @@ class CacheMachine(RuleBasedStateMachine):
 
         needed, done, self.mover.faults = np.flatnonzero(counts).tolist(), [], list(faults)
         hits, misses = self.cache.hits, self.cache.misses
+        prefetching = bool(self.prefetches())  # A prefetch's failure is reported by the next call.
         resident = sum((layer, expert) in self.cache for expert in needed)
         try:
             self.cache.run(layer, {e: counts[e] for e in needed}, rows, compute)
         except Failure:
-            assert kernel_fails or {"fails", "refused"} & set(faults)
+            assert kernel_fails or prefetching or {"fails", "refused"} & set(faults)
         else:
             assert sorted(done) == needed
         assert (self.cache.hits - hits, self.cache.misses - misses) == (resident, len(needed) - resident)
@@ -119,7 +154,10 @@ class CacheMachine(RuleBasedStateMachine):
 
     @invariant()
     def slots_hold_what_the_cache_says(self):
-        assert not self.mover.writing and self.mover.table == dict(self.cache)
+        loading = [load.slot for load in self.prefetches()]
+        assert set(self.mover.writing) <= set(loading) and self.mover.table == dict(self.cache)
+        free = [slot for pool in self.cache._pools.values() for slot in pool.free]
+        assert sorted([*free, *loading, *self.cache.values()]) == list(range(self.slots.capacity))
         assert all(
             self.mover.content[slot] == key and slot in self.slots.of_layer[key[0]].slots
             for key, slot in self.cache.items()
@@ -131,6 +169,26 @@ class CacheMachine(RuleBasedStateMachine):
 
 TestCache = CacheMachine.TestCase
 TestCache.settings = settings(max_examples=60, stateful_step_count=25)
+
+
+class DeviceCacheMachine(CacheMachine):
+    mover_class, cache_class = DeviceSlots, DeviceCache
+
+    @rule(faults=faults)
+    def large_chunk(self, faults):
+        self.call(0, [4] * EXPERTS, 200, faults, kernel_fails=False)
+
+    @invariant()
+    def each_expert_is_ranked_or_streamed(self):
+        ranked = [key for pool in self.cache._pools.values() for key in pool.ranking]
+        streamed = {key for pool in self.cache._streamed for key in pool}
+        assert sorted([*ranked, *streamed]) == sorted(
+            [*self.cache, *(load.key for load in self.prefetches())]
+        )
+
+
+TestDeviceCache = pytest.mark.slow(DeviceCacheMachine.TestCase)
+TestDeviceCache.settings = settings(max_examples=60, stateful_step_count=25)
 
 
 def test_resident_experts_compute_while_a_slow_copy_runs():
@@ -159,7 +217,7 @@ def test_the_policy_follows_another_model_whose_favourites_change():
     assert replay(6 * 8, chats=chats).hit_rate >= 0.9 * np.mean(known)
 
 
-@pytest.mark.parametrize(("cold_rows", "most_lost"), [(10**9, 0), (0, 16)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(("cold_rows", "most_lost"), [(10**9, 0), (0, 16)], ids=["computed cold", "loaded"])
 def test_a_long_prefill_does_not_flush_what_decode_uses(cold_rows, most_lost):
     cache = cache_of(192, NoMover(cold_rows), 24)
     for token in CHATS[0][1]:

@@ -13,7 +13,8 @@ from expertd.planner.slots import ExpertSizes
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions, slot_bytes
 from expertd.weights.regions import Region, StoredMatrix
-from expertd.worker.offload import device_mover
+from expertd.worker.offload import device_mover, slabs
+from expertd.worker.offload.rates import MissRates
 from expertd.worker.worker import Worker
 from expertd_kernels import Activation, Format, Owners, Share
 from tests.support.engines import Parts
@@ -54,37 +55,31 @@ def test_eight_experts_go_through_a_small_cache_in_waves(parts, slots, pinned):
     assert ("pinned" in tiers, "disk" in tiers) == (pinned > 0, True)
 
 
-def test_a_cold_expert_with_few_rows_runs_on_the_cpu_and_one_with_many_is_copied(parts):
+def test_cold_experts_with_few_rows_run_on_the_cpu_and_those_with_many_are_copied(parts):
     worker, size = worker_with(parts, 1, pinned=8), parts.layers[0].experts[0].nbytes
-    worker.load([])
     worker.mover.enable_cold(REFERENCE)  # which a bare checkout has too
-    worker.load([(0, 0)])
     list(worker.mover.pin([(0, 1), (0, 2), (0, 3)]))
-    worker.mover.cold_rows = 4
+    worker.mover.rates = MissRates(copy=1.0, read=0.0, one_row=0.7, many_rows=20.0)
     np.testing.assert_allclose(run(worker), run(parts.workers[0]), rtol=0, atol=1e-5)
-    assert (worker.stats().cold_bytes, worker.stats().loaded_bytes) == (4 * size, (2 + 3) * size)
+    assert (worker.stats().cold_bytes, worker.stats().loaded_bytes) == (4 * size, (1 + 3) * size)
 
 
-def test_the_threshold_follows_the_measured_speeds():
-    assert device_mover.max_cold_rows(copy=120e-6, one_row=150e-6, many_rows=200e-6) == 0
-    assert device_mover.max_cold_rows(copy=120e-6, one_row=40e-6, many_rows=400e-6) == 9
-    assert device_mover.max_cold_rows(copy=120e-6, one_row=100e-6, many_rows=9000e-6) == 1
-
-
-def test_idle_slabs_are_freed_though_only_the_device_saw_the_calls(parts, monkeypatch):
-    monkeypatch.setattr(device_mover, "_SLAB_BYTES", 4 * slot_bytes(parts.layers))
-    worker, kernels, now = worker_with(parts, 16, idle_offload=10), parts.kernels, time.monotonic()
+def test_idle_slabs_go_to_the_host_and_back_though_only_the_device_saw_the_calls(parts, monkeypatch):
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 4 * slot_bytes(parts.layers))
+    worker, kernels, now = worker_with(parts, 16, 18, idle_offload=10), parts.kernels, time.monotonic()
     (share,), _ = kernels.split(
         kernels.upload(X[:1]), kernels.upload(np.int32([[1, 2]])), Owners(np.zeros(8, np.int32)), 1
     )
     expected = worker.executor.compute(0, share).tolist()
     worker.housekeeping(now + 5)
     worker.housekeeping(now + 11)
-    assert (worker.stats().resident_experts, len(worker.mover._slabs)) == (4, 1)
+    assert (worker.stats().resident_experts, len(worker.mover._slabs)) == (16, 4)
     worker.housekeeping(now + 16)
-    assert not worker.mover._slabs
+    assert not worker.mover._slabs and set(worker.experts().tiers) == {"pinned"}
     assert worker.executor.compute(0, share).tolist() == expected
-    assert (worker.stats().hits, worker.stats().misses, worker.stats().rows) == (2, 2, 4)
+    assert (worker.stats().hits, worker.stats().misses, worker.stats().rows) == (4, 0, 4)
+    worker.housekeeping(now + 17)
+    assert (worker.stats().resident_experts, worker.stats().pinned_bytes) == (16, 0)
 
 
 def test_200_pinned_experts_of_2_1_mib_take_what_their_budget_says(tmp_path):

@@ -14,8 +14,8 @@ from expertd.planner.slots import Slots
 from expertd.weights.experts import ExpertId
 from expertd.worker.offload.policy import EvictionPolicy
 
-# The most loads under way. A long prompt on a GPU streams through this many of the coldest slots.
-_WINDOW = 8
+# Misses that have to be loaded, but are not to stay, stream through this many of the coldest slots.
+WINDOW = 8
 # After a miss, the eviction policy hears of every call until there have been this many hits in a row.
 _OBSERVED_HITS = 4096
 
@@ -27,7 +27,7 @@ class Mover(Protocol):
     """The part that moves bytes, and all that differs between a CPU and a GPU."""
 
     def load(self, key: ExpertId, slot: int) -> Future[None]:
-        """Starts to fill a slot, once the work already started is done with it."""
+        """Starts to fill a slot, once earlier work is done with it. After the result it can be installed."""
 
     def install(self, key: ExpertId, slot: int) -> None:
         """Points the kernels at a filled slot."""
@@ -41,7 +41,7 @@ class Mover(Protocol):
         """Whether that many rows are computed sooner where the expert lies than by loading it."""
 
 
-class _Load(NamedTuple):
+class PendingLoad(NamedTuple):
     key: ExpertId
     slot: int
     done: Future[None]
@@ -75,6 +75,7 @@ class ExpertCache(Mapping[ExpertId, int]):
         self._pools = {pool: _PoolState(pool.slots) for pool in slots.pools}
         self._pool_of = [self._pools[pool] for pool in slots.of_layer]
         self._ranked_at = self._observing_until = 0
+        self._placed = [list[int]() for _ in expert_bytes]
 
     def __getitem__(self, key: ExpertId) -> int:
         return self._slots[key[0]][key[1]]
@@ -92,6 +93,18 @@ class ExpertCache(Mapping[ExpertId, int]):
     def residents_in(self, layer: int) -> int:
         return len(self._slots[layer])
 
+    def expect(self, placed: Iterable[ExpertId]) -> None:
+        """These are the experts that calls will name."""
+        self._placed = [[] for _ in self._placed]
+        for layer, expert in placed:
+            self._placed[layer].append(expert)
+
+    def holds(self, layer: int, experts: set[int]) -> bool:
+        return experts <= self._slots[layer].keys()
+
+    def has_room(self, key: ExpertId) -> bool:
+        return bool(self._pool_of[key[0]].free)
+
     def hit_all(self, layer: int, experts: set[int]) -> bool:
         """The fast path: counts a call whose experts are all resident, unless there was a recent miss.
 
@@ -104,36 +117,29 @@ class ExpertCache(Mapping[ExpertId, int]):
 
     def run(self, layer: int, counts: Mapping[int, int], rows: int, compute: Compute) -> None:
         """Has each expert in `counts` computed once: resident and cold ones first, while the others load."""
-        self._policy.observe(layer, counts, rows)
-        ready = [expert for expert in counts if expert in self._slots[layer]]
-        self.hits += len(ready)
-        self.misses += len(counts) - len(ready)
+        ready = self._look_up(layer, counts, rows)
         queue, cold = deque[ExpertId](), list[int]()
         if len(ready) < len(counts):
-            self._observing_until = self.hits + _OBSERVED_HITS
             queue, cold = self._sort_misses(layer, counts, rows)
-        loads: deque[_Load] = deque()
+        loads: deque[PendingLoad] = deque()
         try:
             while ready or cold or queue or loads:
-                while queue and len(loads) < _WINDOW and self._make_room(layer, ready, _WINDOW - len(loads)):
+                while queue and len(loads) < WINDOW and self._make_room(layer, ready, WINDOW - len(loads)):
                     loads.append(self._start(queue.popleft()))
                 if ready or cold:
                     compute(ready, cold)
                     ready, cold = [], []
-                else:  # half of the loads go on while the others are computed
-                    began = time.perf_counter()
-                    count = -(-len(loads) // 2) if queue else len(loads)
-                    ready = [self._finish(loads, counted=True)[1] for _ in range(count)]
-                    self.stalled_seconds += time.perf_counter() - began
+                else:
+                    ready = [expert for _, expert in self._finish_wave(loads, more=bool(queue))]
         finally:
             self._abandon(loads)
 
     def fill(self, keys: Sequence[ExpertId], *, counted: bool = True) -> None:
         """Loads as many of these as there are free slots for. A benchmark's loads are not `counted`."""
-        loads: deque[_Load] = deque()
+        loads: deque[PendingLoad] = deque()
         try:
             for key in keys:
-                if self._pool_of[key[0]].free and key not in self:
+                if self.has_room(key) and key not in self:
                     loads.append(self._start(key))
             while loads:
                 self._finish(loads, counted=counted)
@@ -149,16 +155,29 @@ class ExpertCache(Mapping[ExpertId, int]):
                 pool.ranking = deque(key for key in pool.ranking if key in self)
             self._mover.release([slot for pool in self._pools.values() for slot in pool.free])
 
+    def _look_up(self, layer: int, counts: Mapping[int, int], rows: int) -> list[int]:
+        """Counts a call, and returns those of its experts that are resident."""
+        self._policy.observe(layer, counts, rows)
+        ready = [expert for expert in counts if expert in self._slots[layer]]
+        self.hits += len(ready)
+        self.misses += len(counts) - len(ready)
+        if len(ready) < len(counts):
+            self._observing_until = self.hits + _OBSERVED_HITS
+        return ready
+
+    def _rank(self) -> None:
+        """Scores change slowly, so it sorts the residents only after as many lookups as there are slots."""
+        if self.hits + self.misses - self._ranked_at >= self.capacity:
+            for pool in self._pools.values():
+                pool.ranking = deque(sorted(pool.ranking, key=self._policy.score))
+            self._ranked_at = self.hits + self.misses
+
     def _sort_misses(
         self, layer: int, counts: Mapping[int, int], rows: int
     ) -> tuple[deque[ExpertId], list[int]]:
         """Returns the experts to load, hottest first, and those to compute cold."""
         policy, queue, cold = self._policy, deque[ExpertId](), []
-        # Scores change slowly, so residents are ranked again only after as many lookups as there are slots.
-        if self.hits + self.misses - self._ranked_at >= self.capacity:
-            for pool in self._pools.values():
-                pool.ranking = deque(sorted(pool.ranking, key=policy.score))
-            self._ranked_at = self.hits + self.misses
+        self._rank()
         victims = self._victims(layer, counts)
         admitting = not policy.is_bulk(rows)
         misses = [(layer, expert) for expert in counts if expert not in self._slots[layer]]
@@ -183,13 +202,21 @@ class ExpertCache(Mapping[ExpertId, int]):
             self._evict(victim, counted=True)
         return bool(pool.free)
 
-    def _start(self, key: ExpertId) -> _Load:
+    def _start(self, key: ExpertId) -> PendingLoad:
         free = self._pool_of[key[0]].free
-        load = _Load(key, free[0], self._mover.load(key, free[0]))
+        load = PendingLoad(key, free[0], self._mover.load(key, free[0]))
         heapq.heappop(free)
         return load
 
-    def _finish(self, loads: deque[_Load], *, counted: bool) -> ExpertId:
+    def _finish_wave(self, loads: deque[PendingLoad], *, more: bool) -> list[ExpertId]:
+        """If there are `more` to start, half of the loads go on while the others are computed."""
+        began = time.perf_counter()
+        count = -(-len(loads) // 2) if more else len(loads)
+        finished = [self._finish(loads, counted=True) for _ in range(count)]
+        self.stalled_seconds += time.perf_counter() - began
+        return finished
+
+    def _finish(self, loads: deque[PendingLoad], *, counted: bool) -> ExpertId:
         """Waits for the oldest load, and makes its expert resident."""
         key, slot, done = loads[0]
         done.result()
@@ -197,12 +224,15 @@ class ExpertCache(Mapping[ExpertId, int]):
         loads.popleft()
         self._slots[key[0]][key[1]] = slot
         self.version += 1
-        bisect.insort(self._pool_of[key[0]].ranking, key, key=self._policy.score)
+        self._add_to_ranking(key)
         if counted:
             self.loaded_bytes += self._expert_bytes[key[0]]
         return key
 
-    def _abandon(self, loads: deque[_Load]) -> None:
+    def _add_to_ranking(self, key: ExpertId) -> None:
+        bisect.insort(self._pool_of[key[0]].ranking, key, key=self._policy.score)
+
+    def _abandon(self, loads: deque[PendingLoad]) -> None:
         """Frees the slots of loads that a failure cut short, once nothing writes to them any more."""
         for load in loads:
             wait([load.done])

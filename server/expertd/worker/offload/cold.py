@@ -51,6 +51,9 @@ class ColdExperts:
         self._in_memory.add(key)
         self._in_file.discard(key)
 
+    def has_adopted(self, key: ExpertId) -> bool:
+        return key in self._in_memory
+
     def forget(self, key: ExpertId) -> None:
         """Its entry in the table is no longer to be trusted."""
         self._tables[key[0]].drop(key[1])

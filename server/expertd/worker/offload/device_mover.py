@@ -1,15 +1,19 @@
-"""Moves a GPU worker's experts: from the checkpoint, through pinned host memory, to slots on the device."""
+"""Moves a GPU worker's experts: from the checkpoint, through pinned host memory, to slots on the device.
+
+Events order the copies and the kernels on the device. The computing thread waits for no copy, only for reads.
+"""
 
 import logging
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from expertd.planner.slots import ExpertSizes, Slots
 from expertd.runtime.errors import ExpertdError
@@ -18,23 +22,24 @@ from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.weights.regions import Region
 from expertd.worker.offload.cold import ColdExperts
 from expertd.worker.offload.mover import LOADERS, TableMover
+from expertd.worker.offload.pinned import PinnedExperts
+from expertd.worker.offload.rates import MANY_ROWS, MissRates
+from expertd.worker.offload.slabs import Slabs
 from expertd.worker.offload.slot_layout import expert_in, read_into
-from expertd_kernels import PLAIN, Expert, Host, Kernels, Share
+from expertd_kernels import PLAIN, AnyShare, Expert, Host, Kernels, Share
+from expertd_kernels.interface import every_row_pairs
 from expertd_kernels.memory import reserve
+from expertd_kernels.triton import device as gpu
+from expertd_kernels.triton.streams import DeviceStreams, StreamEvent, synchronize
 
 log = logging.getLogger("expertd.worker")
-# Device memory comes and goes in slabs of about this size.
-_SLAB_BYTES = 256 << 20
-_TRIALS, _MANY_ROWS = 5, 32
-
-
-def max_cold_rows(copy: float, one_row: float, many_rows: float) -> int:
-    """Takes measured seconds. The CPU is memory-bound at first, and then takes longer with each row."""
-    return 0 if one_row >= copy else max(int(_MANY_ROWS * copy / many_rows), 1)
+_TRIALS = 5
+# A larger call gives each expert so many rows that the CPU would not repay the download of them.
+_COLD_ROWS = 512
 
 
 class DeviceMover(TableMover):
-    """Also runs on the CPU, under Triton's interpreter, where only streams and pinning are left out."""
+    """Also runs on the CPU, under Triton's interpreter."""
 
     def __init__(
         self,
@@ -44,142 +49,134 @@ class DeviceMover(TableMover):
         slots: Slots,
         host_bytes: int,
     ) -> None:
-        super().__init__(checkpoint, layers, kernels, slots)
-        self.cold_rows = 0
-        self._device = torch.device(kernels.device)
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self._slabs: dict[range, torch.Tensor] = {}
+        self._device, self._streams = kernels.device, DeviceStreams(kernels.device)
+        super().__init__(checkpoint, layers, kernels, slots, self._streams.bind_thread)
+        self.cold_rows = 0  # the most rows of a call in which the CPU takes part
+        self.rates: MissRates | None = None
+        self._slabs = Slabs(slots, self._allocate)
+        self._last_copy: dict[int, StreamEvent | None] = {}  # into or out of each slot
 
-        # One slab, pinned where it lies: torch's own pinned allocator rounds each size up to a power of two.
         sizes = ExpertSizes.of(layers)
-        self._host_slots = sizes.slots(max(host_bytes - LOADERS * sizes.largest, 0))
-        self._host = reserve(self._host_slots.nbytes + LOADERS * sizes.largest, huge_pages=True)
-        if self._stream and host_bytes >= self._host.nbytes:
-            runtime: Any = torch.cuda.cudart()
-            torch.cuda.check_error(
-                runtime.cudaHostRegister(self._host.ctypes.data, self._host.nbytes, 1)
-            )  # portable
-        self._spare = {
-            pool.size: [self._host[self._host_slots.span(slot)] for slot in pool.slots]
-            for pool in self._host_slots.pools
-        }
-        self._staging: SimpleQueue[Host] = SimpleQueue()
-        for memory in self._host[self._host_slots.nbytes :].reshape(LOADERS, -1):
-            self._staging.put(memory)
+        staging_bytes = LOADERS * sizes.largest
+        self._host = PinnedExperts(
+            self._streams, sizes.slots(max(host_bytes - staging_bytes, 0)), self._unpin
+        )
+        self.pinned = self._host.memory
+        # A stream of their own lets the loaders reuse their buffers while many pinned experts are queued.
+        self._staged = self._streams.copy_stream()
+        self._staging: SimpleQueue[tuple[Host, StreamEvent | None]] = SimpleQueue()
+        allocate = (
+            self._streams.pinned_memory if host_bytes >= staging_bytes else partial(reserve, huge_pages=True)
+        )
+        for memory in allocate(staging_bytes).reshape(LOADERS, -1):
+            self._staging.put((memory, None))
 
     def enable_cold(self, kernels: Kernels) -> None:
-        """Measures how many rows these CPU kernels compute in the time of one copy. No slot is in use yet."""
-        cold = ColdExperts(self._checkpoint, self._layers, kernels)  # for the measurement alone
-        key = 0, 0
-        hidden_size = self._layers[0].shape.hidden_size
-        memory = self._staging.get()
-        read_into(memory, self._regions(key), self._checkpoint)
+        """Times a read, a copy and these CPU kernels, which from now on take their share of the misses."""
+        cold, key = ColdExperts(self._checkpoint, self._layers, kernels), (0, 0)  # for the measurement alone
+        memory, last_copy = self._staging.get()
+        synchronize(last_copy)
+        read = _seconds(lambda: self._read(key, memory))
         cold.adopt(key, expert_in(memory, self._regions(key)))
+        target, unused = self._allocate(self._regions(key).nbytes), self._streams.after_kernels()
+        copy = _seconds(lambda: synchronize(self._staged.copy(target, memory, unused)))
 
         def compute(rows: int) -> float:
-            x, pairs = (
-                np.zeros((rows, hidden_size), np.float32),
-                np.array([range(rows), [0] * rows], np.int32),
-            )
-            return _seconds(lambda: cold.compute(0, [0], Share(x, pairs)))
+            x = np.zeros((rows, self._layers[0].shape.hidden_size), np.float32)
+            return _seconds(lambda: cold.compute(0, [0], Share(x, every_row_pairs(rows))))
 
-        copy = _seconds(lambda: self._copy(memory, self._memory(self.slots.of_layer[0].slots[0]), None))
-        self.cold_rows = max_cold_rows(copy, compute(1), compute(_MANY_ROWS))
-        log.info(
-            "an expert is copied in %.0f µs; one with up to %d rows runs on the CPU",
-            copy * 1e6,
-            self.cold_rows,
-        )
-        self.cold = ColdExperts(self._checkpoint, self._layers, kernels)
-        self._staging.put(memory)
+        self.rates = MissRates(copy, read / LOADERS, compute(1), compute(MANY_ROWS))
+        message = "an expert is copied in %.0f µs, and computed on the CPU in %.0f µs"
+        log.info(message, copy * 1e6, self.rates.one_row * 1e6)
+        self.cold, self.cold_rows = ColdExperts(self._checkpoint, self._layers, kernels), _COLD_ROWS
+        self._staging.put((memory, None))
+
+    def download(self, share: AnyShare, *, may_miss: bool) -> tuple[Host, Host | None]:
+        x: object = share.x if may_miss and self.computes_cold(len(share.x)) else None
+        wanted = [share.pairs, x.float() if isinstance(x, Tensor) else x]
+        tensors = [one for one in wanted if isinstance(one, Tensor)]
+        fetched = iter(gpu.to_host(tensors) if tensors else [])
+        pairs, rows = (next(fetched) if isinstance(one, Tensor) else one for one in wanted)
+        return np.asarray(pairs), None if rows is None else np.asarray(rows)
 
     def load(self, key: ExpertId, slot: int) -> Future[None]:
-        target = self._memory(slot)
-        # Kernels that were launched on the slot's last expert may not have run yet.
-        unused = torch.cuda.current_stream(self._device).record_event() if self._stream else None
-        return self._loaders.submit(self._load, key, target, unused)
+        target = self._slabs.memory(slot)
+        # Kernels that were launched on the slot's last expert may not have run yet, nor its write-back.
+        after = self._streams.after_kernels(), self._last_copy.get(slot)
+        if key not in self.pinned:
+            return self._loaders.submit(self._load_from_disk, key, slot, target, *after)
+        self._last_copy[slot] = self._host.upload(key, target, *after)
+        queued = Future[None]()
+        queued.set_result(None)
+        return queued
+
+    def install(self, key: ExpertId, slot: int) -> None:
+        self._streams.kernels_wait_for(self._last_copy[slot])
+        super().install(key, slot)
+
+    def write_back(self, key: ExpertId, slot: int, expendable: Iterable[ExpertId] = ()) -> None:
+        """Pins an expert that is about to be evicted, if need be in the place of an expendable one."""
+        if key not in self.pinned and self._host.make_room(key, expendable):
+            self._last_copy[slot] = self._host.download(key, self._slabs.memory(slot), self._last_copy[slot])
 
     def release(self, slots: Sequence[int]) -> None:
-        used = set(map(self._slab_of, set(range(self.slots.capacity)) - set(slots)))
-        self._slabs = {held: slab for held, slab in self._slabs.items() if held in used}
-        if self._stream:
-            torch.cuda.empty_cache()
+        unused = self._slabs.unused(set(slots))
+        for slab in unused:
+            for slot in slab:  # torch gives freed memory to later kernels, and knows nothing of these copies
+                self._streams.kernels_wait_for(self._last_copy.pop(slot, None))
+            self._slabs.free(slab)
+        if unused:
+            self._streams.release_device_memory()
 
     def computes_cold(self, rows: int) -> bool:
         return rows <= self.cold_rows
 
-    def releasable(self, idle: set[int], busy: set[int]) -> set[int]:
-        """Only whole slabs are released, since an absent expert makes its layer wait for the device."""
-        held = set(map(self._slab_of, busy))
-        return {slot for slot in idle if self._slab_of(slot) not in held}
+    def cpu_can_read(self, key: ExpertId) -> bool:
+        if key in self.pinned:
+            return not self._host.is_arriving(key)
+        return self._layers[key[0]].readable_in_place
+
+    def show_to_cpu(self, key: ExpertId) -> None:
+        """Points the CPU kernels at an expert's pinned copy, if it has one."""
+        if self.cold and key in self.pinned and not self.cold.has_adopted(key):
+            self.cold.adopt(key, expert_in(self.pinned[key], self._regions(key)))
 
     def pin(self, keys: Sequence[ExpertId]) -> Iterator[None]:
-        for key in self.pinned.keys() - set(keys):
-            memory = self.pinned.pop(key)
-            self._spare[memory.nbytes].append(memory)
-            if self.cold:
-                self.cold.forget(key)
-        for key in keys:
-            spare = self._spare[self._host_slots.of_layer[key[0]].size]
-            if spare and key not in self.pinned:
-                read_into(spare[-1], self._regions(key), self._checkpoint)
-                self.pinned[key] = spare.pop()
-                if self.cold:
-                    self.cold.adopt(key, expert_in(self.pinned[key], self._regions(key)))
-                yield
+        return self._host.hold(keys, self._read)
 
-    def _load(self, key: ExpertId, target: torch.Tensor, unused: Any) -> None:
-        if key in self.pinned:
-            self._copy(self.pinned[key], target, unused)
-            return
-        memory = self._staging.get()
+    def _unpin(self, key: ExpertId) -> None:
+        if self.cold and self.cold.has_adopted(key):
+            self.cold.forget(key)
+
+    def _read(self, key: ExpertId, memory: Host) -> None:
+        read_into(memory, self._regions(key), self._checkpoint)
+
+    def _load_from_disk(self, key: ExpertId, slot: int, target: Tensor, *after: StreamEvent | None) -> None:
+        memory, last_copy = self._staging.get()
         try:
-            read_into(memory, self._regions(key), self._checkpoint)
-            self._copy(memory, target, unused)
+            synchronize(last_copy)
+            self._read(key, memory)
+            last_copy = self._last_copy[slot] = self._staged.copy(target, memory, *after)
         finally:
-            self._staging.put(memory)
-
-    def _copy(self, source: Host, target: torch.Tensor, unused: Any) -> None:
-        """Copies on a stream of its own, so that kernels run meanwhile. Returns when the bytes are there."""
-        size = min(len(source), len(target))  # either may be a slot for a larger expert
-        source, target = source[:size], target[:size]
-        if self._stream is None:
-            target.copy_(torch.from_numpy(source))
-            return
-        torch.cuda.set_device(self._device)
-        with torch.cuda.stream(self._stream):
-            if unused:
-                self._stream.wait_event(unused)
-            target.copy_(torch.from_numpy(source), non_blocking=True)
-            self._stream.record_event().synchronize()
+            self._staging.put((memory, last_copy))
 
     def _expert(self, slot: int, regions: ExpertRegions) -> Expert:
-        def view(region: Region, memory: torch.Tensor) -> torch.Tensor:
+        def view(region: Region, memory: Tensor) -> Tensor:
             return (
                 memory[: region.nbytes]
                 .view(getattr(torch, region.format if region.format in PLAIN else "uint8"))
                 .view(region.shape)
             )
 
-        return expert_in(self._memory(slot), regions, view)
+        return expert_in(self._slabs.memory(slot), regions, view)
 
-    def _slab_of(self, slot: int) -> range:
-        pool = self.slots.pool_of(slot)
-        count = max(_SLAB_BYTES // pool.size, 1)
-        first = pool.slots.index(slot) // count * count
-        return pool.slots[first : first + count]
-
-    def _memory(self, slot: int) -> torch.Tensor:
-        held = self._slab_of(slot)
-        if held not in self._slabs:
-            try:
-                shape = len(held), self.slots.pool_of(slot).size
-                self._slabs[held] = torch.empty(shape, dtype=torch.uint8, device=self._device)
-            except torch.OutOfMemoryError as error:
-                raise ExpertdError(
-                    f"{self._device} has no room for more experts; lower --expert-memory"
-                ) from error
-        return self._slabs[held][held.index(slot)]
+    def _allocate(self, size: int) -> Tensor:
+        try:
+            return self._streams.device_memory(size)
+        except torch.OutOfMemoryError as error:
+            raise ExpertdError(
+                f"{self._device} has no room for more experts; lower --expert-memory"
+            ) from error
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from expertd.planner.slots import Slots
@@ -10,10 +10,15 @@ from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.worker.offload.cold import ColdExperts
 from expertd.worker.offload.slot_layout import expert_in, read_into
-from expertd_kernels import Expert, Host, Kernels
+from expertd_kernels import AnyShare, Expert, Host, Kernels
 from expertd_kernels.memory import release, reserve
 
 LOADERS = 2
+
+
+def _start_loader(cores: set[int], bind_thread: Callable[[], None]) -> None:
+    os.sched_setaffinity(0, cores)  # It starts from the computing thread, and must not inherit its one core.
+    bind_thread()
 
 
 class TableMover(ABC):
@@ -22,16 +27,22 @@ class TableMover(ABC):
     cold: ColdExperts | None = None
 
     def __init__(
-        self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots
+        self,
+        checkpoint: Checkpoint,
+        layers: Sequence[ExpertLayer],
+        kernels: Kernels,
+        slots: Slots,
+        bind_thread: Callable[[], None] = lambda: None,
     ) -> None:
+        """Each thread calls `bind_thread` before it uses the device."""
+        self.bind_thread = bind_thread
         self.tables = [kernels.expert_table(layer.shape, layer.encodings) for layer in layers]
         for table in self.tables:
             table.warm_up()
         self.pinned: dict[ExpertId, Host] = {}
         self._checkpoint, self._layers, self.slots = checkpoint, layers, slots
-        # They start from the computing thread, and must not inherit its one core.
         self._loaders = ThreadPoolExecutor(
-            LOADERS, "loader", os.sched_setaffinity, (0, os.sched_getaffinity(0))
+            LOADERS, "loader", _start_loader, (os.sched_getaffinity(0), bind_thread)
         )
 
     def install(self, key: ExpertId, slot: int) -> None:
@@ -50,8 +61,8 @@ class TableMover(ABC):
     def computes_cold(self, rows: int) -> bool: ...
 
     @abstractmethod
-    def releasable(self, idle: set[int], busy: set[int]) -> set[int]:
-        """The idle slots whose memory would go back to the system."""
+    def download(self, share: AnyShare, *, may_miss: bool) -> tuple[Host, Host | None]:
+        """A share's pairs on the host, and its rows if the CPU may need them, in one wait at most."""
 
     @abstractmethod
     def pin(self, keys: Sequence[ExpertId]) -> Iterator[None]:
@@ -75,6 +86,7 @@ class HostMover(TableMover):
     ) -> None:
         super().__init__(checkpoint, layers, kernels, slots)
         self.cold = ColdExperts(checkpoint, layers, kernels, self.tables)
+        self._kernels = kernels
         self._in_place = all(layer.readable_in_place for layer in layers)
         self._slab = reserve(slots.nbytes, huge_pages=True)
 
@@ -96,8 +108,8 @@ class HostMover(TableMover):
     def computes_cold(self, rows: int) -> bool:
         return self._in_place
 
-    def releasable(self, idle: set[int], busy: set[int]) -> set[int]:
-        return idle
+    def download(self, share: AnyShare, *, may_miss: bool) -> tuple[Host, Host | None]:
+        return self._kernels.download(share.pairs), self._kernels.download(share.x)
 
     def pin(self, keys: Sequence[ExpertId]) -> Iterator[None]:
         return iter(())  # the page cache is that tier

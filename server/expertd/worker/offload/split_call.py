@@ -12,11 +12,19 @@ from expertd_kernels import AnyShare, Array, Host, Kernels, Share
 
 class SplitCall:
     def __init__(
-        self, kernels: Kernels, mover: TableMover, layer: int, share: AnyShare, out: Host | None
+        self,
+        kernels: Kernels,
+        mover: TableMover,
+        layer: int,
+        share: AnyShare,
+        out: Host | None,
+        *,
+        may_miss: bool,
     ) -> None:
         self._kernels, self._cold, self._table = kernels, mover.cold, mover.tables[layer]
         self._layer, self._x, self._out = layer, share.x, out
-        self._pairs = kernels.download(share.pairs).copy()  # the router can still write the original
+        pairs, self._host_x = mover.download(share, may_miss=may_miss)
+        self._pairs = pairs.copy()  # the router can still write the original
         self._whole: Array | None = None
         self.counts = Counter(self._pairs[1].tolist())
         del self.counts[-1]
@@ -28,8 +36,8 @@ class SplitCall:
         if not cold:
             self._part(resident, self._run_resident)
             return
-        assert self._cold
-        waves, x = self._cold.waves(cold), self._kernels.download(self._x)  # before the device is busy
+        assert self._cold and self._host_x is not None
+        waves, x = self._cold.waves(cold), self._host_x
         self._cold.prefetch(self._layer, waves[0])
         beside = resident if self._cold.shares(self._table) else []
         if resident and not beside:
