@@ -29,6 +29,7 @@ from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.engine.layer_batcher import LayerBatcher
 from expertd.router.loop import EngineLoop
 from expertd.router.sampling.grammars import Grammars
+from expertd.router.self_check import load_model
 from expertd.router.served import ServedLanguageModel, make_engine
 from expertd.router.service import RouterService
 from expertd.rpc import wire
@@ -71,7 +72,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     batcher = LayerBatcher(dispatcher, loop.wake)
 
     tokenizer = source.tokenizer_files() if kv else {}
-    loaded, language = source.load(kernels), None
+    loaded, language = load_model(source, kernels), None
     if loaded.language and kv:
         graphs = config.cuda_graphs is GraphChoice.AUTO
         engine = make_engine(

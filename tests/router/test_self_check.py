@@ -1,0 +1,180 @@
+"""The check of the kernels at start. Interpreted, or on the GPU that the tests are given."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+from expertd.hardware.kernel_check import bench_for
+from expertd.models.gguf.source import GgufSource
+from expertd.models.native import NativeSource
+from expertd.router import self_check
+from expertd.runtime.errors import ExpertdError
+from expertd.worker.expert_check import check_layers
+from expertd_kernels.on_device import DeviceKernels
+from expertd_kernels.reference import ReferenceKernels
+from expertd_kernels.self_check import Bench, Sweep
+from expertd_kernels.triton import device
+from tests.support import ggufs, models, quantised
+from tests.support.kernels import triton_kernels
+
+SWEEP = Sweep((2,), least_rows=1) if device.INTERPRETED else Sweep()
+# These allocate, copy or describe.
+COMPUTE_NOTHING = {"zeros", "upload", "download", "concatenate", "state", "kv_cache", "frame"}
+COMPUTE_NOTHING |= {"matrix", "expert_table", "row_format", "new_graph"}
+LAYOUTS = ["modelopt-mixed", "compressed-fp8-stacked"]
+
+
+def start(source, bench):
+    loaded = self_check.load_checked(source, bench)
+    check_layers(bench, source.checkpoint, source.experts(), None)
+    return loaded
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    made = {}
+
+    def source(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp(name)
+            if name in LAYOUTS:
+                made[name] = NativeSource(quantised.save_layout(name, folder)[0])
+            elif name == "gguf":
+                ggufs.write(folder / "mixed.gguf", *ggufs.granite(ggufs.K_MIX))
+                made[name] = GgufSource(folder / "mixed.gguf")
+            else:
+                made[name] = NativeSource(models.save(models.build(name).bfloat16(), folder))
+        return made[name]
+
+    return source
+
+
+@pytest.fixture(scope="module")
+def bench():
+    """Families share it, so a kind of call that several make is interpreted once."""
+    return Bench(triton_kernels(), SWEEP)
+
+
+@pytest.fixture
+def quick_steps(monkeypatch):
+    """The steps only show which calls there are, so their kernels need not be interpreted."""
+    run_steps = self_check.run_steps
+
+    def without_launches(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "launch", lambda *_, **__: None)
+            patch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # so that ids are valid
+            run_steps(*arguments)
+
+    if device.INTERPRETED:
+        monkeypatch.setattr(self_check, "run_steps", without_launches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*models.FAMILIES, *LAYOUTS, "gguf"])
+def test_right_kernels_pass_and_are_left_as_they_were(sources, bench, quick_steps, name):
+    before = dict(vars(bench.kernels))
+    assert start(sources(name), bench).language
+    assert vars(bench.kernels) == before
+
+
+@pytest.mark.slow
+def test_every_kernel_that_computes_is_checked(sources, bench, quick_steps):
+    for family in ("qwen4_exp", "deepseek_v3"):
+        start(sources(family), bench)
+    methods = {name for name, _ in inspect.getmembers(DeviceKernels, inspect.isfunction) if name[0] != "_"}
+    assert {name for name, _ in bench.passed} == methods - COMPUTE_NOTHING
+
+
+def result(change):
+    return lambda kernel, *arguments, **keywords: change(kernel(*arguments, **keywords))
+
+
+def argument(name, change):
+    def faulty(kernel, **arguments):
+        return kernel(**arguments | {name: change(arguments[name])})
+
+    return faulty
+
+
+def with_last(values, replacement):
+    values = values.clone()
+    values[..., -1] = replacement
+    return values
+
+
+def illegal_address(_):
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+def forget_targets(slots):
+    return slots._replace(sources=torch.full_like(slots.sources, -1))
+
+
+def long_contexts_only(kernel, **arguments):
+    is_split = arguments["batch"].blocks.shape[1] > 32 and len(arguments["qkv"]) == 1
+    return kernel(**arguments) * (0.9 if is_split else 1)
+
+
+# A kernel, a family that uses it, a fault, and what the message says of it.
+FAULTS = [
+    ("embed", "qwen4_exp", argument("tokens", lambda tokens: tokens // 2), "in bfloat16.*largest error"),
+    ("linear", "qwen4_exp", argument("x", lambda x: with_last(x, 0)), r"\[240, 20\] in bfloat16"),
+    ("linear", "deepseek_v3", argument("norm", lambda _: None), "norm=.*error is"),
+    ("linear_add", "qwen4_exp", argument("hidden", torch.zeros_like), "error is"),
+    ("linear_heads", "deepseek_v3", result(lambda y: with_last(y, torch.nan)), "not finite"),
+    ("normalize", "qwen4_exp", result(lambda y: y.bfloat16().float()), "rounding explains"),
+    ("activate", "qwen4_exp", result(lambda y: y[:, 1:]), "values in place of"),
+    ("add", "qwen4_exp", result(illegal_address), "illegal memory access"),
+    ("attend", "deepseek_v3", long_contexts_only, "float16.*batch of 1,"),
+    ("select", "qwen4_exp", argument("count", lambda count: count - 1), "choices of a group differ"),
+    ("convolve", "qwen4_exp", argument("slots", forget_targets), "batch of 3"),
+    ("scan", "qwen4_exp", argument("slots", forget_targets), "batch of 3"),
+    (
+        "gate",
+        "deepseek_v3",
+        argument("scoring", lambda how: how._replace(bias=None)),
+        "chosen experts differ",
+    ),
+    ("gate", "deepseek_v3", argument("scoring", lambda how: how._replace(scale=1.69)), "error is"),
+    ("dense_expert", "deepseek_v3", result(lambda y: y * 1.1), "error is"),
+    ("split", "deepseek_v3", argument("x", lambda x: x.flip(0)), "values differ"),
+    ("combine", "deepseek_v3", argument("slots", lambda slots: slots.clamp(min=0)), "error is"),
+    ("pack", "deepseek_v3", argument("ids", lambda ids: ids + 1), "float32 frame"),
+    ("sum_experts", "deepseek_v3", argument("scale", lambda _: 1.0), "error is"),
+    ("draw", "deepseek_v3", argument("settings", lambda settings: settings * 0), r"301.*tokens differ"),
+    ("sample", "deepseek_v3", argument("logits", lambda logits: logits.roll(1, 1)), "tokens differ"),
+    ("score", "deepseek_v3", argument("logits", lambda logits: logits * 1.01), "error is"),
+    ("experts", "gguf", result(lambda y: y.roll(1, 0)), "q4_k.*zeros differ"),
+    ("experts", "compressed-fp8-stacked", result(lambda y: y * 2), "float8_e4m3fn.*error is"),
+    ("owned_experts", "deepseek_v3", argument("mask", lambda m: m._replace(rows=m.rows + 1)), "masked pairs"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "family", "fault", "said"), FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_a_wrong_kernel_stops_the_start_and_is_named(sources, bench, quick_steps, name, family, fault, said):
+    start(sources(family), bench)
+    faulty = Bench(bench.kernels, SWEEP)
+    faulty.passed = {kind for kind in bench.passed if kind[0] != name}
+    actual = faulty.actual
+
+    def planted(arguments):
+        right = getattr(bench.kernels, name)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(vars(bench.kernels), name, lambda **keywords: fault(right, **keywords))
+            return actual(arguments)
+
+    faulty.actual = planted
+    with pytest.raises(ExpertdError, match=rf"^the kernel {name}\(.*--kernels cpu") as raised:
+        start(sources(family), faulty)
+    assert re.search(said, str(raised.value))
+
+
+def test_only_a_gpu_is_checked():
+    kernels = ReferenceKernels()
+    assert bench_for(kernels) is None
+    kernels.device = "cuda:1"
+    assert bench_for(kernels).kernels is kernels
