@@ -114,6 +114,7 @@ def test_idle_experts_get_only_the_host_memory_that_nothing_else_needs(qwen):
     assert 0 < router.host_memory < 0.9 * 56 * GB - sum(held(one, qwen) for one in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "tokens"),
     [
@@ -277,7 +278,9 @@ def loaded_bytes(source):
 
         def expert_table(self, shape, format):
             return SimpleNamespace(
-                put=lambda _, expert: [*map(count, filter(None, expert))], warm_up=lambda: None
+                put=lambda _, expert: [*map(count, filter(None, expert))],
+                warm_up=lambda: None,
+                flush=lambda: None,
             )
 
     def count(weight):
