@@ -1,7 +1,7 @@
-"""A real nccl link between two processes: right results, its round trip, and an abort that we survive."""
+"""Real nccl links to two other processes: right answers, a step's time, and a killed and a frozen worker."""
 
-import contextlib
 import faulthandler
+import logging
 import multiprocessing
 import os
 import signal
@@ -9,27 +9,31 @@ import statistics
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 
-import numpy as np
 import torch
-from timing import DEVICE, REHEARSAL
+from timing import DEVICE, REHEARSAL, report, wall_seconds
 
-from expertd.links import nccl, rendezvous
-from expertd.links.base import LinkError
+from expertd.links import rendezvous
 from expertd.links.store import RendezvousStore
-from expertd_kernels import Share
+from expertd.router.cluster.member import Member
+from expertd.router.engine.core import RequestStream
+from expertd.router.engine.sequence import EngineRequest
+from expertd.worker.worker import Worker
 from expertd_kernels.triton import TritonKernels
-from tests.support import models
-from tests.support.engines import Parts
+from tests.support import graphs, models
+from tests.support.engines import Parts, assert_same_answers, generate
+from tests.support.exchange import join
+from tests.support.kernels import REFERENCE
 from tests.support.nccl import GlooAsNccl
 
-ROWS, TRIPS = ((1, 40), 2) if REHEARSAL else ((1, 40, 100_000), 500)
-FATAL_ROWS = 7
-ONE_GPU = torch.cuda.device_count() < 2
+TOKENS, STEPS = (4, 2) if REHEARSAL else (40, 200)
+REQUESTS = [EngineRequest(models.random_tokens(0, 5), TOKENS, logprobs=3)]
+GPUS = torch.cuda.device_count()
+ROW = "Three workers over nccl, " + ("on one device" if GPUS < 3 else "on three GPUs")
 if REHEARSAL:
     torch.distributed.ProcessGroupNCCL = GlooAsNccl
+    graphs.install()
 
 
 def store_over(pipe) -> RendezvousStore:
@@ -52,79 +56,93 @@ def store_over(pipe) -> RendezvousStore:
     return store
 
 
-def pose_as_host(name: str) -> None:
+def set_up(rank: int) -> TritonKernels:
     """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then uses sockets."""
-    if ONE_GPU:
-        os.environ.update(NCCL_HOSTID=name, NCCL_IB_DISABLE="1")
+    fail_at_a_warning()
+    if GPUS < 3:
+        os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_IB_DISABLE="1")
+    return TritonKernels(DEVICE if GPUS < 3 else f"cuda:{rank}")
 
 
-def worker(pipe, folder: Path) -> None:
-    pose_as_host("worker")
-    parts = Parts(folder, TritonKernels(DEVICE if ONE_GPU else "cuda:1"))
-    send_rows = nccl._NcclEnd.send_rows
+def fail_at_a_warning() -> None:
+    def look(record: logging.LogRecord) -> bool:
+        if "falls back to eager" in record.getMessage():
+            give_up(record.getMessage())
+        return True
 
-    def freeze_before_the_rows(end, rows):
-        """The hard case: the router has the header, and its device is waiting for the rest."""
-        if len(rows) == FATAL_ROWS:
-            time.sleep(0.2)
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return send_rows(end, rows)
-
-    nccl._NcclEnd.send_rows = freeze_before_the_rows
-    rendezvous.serve(store_over(pipe), parts.workers[0].executor, "127.0.0.1")
+    for name in ("expertd.router", "expertd.worker"):
+        logging.getLogger(name).addFilter(look)
 
 
-def exercise(parts: Parts, store: RendezvousStore) -> None:
-    link = rendezvous.connect("nccl", store, parts.dispatcher, "127.0.0.1")
-    kernels = parts.kernels
+def give_up(why: str) -> None:
+    print(why, flush=True)
+    faulthandler.dump_traceback()
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(1)
 
-    def share(rows: int) -> Share:
-        return Share(torch.randn(rows, 60, device=DEVICE), np.int32([range(rows), np.arange(rows) % 8]))
 
-    def trip(work: Share) -> float:
-        began = time.perf_counter()
-        link.post(0, work)
-        kernels.download(link.collect())
-        return time.perf_counter() - began
+def worker(rank: int, pipe, folder: Path) -> None:
+    rendezvous.serve(store_over(pipe), Parts(folder, set_up(rank)).workers[0].executor, "127.0.0.1")
 
-    for work in map(share, ROWS):
-        link.post(0, work)
-        torch.testing.assert_close(link.collect(), parts.workers[0].executor.compute(0, work))
-    work = share(1)
-    median = statistics.median(trip(work) for _ in range(TRIPS))
-    print(f"nccl on {'one device' if ONE_GPU else 'two GPUs'}: right results; {median * 1e6:.0f} µs a trip")
 
-    threading.Timer(3, store.close, ["no heartbeat"]).start()
-    began = time.perf_counter()
-    with contextlib.suppress(LinkError):  # over NCCL it returns garbage, which `Failover` catches
-        trip(share(FATAL_ROWS))
-    assert store.reason, "a frozen worker answered"
-    kernels.download(parts.workers[0].executor.compute(0, work))
-    print(f"Aborted a frozen link, and computed again {time.perf_counter() - began - 3:.2f} s later")
+def exercise(parts: Parts, children: list, pipes: list) -> None:
+    """The other processes hold every expert, so a worker here stands for each in the placement."""
+    members = []
+    for rank, store in enumerate(map(store_over, pipes), 1):
+        link = rendezvous.connect("nccl", store, parts.dispatcher, "127.0.0.1")
+        control = Worker(parts.checkpoint, parts.layers, parts.kernels)
+        members.append(Member(f"far{rank}", 0, "", f"cuda:{rank}", link, control, store))
+    join(parts, members)
+    expected = generate(Parts(parts.source.path, REFERENCE).engine(), REQUESTS)
+
+    for uses_graphs in (False, True):
+        engine, client = parts.engine(graphs=uses_graphs), RequestStream()
+        assert_same_answers(generate(engine, REQUESTS), expected)
+        engine.start(client, 0, EngineRequest([5], STEPS))
+        median = statistics.median(wall_seconds(engine.step) for _ in range(STEPS))
+        report(
+            ROW,
+            f"a step of two tiny layers, graphs {'on' if uses_graphs else 'off'}",
+            f"{median * 1e6:.0f} µs",
+        )
+
+    def lose(child, member: Member, how: signal.Signals) -> None:
+        """The signal comes before the third step, whose graph then waits for the worker until the abort."""
+
+        def step() -> None:
+            if engine.steps == first + 2 and not member.store.reason:
+                os.kill(child.pid, how)
+                threading.Timer(1, member.store.close, ["no heartbeat"]).start()
+            type(engine).step(engine)
+
+        first, failovers, engine.step = engine.steps, parts.membership.failovers, step
+        assert_same_answers(generate(engine, REQUESTS), expected)
+        assert parts.membership.failovers == failovers + 1
+        report(ROW, "a frozen worker" if how is signal.SIGSTOP else "a killed worker", "the same answer")
+
+    for child, member, how in zip(children, members, (signal.SIGSTOP, signal.SIGKILL), strict=True):
+        lose(child, member, how)
 
 
 def main() -> None:
-    pose_as_host("router")
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
+    context, kernels = multiprocessing.get_context("spawn"), set_up(0)
+    watchdog = threading.Timer(300, give_up, ["the check has hung"])
+    watchdog.daemon = True
+    watchdog.start()
     with tempfile.TemporaryDirectory() as name:
-        folder = models.save(models.build("granitemoe"), Path(name))
-        child = context.Process(target=worker, args=(theirs, folder))
-        child.start()
-        theirs.close()
-
-        def give_up() -> None:
-            faulthandler.dump_traceback()
-            child.kill()
-            os._exit(1)
-
-        watchdog = threading.Timer(180, give_up)
-        watchdog.daemon = True
-        watchdog.start()
+        folder, children, pipes = models.save(models.build("granitemoe"), Path(name)), [], []
+        for rank in (1, 2):
+            ours, theirs = context.Pipe()
+            children.append(context.Process(target=worker, args=(rank, theirs, folder)))
+            children[-1].start()
+            theirs.close()
+            pipes.append(ours)
         try:
-            exercise(Parts(folder, TritonKernels(DEVICE)), store_over(ours))
+            exercise(Parts(folder, kernels), children, pipes)
         finally:
-            child.kill()
+            for child in children:
+                child.kill()
     sys.stdout.flush()
     os._exit(0)  # as the servers end: see `expertd.runtime.process`
 

@@ -42,6 +42,7 @@ class Remote:
         def serve():
             with contextlib.suppress(RuntimeError, LinkError):
                 rendezvous.serve(self.store, self.worker.executor, "127.0.0.1", is_only_link)
+            self.store.close("its link ended")
 
         self.thread = threading.Thread(target=serve, name=name, daemon=True)
         self.thread.start()
@@ -53,15 +54,19 @@ class Remote:
         self.group = next(g for g in reversed(process_groups._nccl_groups) if g.rank == process_groups.WORKER)
 
 
+def join(parts, members):
+    """Gives `parts` these remote workers, beside a new one of its own."""
+    own = Worker(parts.checkpoint, parts.layers, parts.kernels)
+    local = Member("own", 0, "", "cuda:0", LocalLink(own.executor), own, RendezvousStore())
+    parts.workers = [own, *(member.control for member in members)]
+    parts.dispatcher = placed(parts.kernels, parts.layers, [local, *members])
+    parts.membership = parts.dispatcher.membership
+
+
 @contextlib.contextmanager
 def cluster(parts, count, **options):
-    """Gives `parts` so many remote workers beside a new one of its own."""
-    own = Worker(parts.checkpoint, parts.layers, parts.kernels)
     remotes = [Remote(parts, f"far{n}", **options) for n in range(count)]
-    local = Member("own", 0, "", "cuda:0", LocalLink(own.executor), own, RendezvousStore())
-    parts.workers = [own, *(remote.worker for remote in remotes)]
-    parts.dispatcher = placed(parts.kernels, parts.layers, [local, *(remote.member for remote in remotes)])
-    parts.membership = parts.dispatcher.membership
+    join(parts, [remote.member for remote in remotes])
     try:
         yield remotes
     finally:

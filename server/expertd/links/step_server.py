@@ -11,7 +11,7 @@ import torch
 
 from expertd.links.process_groups import NcclPair
 from expertd.links.steps import OwnerMasks, StepExecutor, StepMemory, StepOrder
-from expertd_kernels import Array, ExpertTable, Format, Host, Share
+from expertd_kernels import Array, ExpertTable, Format, Host, Owners
 from expertd_kernels.on_device import DeviceKernels, Graph, RowFrame
 
 log = logging.getLogger("expertd.worker")
@@ -43,15 +43,18 @@ class StepServer:
 
     def serve(self, order: StepOrder, owned: Host) -> None:
         """The device is ours for the whole step, unless two routers could each hold what the other needs."""
-        shape = self._shape_for(order)
-        with self._executor.holding(owned) if self._is_only_link() else contextlib.nullcontext() as tables:
+        shape, is_shared = self._shape_for(order), not self._is_only_link()
+        self._masks.update(owned, order.rows)
+        with contextlib.nullcontext() if is_shared else self._executor.holding(owned) as tables:
             if order.trial and order.replay:
                 self._trial_computes = tables is not None
             if tables is not None and (self._trial_computes or not order.trial):
-                self._on_device(order, owned, shape, tables)
+                self._on_device(order, shape, tables)
                 return
         # An offloaded expert may run on the CPU in one trial and on the GPU in the next, so none runs.
-        self._through_host(order._replace(rows=0) if order.trial else order, owned, shape.memory)
+        self._through_host(
+            order._replace(rows=0) if order.trial else order, shape.memory, is_shared=is_shared
+        )
 
     def close(self) -> None:
         for shape in self._shapes.values():
@@ -64,8 +67,7 @@ class StepServer:
             self._shapes[key] = _Shape(StepMemory(self._kernels, self._executor.shapes, *key))
         return self._shapes[key]
 
-    def _on_device(self, order: StepOrder, owned: Host, shape: _Shape, tables: Sequence[ExpertTable]) -> None:
-        self._masks.update(owned, order.rows)
+    def _on_device(self, order: StepOrder, shape: _Shape, tables: Sequence[ExpertTable]) -> None:
         if order.replay and shape.can_capture and not shape.graph:
             shape.can_capture, shape.graph = False, self._capture(order.size, shape.memory, tables)
         if order.replay and shape.graph:
@@ -96,19 +98,22 @@ class StepServer:
             sums[:] = kernels.sum_experts(outputs, frame.weights, None)
             self._send(sums)
 
-    def _through_host(self, order: StepOrder, owned: Host, memory: StepMemory) -> None:
+    def _through_host(self, order: StepOrder, memory: StepMemory, *, is_shared: bool) -> None:
         """The host waits for each layer's ids, so that the expert cache can fetch what is missing."""
         kernels, size = self._kernels, order.size
-        for layer, experts in enumerate(self._masks.by_layer(owned)):
+        is_real = (torch.arange(size, device=self._pair.device) < order.rows)[:, None]
+        for layer, mask in enumerate(self._masks.of_layer):
             frame, sums = memory.frame(layer, size, self._formats[layer]), memory.sums(layer, size)[0]
-            with self._pair.aside():  # another router's calls must not queue behind the wait for this one
+            with self._pair.aside() if is_shared else contextlib.nullcontext():
                 self._receive(frame)
-                ids = kernels.download(frame.ids)
-            mine = np.isin(ids, np.flatnonzero(experts)) & (np.arange(size) < order.rows)[:, None]
-            slots = np.where(mine, mine.cumsum().reshape(mine.shape) - 1, -1).astype(np.int32)
-            share = Share(frame.x[: order.rows], np.array([mine.nonzero()[0], ids[mine]], np.int32))
-            parts = [self._executor.compute(layer, share)] if mine.any() else []
-            sums[:] = kernels.combine(parts, kernels.upload(slots), frame.weights, sums.shape[1])
+                if is_shared:  # the other router's calls must not queue behind the wait for this one
+                    kernels.download(frame.ids)
+            ids, owned = cast(torch.Tensor, frame.ids), cast(torch.Tensor, mask.owned)
+            is_ours = is_real & (owned[ids.clamp(0, len(owned) - 1)] > 0)
+            owners = Owners(np.zeros(len(owned), np.int32))
+            (share,), slots = kernels.split(frame.x, ids.masked_fill(~is_ours, -1), owners, 1)
+            parts = [self._executor.compute(layer, share)] if order.rows else []
+            sums[:] = kernels.combine(parts, slots, frame.weights, sums.shape[1])
             self._send(sums)
 
     def _receive(self, frame: RowFrame) -> None:

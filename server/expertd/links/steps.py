@@ -83,14 +83,11 @@ class OwnerMasks:
         """Uploads only what has changed."""
         if owned.tobytes() != self._owned_now:
             padded = np.zeros(self._starts[-1], np.int32)
-            for start, layer in zip(self._starts, self.by_layer(owned), strict=False):
+            for start, layer in zip(self._starts, np.split(owned, np.cumsum(self._counts)), strict=False):
                 padded[start : start + len(layer)] = layer
             self._owned[:], self._owned_now = self._kernels.upload(padded), owned.tobytes()
         if rows != self._rows_now:
             self._rows[:], self._rows_now = self._kernels.upload(np.array([rows], np.int32)), rows
-
-    def by_layer(self, owned: Host) -> list[Host]:
-        return np.split(owned, np.cumsum(self._counts)[:-1])
 
 
 class StepMemory:

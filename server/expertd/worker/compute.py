@@ -21,7 +21,8 @@ class ExpertExecutor:
         self.on_work: Callable[[], None] | None = None  # runs under the cache's lock, before each call
         self._cache, self._mover = cache, mover
         self._rows = [[0] * max(shape.experts for shape in self.shapes) for _ in self.shapes]
-        self._device_has_counted = False
+        self._device_has_counted = self._is_held = False
+        self._tallies: list[Host] = []
         self._keys = expert_ids([shape.experts for shape in self.shapes])
         self._checked, self._holds_all = (-1, b""), False
 
@@ -58,8 +59,11 @@ class ExpertExecutor:
                 for table in self._mover.tables:
                     table.flush()
             if self._holds_all:
-                self._device_has_counted = True
-                yield self._mover.tables
+                self._device_has_counted = self._is_held = True
+                try:
+                    yield self._mover.tables
+                finally:
+                    self._is_held = False
                 return
         yield None
 
@@ -76,11 +80,16 @@ class ExpertExecutor:
         with self._cache.lock:
             pass
 
-    def totals(self) -> tuple[int, Host]:
-        """Returns the hits that only the device has counted, and each expert's rows `[layers, experts]`."""
+    def totals(self, *, at_once: bool = False) -> tuple[int, Host]:
+        """Returns the hits that only the device has counted, and each expert's rows `[layers, experts]`.
+
+        `at_once` takes the last tallies during a step, which may be stuck until another worker is found dead.
+        """
+        if self._device_has_counted and not (at_once and self._is_held):
+            self._tallies = [table.tally() for table in self._mover.tables]
         hits, rows = 0, np.array(self._rows)
-        for layer, table in enumerate(self._mover.tables if self._device_has_counted else []):
-            calls, pairs = table.tally().T
+        for layer, tally in enumerate(self._tallies):
+            calls, pairs = tally.T
             hits += int(calls.sum())
             rows[layer, : len(pairs)] += pairs
         return hits, rows

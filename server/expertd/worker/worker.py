@@ -8,6 +8,7 @@ from typing import Self, cast
 
 from expertd.hardware.gpus import usable_gpus
 from expertd.hardware.host import usable_cores
+from expertd.hardware.kernel_check import bench_for
 from expertd.planner.plan import WorkerLimits, cores_for_each
 from expertd.planner.slots import ExpertSizes
 from expertd.rpc.stats import ExpertStats, WorkerStats
@@ -15,6 +16,7 @@ from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, expert_ids
 from expertd.worker import benchmark
 from expertd.worker.compute import ExpertExecutor
+from expertd.worker.expert_check import check_layers
 from expertd.worker.idle import IdleOffloader
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import HostMover, TableMover
@@ -63,6 +65,8 @@ class Worker:
         cls, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, limits: WorkerLimits
     ) -> Self:
         """Makes a worker that does its housekeeping for the life of the process."""
+        if bench := bench_for(kernels):
+            check_layers(bench, checkpoint, layers, limits.expert_memory)
         worker = cls(checkpoint, layers, kernels, limits)
 
         def keep_house() -> None:
@@ -100,7 +104,7 @@ class Worker:
         """Takes no lock, since it is the heartbeat."""
         cache, mover, cold = self._cache, self.mover, self.mover.cold
         mover.bind_thread()
-        device_hits, rows = self.executor.totals()
+        device_hits, rows = self.executor.totals(at_once=True)
         return WorkerStats(
             resident_experts=len(cache),
             resident_bytes=cache.resident_bytes,

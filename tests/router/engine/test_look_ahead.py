@@ -57,7 +57,7 @@ def test_no_bit_changes_though_workers_are_lost(parts, room):
     log = looking_ahead(engine, lambda: WorkerLost() if chance.random() < 0.2 else None)
     expected = list(map(bits, generate(parts.engine(), REQUESTS)))
     assert list(map(bits, generate(engine, REQUESTS))) == expected
-    assert " ".join(log).count("launch prepare wait launch") > 10
+    assert " ".join(log).count("launch prepare wait") > 10
     resumed = [
         EngineRequest([*one.prompt, *(step[0] for step in own)], 2, logprobs=1)
         for one, own in zip(REQUESTS, expected, strict=True)

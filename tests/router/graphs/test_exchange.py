@@ -4,6 +4,7 @@ import collections
 import itertools
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -39,28 +40,27 @@ def expected(tiny):
 def count_one_step(folder, remotes, monkeypatch):
     """What each thread's replays and waits came to, in a step whose graph had been checked."""
     counts = collections.defaultdict(collections.Counter)
-    replay, to_host = graphs.RecordedPiece.replay, device.to_host
+    replay, to_host, launch = graphs.RecordedPiece.replay, device.to_host, device.launch
 
     def note(*kinds):
         counts[threading.current_thread().name].update(kinds)
 
+    def counted_replay(piece):
+        note("replay", *(call.kind for call in piece.calls))
+        replay(piece)
+
     parts = Parts(folder, triton_kernels())
     with cluster(parts, remotes) as others, monkeypatch.context() as patch:
+        patch.setattr(graphs.RecordedPiece, "replay", counted_replay)
+        patch.setattr(device, "to_host", lambda tensors: (note("wait"), to_host(tensors))[1])
+        patch.setattr(device, "launch", lambda *all, **named: (note("eager launch"), launch(*all, **named)))
         engine = parts.engine(graphs=True)
         engine.start(RequestStream(), 0, EngineRequest([5], 9, temperature=1.0, top_p=0.9))
-        engine.step()
-        for worker in parts.workers:
-            worker.executor.wait_for_calls()
-        patch.setattr(device, "to_host", lambda tensors: (note("wait"), to_host(tensors))[1])
-        patch.setattr(device, "launch", lambda *_, **__: note("eager launch"))
-        patch.setattr(
-            graphs.RecordedPiece,
-            "replay",
-            lambda piece: (note("replay", *(call.kind for call in piece.calls)), replay(piece)),
-        )
-        engine.step()
-        for worker in parts.workers:
-            worker.executor.wait_for_calls()
+        for _ in range(2):
+            counts.clear()
+            engine.step()
+            for worker in parts.workers:
+                worker.executor.wait_for_calls()
         frames = {remote.router_group.sent[-1] for remote in others}
     return counts, frames
 
@@ -87,6 +87,13 @@ def test_a_qwen3_layer_takes_at_most_12_launches_and_a_step_one_wait(tmp_path, m
     assert frames <= {((sum(frame_parts(1, 60, 3, Format.BFLOAT16)),), torch.float32)}  # 16 bits a value
 
 
+def test_a_heartbeat_does_not_touch_the_device_during_a_step(tiny, monkeypatch):
+    (worker,) = Parts(tiny, triton_kernels()).workers
+    monkeypatch.setattr(device, "peek", lambda _: pytest.fail("the heartbeat could queue behind the step"))
+    with worker.executor.holding(np.ones(16, bool)) as tables:
+        assert tables and worker.stats().resident_experts == 16
+
+
 class Killed(RuntimeError):
     pass
 
@@ -100,7 +107,6 @@ def kill_at(remote, point, armed, frozen):
             if frozen:
                 threading.Timer(0.2, remote.member.store.close, ["no heartbeat"]).start()
                 remote.store.wait_closed()
-            remote.store.close("killed")
             raise Killed
 
     remote.group.before = before
@@ -128,6 +134,14 @@ def test_a_worker_that_is_lost_in_mid_step_costs_only_that_step(
     assert "eager" not in caplog.text
 
 
+def place(parts, *shards):
+    members = parts.membership.serving()
+    for member, shard in zip(members, shards, strict=True):
+        member.load(shard)
+    for member in members:
+        parts.membership.refresh(member)
+
+
 @pytest.mark.slow
 def test_the_same_graphs_serve_a_new_placement(tiny, expected):
     parts = Parts(tiny, triton_kernels())
@@ -135,10 +149,7 @@ def test_the_same_graphs_serve_a_new_placement(tiny, expected):
         engine, keys = parts.engine(graphs=True), expert_ids([8, 8])
         generate(engine, [EngineRequest([5], 1)])
         captured = dict(engine._runner._captured)
-        for member, own in zip(parts.membership.serving(), (keys[11:], keys[:3], keys[3:11]), strict=True):
-            member.load(own)
-        for member in parts.membership.serving():
-            parts.membership.refresh(member)
+        place(parts, keys[11:], keys[:3], keys[3:11])
         before = [worker.stats() for worker in parts.workers]
         assert_same_answers(generate(engine, REQUESTS), expected)
         after = [worker.stats() for worker in parts.workers]
@@ -149,15 +160,17 @@ def test_the_same_graphs_serve_a_new_placement(tiny, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("why", ["offloaded", "another router"])
-def test_a_worker_may_take_a_step_layer_by_layer(tiny, caplog, why):
-    parts, requests = Parts(tiny, triton_kernels()), [*REQUESTS, EngineRequest([6], 2, logprobs=3)]
+def test_a_worker_may_take_a_step_layer_by_layer(tiny, expected, monkeypatch, caplog, why):
+    monkeypatch.setattr("expertd.router.graphs.padded_step.BATCH_SIZES", (2,))  # so that a row is padding
+    parts = Parts(tiny, triton_kernels())
     options = {"limits": WorkerLimits(2 * slot_bytes(parts.layers))}
     with cluster(parts, 1, **options if why == "offloaded" else {"is_only_link": lambda: False}) as (remote,):
-        outputs = generate(parts.engine(graphs=True), requests)
+        place(parts, expert_ids([8, 8])[::2], expert_ids([8, 8])[1::2])
+        outputs = generate(parts.engine(graphs=True), REQUESTS)
         assert remote.worker.stats().rows and not any(
             table.tally().any() for table in remote.worker.mover.tables
         )
-    assert_same_answers(outputs, generate(Parts(tiny, REFERENCE).engine(), requests))
+    assert_same_answers(outputs, expected)
     assert "eager" not in caplog.text
 
 
