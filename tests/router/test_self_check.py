@@ -9,13 +9,17 @@ import torch
 from expertd.hardware.kernel_check import bench_for
 from expertd.models.gguf.source import GgufSource
 from expertd.models.native import NativeSource
+from expertd.planner.plan import WorkerLimits
 from expertd.router import self_check
 from expertd.runtime.errors import ExpertdError
+from expertd.weights.experts import slot_bytes
+from expertd.worker import worker
 from expertd.worker.expert_check import check_layers
 from expertd_kernels.on_device import DeviceKernels
 from expertd_kernels.reference import ReferenceKernels
 from expertd_kernels.self_check import Bench, Sweep
 from expertd_kernels.triton import device
+from expertd_kernels.triton.experts import Table
 from tests.support import ggufs, models, quantised
 from tests.support.kernels import triton_kernels
 
@@ -171,6 +175,20 @@ def test_a_wrong_kernel_stops_the_start_and_is_named(sources, bench, quick_steps
     with pytest.raises(ExpertdError, match=rf"^the kernel {name}\(.*--kernels cpu") as raised:
         start(sources(family), faulty)
     assert re.search(said, str(raised.value))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experts", [1, 16])
+def test_a_worker_is_checked_within_its_memory_and_counts_nothing(sources, monkeypatch, experts):
+    source, bench, put = sources("granitemoe"), Bench(triton_kernels(), SWEEP), []
+    monkeypatch.setattr(worker, "bench_for", lambda _: bench)
+    monkeypatch.setattr(worker.threading.Thread, "start", lambda _: None)
+    monkeypatch.setattr(Table, "put", lambda *given, real=Table.put: (put.append(given[1]), real(*given)))
+    limits = WorkerLimits(experts * slot_bytes(source.experts()))
+    stats = worker.Worker.start(source.checkpoint, source.experts(), bench.kernels, limits).stats()
+    assert sorted(name for name, _ in bench.passed) == ["experts", "owned_experts"]
+    assert put == [0, 7][-experts:]
+    assert (stats.rows, stats.hits, stats.misses, stats.resident_experts, stats.loaded_bytes) == (0,) * 5
 
 
 def test_only_a_gpu_is_checked():
