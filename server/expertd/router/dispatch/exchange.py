@@ -57,7 +57,8 @@ class Exchange:
                 stack.enter_context(member.in_use)
             if isinstance(link := self._members[0].link, LocalLink):
                 holding = cast(StepExecutor, link.executor).holding(self._owned[self._members[0]])
-                self._tables = stack.enter_context(holding) or ()
+                tables = stack.enter_context(holding)
+                self._tables = tables or ()
             if self._tables or len(self._links) == len(self._members):
                 yield True
                 return

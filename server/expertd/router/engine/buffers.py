@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,10 +21,10 @@ class _Packed(NamedTuple):
     """Named arrays, one after another. Where each lies follows from their shapes alone."""
 
     values: Host
-    places: dict[Hashable, tuple[int, tuple[int, ...]]]
+    places: dict[object, tuple[int, tuple[int, ...]]]
 
     @classmethod
-    def of(cls, arrays: Mapping[Hashable, Host], dtype: type) -> Self:
+    def of(cls, arrays: Mapping[object, Host], dtype: type) -> Self:
         sizes = (array.size + -array.size % _ALIGNMENT for array in arrays.values())
         *starts, end = itertools.accumulate(sizes, initial=0)
         places = {name: (start, arrays[name].shape) for name, start in zip(arrays, starts, strict=True)}
@@ -33,7 +33,7 @@ class _Packed(NamedTuple):
             packed.view(packed.values, name)[:] = array
         return packed
 
-    def view(self, buffer: Array, name: Hashable) -> Array:
+    def view(self, buffer: Array, name: object) -> Array:
         start, shape = self.places[name]
         return buffer[start : start + math.prod(shape)].reshape(shape)
 
@@ -65,7 +65,7 @@ class InputBuffers:
         starts = np.cumsum([0, *(chunk.end - chunk.start for chunk in chunks)])
         positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
         width = width or max(len(chunk.sequence.blocks) for chunk in chunks)
-        ints: dict[Hashable, Host] = {
+        ints: dict[object, Host] = {
             "tokens": np.zeros(len(positions)),
             "starts": starts,
             "lengths": np.array([chunk.end for chunk in chunks]),
@@ -74,7 +74,7 @@ class InputBuffers:
         if self._is_recurrent:
             ints["sources"] = np.array([chunk.sequence.slot for chunk in chunks])
             ints["targets"] = _targets(chunks, starts.tolist())
-        floats: dict[Hashable, Host] = {"settings": settings}
+        floats: dict[object, Host] = {"settings": settings}
         for rope in self._ropes:
             floats["cos", rope], floats["sin", rope] = rope.at(positions)
         floats |= {lookup: np.zeros((len(positions), lookup.width), np.float32) for lookup in self._lookups}

@@ -94,6 +94,7 @@ class Runner(Protocol):
 
     def warm_up(self, experts: Experts) -> None:
         """Does a little of what later steps would have to do first. It is called until `is_warm`."""
+        return
 
 
 def read_outputs(
