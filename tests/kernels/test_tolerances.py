@@ -31,6 +31,9 @@ class Rounding(ReferenceKernels):
     def __init__(self, spoil=lambda x, dense: dense(x)):
         self.spoil = spoil
 
+    def row_format(self, table):
+        return Format.FLOAT32
+
     def matrix(self, weight, *below):
         dense = Dense.of(weight, *below)
         return lambda x: self.spoil(rounded(x, weight.format), dense)

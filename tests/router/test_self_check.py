@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,13 +16,15 @@ from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import slot_bytes
 from expertd.worker import worker
 from expertd.worker.expert_check import check_layers
-from expertd_kernels.on_device import DeviceKernels
+from expertd_kernels import Activation, Encoding, Expert, ExpertShape, Format, Share
+from expertd_kernels.on_device import DeviceKernels, PairMask
 from expertd_kernels.reference import ReferenceKernels
-from expertd_kernels.self_check import Bench, Sweep
+from expertd_kernels.self_check import Bench, Recording, Sweep, check_experts
 from expertd_kernels.triton import device
 from expertd_kernels.triton.experts import Table
 from tests.support import ggufs, models, quantised
-from tests.support.kernels import triton_kernels
+from tests.support.encodings import random_weight
+from tests.support.kernels import table_of, triton_kernels, weight
 
 SWEEP = Sweep((2,), least_rows=1) if device.INTERPRETED else Sweep()
 # These allocate, copy or describe.
@@ -186,9 +189,44 @@ def test_a_worker_is_checked_within_its_memory_and_counts_nothing(sources, monke
     monkeypatch.setattr(Table, "put", lambda *given, real=Table.put: (put.append(given[1]), real(*given)))
     limits = WorkerLimits(experts * slot_bytes(source.experts()))
     stats = worker.Worker.start(source.checkpoint, source.experts(), bench.kernels, limits).stats()
-    assert sorted(name for name, _ in bench.passed) == ["experts", "owned_experts"]
+    assert {name for name, _ in bench.passed} == {"experts", "owned_experts"}
     assert put == [0, 7][-experts:]
     assert (stats.rows, stats.hits, stats.misses, stats.resident_experts, stats.loaded_bytes) == (0,) * 5
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not device.INTERPRETED, reason="it replaces the launches")
+@pytest.mark.parametrize("plain", [True, False])
+def test_the_sweep_reaches_every_tile(monkeypatch, plain):
+    """A tile shows in a launch's options, and in those arguments that its kernel is compiled for."""
+    kernels, variants, rng = triton_kernels(), set(), np.random.default_rng(0)
+
+    def note(kernel, grid, *arguments, **options):
+        named = zip(inspect.signature(kernel.fn).parameters.values(), arguments, strict=False)
+        constants = [str(value) for parameter, value in named if "constexpr" in str(parameter.annotation)]
+        variants.add((kernel.fn.__name__, *constants, *map(str, options.items())))
+
+    monkeypatch.setattr(device, "launch", note)
+    monkeypatch.setattr(Bench, "refuse", lambda *_: None)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    one = (
+        weight(rng, 256, 256, torch.bfloat16)
+        if plain
+        else random_weight(rng, 256, 256, Encoding(Format.Q4_K))
+    )
+    shape, expert = ExpertShape(16, 256, 256, 256, True, Activation.SILU), Expert(one, one, one)
+    recording = Recording(bench := Bench(kernels))
+    with recording.watching():
+        kernels.linear(torch.zeros(3, 256), matrix := kernels.matrix(one))
+    recording.check()
+    check_experts(bench, shape, {0: expert, 15: expert}, 8)
+    checked, table = set(variants), table_of(kernels, shape, [expert] * 16)
+    for rows in range(1, 513):
+        x, ids = torch.zeros(rows, 256), torch.zeros(rows, 8, dtype=torch.int32)
+        kernels.linear(x, matrix)
+        kernels.experts(Share(x, np.zeros((2, 8 * rows), np.int32)), table)
+        kernels.owned_experts(x, ids, PairMask(ids.new_ones(16), ids.new_ones(1)), table)
+    assert len(checked) >= 5 and variants == checked
 
 
 def test_only_a_gpu_is_checked():

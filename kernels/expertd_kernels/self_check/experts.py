@@ -1,6 +1,6 @@
 """Checks of a worker's experts, and of the router's kernels on either side of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from expertd_kernels.reference import Table
 from expertd_kernels.self_check.bench import POOL, Bench, Twin
 from expertd_kernels.self_check.host_weights import describe_weights
 from expertd_kernels.self_check.tolerance import rounding_of
-from expertd_kernels.weights import PLAIN
+from expertd_kernels.weights import PLAIN, Format
 
 _ROWS, _WORKERS = 5, 3  # of an exchange
 
@@ -54,12 +54,13 @@ def check_experts(bench: Bench, shape: ExpertShape, experts: Mapping[int, Expert
         bench.compare_exactly(y[-1:], torch.zeros(1, shape.output_size), "zeros")
         return y[:-1].view(len(rows), -1)
 
-    def by_mask(rows: Tensor) -> Tensor:
+    def by_mask(format: Format, rows: Tensor) -> Tensor:
         """Each row chooses the owned experts and some others. The last is padding, if there are several."""
         owned = torch.isin(torch.arange(shape.experts), ids)
         chosen = (bench.gains(len(rows), shape.experts) + owned).topk(max(top_k, len(ids))).indices.int()
         mask = PairMask(owned.int(), torch.tensor([max(len(rows) - 1, 1)], dtype=torch.int32))
-        y: Tensor = bench.actual({"x": x[rows], "ids": chosen, "mask": mask, "table": table}).sum(2)
+        call = {"x": x[rows].to(getattr(torch, format)), "ids": chosen, "mask": mask, "table": table}
+        y: Tensor = bench.actual(call).sum(2)
         kept = owned[chosen] & (torch.arange(len(rows))[:, None] < mask.rows)
         bench.compare_exactly(y.ne(0).any(2).cpu() & ~kept, torch.zeros_like(kept), "masked pairs")
         places = (chosen[:, :, None] == ids).int().argmax(1).to(y.device)
@@ -67,9 +68,14 @@ def check_experts(bench: Bench, shape: ExpertShape, experts: Mapping[int, Expert
         y[int(mask.rows) :] = expected[rows[int(mask.rows) :]].to(y.device)
         return y
 
-    for name, run, pairs in [("experts", by_pairs, len(ids)), ("owned_experts", by_mask, 2 * top_k)]:
+    def check(name: str, format: Format, run: Callable[[Tensor], Tensor], pairs: int) -> None:
         probe = partial(bench.compare_batches, run, expected, rounding, pairs * shape.output_size)
-        bench.check(name, describe_experts(shape, first), probe)
+        bench.check(name, f"{format} rows, {describe_experts(shape, first)}", probe)
+
+    check("experts", Format.FLOAT32, by_pairs, len(ids))
+    # Rows from another GPU come in the table's own format.
+    for format in Format.FLOAT32, bench.kernels.row_format(table):
+        check("owned_experts", format, partial(by_mask, format), 2 * top_k)
 
 
 def check_exchange(bench: Bench, shape: ExpertShape, top_k: int) -> None:
