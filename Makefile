@@ -1,11 +1,12 @@
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 ARGS ?=
 PYTHON ?= python3
+HOST_ENV ?= .tools/gpu-host
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 NATIVE := CMakeLists.txt $(wildcard kernels/expertd_kernels/cpu/src/*)
 
-.PHONY: install deploy-tools llama-cpp serve test test-slow lint kernel-check gpu-check protos constraints
+.PHONY: install deploy-tools llama-cpp serve test test-slow lint kernel-check gpu-check gpu-bundle gpu-rehearsal protos constraints
 
 install: .venv/installed
 
@@ -52,6 +53,19 @@ kernel-check: install
 
 gpu-check: install
 	$(BIN)/python scripts/gpu_check.py $(ARGS)
+
+gpu-bundle:
+	$(PYTHON) scripts/gpu_bundle.py
+
+# It takes 5 GB, since it has the host's own CUDA build of torch.
+.tools/gpu-host: scripts/gpu_host/requirements.txt
+	rm -rf $@
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge python=3.12 pip
+	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; false; }
+	touch $@
+
+gpu-rehearsal: gpu-bundle $(HOST_ENV)
+	$(PYTHON) scripts/gpu_rehearsal.py $(HOST_ENV) $(ARGS)
 
 protos: install
 	$(BIN)/python scripts/protos.py

@@ -4,6 +4,7 @@ A model that is cut to a few layers has Granite's vocabulary, so that its head d
 """
 
 import argparse
+import functools
 import json
 import math
 import re
@@ -61,34 +62,6 @@ def mlp(ending: str, *shape: int, gated: bool = True) -> Shapes:
     """`shape` is that of the up matrix, or of the experts' stack of them."""
     inputs = {f"ffn_{role}{ending}": shape for role in (("gate", "up") if gated else ("up",))}
     return inputs | {f"ffn_down{ending}": (*shape[:-2], shape[-1], shape[-2])}
-
-
-def qwen3_layer(layer: int, layers: int) -> Tensors:
-    plain = (
-        norms(2048, "attn_norm ffn_norm")
-        | norms(128, "attn_q_norm attn_k_norm")
-        | {"ffn_gate_inp.weight": (128, 2048)}
-    )
-    return as_q4_k_m(layer, layers, plain, **attention(2048, 4096, 512), **mlp("_exps", 128, 768, 2048))
-
-
-def qwen3_5_layer(layer: int, layers: int) -> Tensors:
-    plain = norms(2048, "attn_norm post_attention_norm")
-    plain |= {"ffn_gate_inp.weight": (256, 2048), "ffn_gate_inp_shexp.weight": (2048,)}
-    if layer % 4 == 3:
-        plain |= norms(256, "attn_q_norm attn_k_norm")
-        mixer = attention(2048, 4096, 512) | {"attn_q": (8192, 2048)}
-    else:
-        plain |= norms(128, "ssm_norm") | {
-            "ssm_conv1d.weight": (8192, 4),
-            "ssm_a": (32,),
-            "ssm_dt.bias": (32,),
-        }
-        mixer = {"attn_qkv": (8192, 2048), "attn_gate": (4096, 2048), "ssm_out": (2048, 4096)}
-        mixer |= {"ssm_alpha": (32, 2048), "ssm_beta": (32, 2048)}
-    return as_q4_k_m(
-        layer, layers, plain, **mixer, **mlp("_exps", 256, 512, 2048), **mlp("_shexp", 512, 2048)
-    )
 
 
 def gemma_layer(layer: int, layers: int) -> Tensors:
@@ -152,14 +125,61 @@ class Model(NamedTuple):
     layer_keys: Callable[[int], dict[str, int | bool]] = lambda layer: {}
 
 
+def qwen3(width: int = 2048, heads: int = 32, experts: int = 128, inner: int = 768) -> Model:
+    """Qwen3-30B-A3B by default."""
+
+    def layer(layer: int, layers: int) -> Tensors:
+        plain = norms(width, "attn_norm ffn_norm") | norms(128, "attn_q_norm attn_k_norm")
+        plain |= {"ffn_gate_inp.weight": (experts, width)}
+        mixer = attention(width, 128 * heads, 128 * (heads // 8))
+        return as_q4_k_m(layer, layers, plain, **mixer, **mlp("_exps", experts, inner, width))
+
+    return Model(
+        *("qwen3moe", layer, 48, 151_936, Format.Q4_K, Format.Q6_K),
+        {"embedding_length": width, "feed_forward_length": 6144, "expert_feed_forward_length": inner}
+        | {"expert_count": experts, "expert_used_count": experts // 16, "context_length": 40_960}
+        | {"attention.head_count": heads, "attention.head_count_kv": heads // 8, "rope.freq_base": 1e6}
+        | {"attention.key_length": 128, "attention.value_length": 128}
+        | {"attention.layer_norm_rms_epsilon": 1e-6},
+    )
+
+
+def qwen3_5(
+    width: int = 2048, heads: int = 16, experts: int = 256, inner: int = 512, scan_heads: int = 32
+) -> Model:
+    """Qwen3.5-35B-A3B by default."""
+    scan = 128 * scan_heads
+
+    def layer(layer: int, layers: int) -> Tensors:
+        plain = norms(width, "attn_norm post_attention_norm")
+        plain |= {"ffn_gate_inp.weight": (experts, width), "ffn_gate_inp_shexp.weight": (width,)}
+        if layer % 4 == 3:
+            plain |= norms(256, "attn_q_norm attn_k_norm")
+            mixer = attention(width, 256 * heads, 256 * (heads // 8)) | {"attn_q": (512 * heads, width)}
+        else:
+            plain |= norms(128, "ssm_norm") | {"ssm_conv1d.weight": (2 * scan, 4)}
+            plain |= {"ssm_a": (scan_heads,), "ssm_dt.bias": (scan_heads,)}
+            mixer = {"attn_qkv": (2 * scan, width), "attn_gate": (scan, width), "ssm_out": (width, scan)}
+            mixer |= {"ssm_alpha": (scan_heads, width), "ssm_beta": (scan_heads, width)}
+        feed_forward = mlp("_exps", experts, inner, width) | mlp("_shexp", inner, width)
+        return as_q4_k_m(layer, layers, plain, **mixer, **feed_forward)
+
+    return Model(
+        *("qwen35moe", layer, 40, 248_320, Format.Q4_K, Format.Q6_K),
+        {"embedding_length": width, "context_length": 262_144, "rope.freq_base": 1e7}
+        | {"expert_feed_forward_length": inner, "expert_shared_feed_forward_length": inner}
+        | {"expert_count": experts, "expert_used_count": experts // 32}
+        | {"attention.head_count": heads, "attention.head_count_kv": heads // 8}
+        | {"attention.key_length": 256, "attention.value_length": 256, "full_attention_interval": 4}
+        | {"attention.layer_norm_rms_epsilon": 1e-6}
+        | {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "ssm.conv_kernel": 4}
+        | {"ssm.state_size": 128, "ssm.group_count": scan_heads // 2, "ssm.time_step_rank": scan_heads}
+        | {"ssm.inner_size": scan},
+    )
+
+
 MODELS = {
-    "qwen3-30b": Model(
-        *("qwen3moe", qwen3_layer, 48, 151_936, Format.Q4_K, Format.Q6_K),
-        {"embedding_length": 2048, "feed_forward_length": 6144, "expert_feed_forward_length": 768}
-        | {"expert_count": 128, "expert_used_count": 8, "context_length": 40_960, "rope.freq_base": 1e6}
-        | {"attention.head_count": 32, "attention.head_count_kv": 4, "attention.layer_norm_rms_epsilon": 1e-6}
-        | {"attention.key_length": 128, "attention.value_length": 128},
-    ),
+    "qwen3-30b": qwen3(),
     "gpt-oss-20b": Model(
         *("gpt-oss", gpt_oss_layer, 24, 201_088, Format.Q8_0, Format.Q8_0),
         {"embedding_length": 2880, "feed_forward_length": 2880, "expert_feed_forward_length": 2880}
@@ -167,19 +187,7 @@ MODELS = {
         | {"attention.head_count": 64, "attention.head_count_kv": 8, "attention.layer_norm_rms_epsilon": 1e-5}
         | {"attention.key_length": 64, "attention.value_length": 64, "attention.sliding_window": 128},
     ),
-    "qwen3.5-35b": Model(
-        *("qwen35moe", qwen3_5_layer, 40, 248_320, Format.Q4_K, Format.Q6_K),
-        {
-            "embedding_length": 2048,
-            "expert_feed_forward_length": 512,
-            "expert_shared_feed_forward_length": 512,
-        }
-        | {"expert_count": 256, "expert_used_count": 8, "context_length": 262_144, "rope.freq_base": 1e7}
-        | {"attention.head_count": 16, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-6}
-        | {"attention.key_length": 256, "attention.value_length": 256, "full_attention_interval": 4}
-        | {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "ssm.conv_kernel": 4}
-        | {"ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 32, "ssm.inner_size": 4096},
-    ),
+    "qwen3.5-35b": qwen3_5(),
     "gemma4-26b": Model(
         *("gemma4", gemma_layer, 30, 262_144, Format.Q6_K, Format.Q6_K),
         {"embedding_length": 2816, "feed_forward_length": 2112, "expert_feed_forward_length": 704}
@@ -216,10 +224,12 @@ MODELS = {
 }
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, at_least: int) -> int:
-    """Granite's, with made-up words after it. Returns its size."""
-    saved = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes())
-    config = json.loads(Path(hf_hub_download(MODEL, "tokenizer_config.json")).read_bytes())
+def add_tokenizer(writer: gguf.GGUFWriter, at_least: int, folder: Path | None) -> int:
+    """The folder's or else Granite's, with made-up words after it. Returns its size."""
+    saved, config = (
+        json.loads((folder / name if folder else Path(hf_hub_download(MODEL, name))).read_bytes())
+        for name in ("tokenizer.json", "tokenizer_config.json")
+    )
     special = {token["content"]: token["id"] for token in saved["added_tokens"]}
     ids = saved["model"]["vocab"] | special
     tokens = sorted(ids, key=ids.get) + [f"word{index}" for index in range(len(ids), at_least)]
@@ -240,26 +250,32 @@ def stored_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     return *shape[:-1], format.row_items(shape[-1])
 
 
+@functools.cache
+def random_pool(format: Format, size: float) -> np.ndarray:
+    """Blocks that every matrix repeats, each from its own start."""
+    rng = np.random.default_rng(0)
+    if format is Format.BFLOAT16:
+        return format.narrow(size * rng.standard_normal(256 * POOL_BLOCKS - 1, np.float32))
+    return random_blocks(rng, POOL_BLOCKS, format.traits.values, format, size)
+
+
 def values(rng: np.random.Generator, name: str, format: Format, shape: tuple[int, ...]) -> np.ndarray:
     if format is F32:
         mean = -1 if name.endswith("ssm_a") else 1 if re.search("norm|scale|rope_freqs", name) else 0
         return rng.normal(mean, WEIGHT_SIZE, shape).astype(np.float32)
     size = EMBEDDING_SIZE if name.startswith("token_embd") else WEIGHT_SIZE
-    if format is Format.BFLOAT16:
-        pool = format.narrow(rng.normal(0, size, 256 * POOL_BLOCKS - 1).astype(np.float32))
-    else:
-        pool = random_blocks(rng, POOL_BLOCKS, format.traits.values, format, size)
-    return np.resize(pool, stored_shape(format, shape))
+    pool, stored = random_pool(format, size), stored_shape(format, shape)
+    return np.resize(np.roll(pool, rng.integers(len(pool)), 0).reshape(-1)[: math.prod(stored)], stored)
 
 
-def write(model: Model, layers: int, path: Path, *, bf16: bool) -> None:
+def write(model: Model, layers: int, path: Path, *, bf16: bool, tokenizer: Path | None = None) -> None:
     writer = gguf.GGUFWriter(path, model.architecture)
     listed = {key: [model.layer_keys(n)[key] for n in range(layers)] for key in model.layer_keys(0)}
     for key, value in (model.keys | listed | {"block_count": layers}).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{model.architecture}.{key}", value, kind)
     table = (
-        add_tokenizer(writer, model.vocabulary if layers == model.layers else 0),
+        add_tokenizer(writer, model.vocabulary if layers == model.layers else 0, tokenizer),
         model.keys["embedding_length"],
     )
     tensors: Tensors = {

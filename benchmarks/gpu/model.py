@@ -1,75 +1,123 @@
-"""The engine and a local worker on a generated model of Granite 1B's sizes. No HTTP is involved."""
+"""Tokens/s of the engine and a local worker on a generated model, with graphs and without. No HTTP."""
 
-import itertools
-import tempfile
-import time
-from pathlib import Path
+import argparse
+import gc
+import math
+from unittest import mock
 
+import numpy as np
 import torch
-from timing import DEVICE, REHEARSAL
+from generated import LONG_PROMPT, MODELS, STREAMS, WORKLOADS, Generated, Workload, deepened, expert_bytes
+from timing import DEVICE, REHEARSAL, CardLimits, report, wall_seconds
 from torch.profiler import ProfilerActivity, profile
 
-from expertd.router.engine.core import RequestStream
+from expertd.router.engine.core import Engine, RequestStream
 from expertd.router.engine.sequence import EngineRequest
-from expertd.router.engine.warmup import warm_up
+from expertd.weights.gguf import container
+from expertd.weights.gguf.header import GgufHeader, read_header
+from expertd_kernels import BLOCK_TOKENS
 from expertd_kernels.triton import TritonKernels
-from tests.support import models
+from tests.support import graphs as recorded
 from tests.support.engines import Parts
 
-GRANITE = {
-    "vocab_size": 49155,
-    "hidden_size": 1024,
-    "intermediate_size": 512,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "num_local_experts": 32,
-    "num_experts_per_tok": 8,
-    "attention_multiplier": 1 / 64,
-}
-SIZES, STREAMS, PROMPT, STEPS = ({}, (1, 2), 8, 1) if REHEARSAL else (GRANITE, (1, 16, 256), 512, 100)
-seeds = itertools.count()
+SETTLING = 1 if REHEARSAL else 4  # steps before the timed ones, in which a graph is checked
+rng = np.random.default_rng(0)
 
 
-def decoding(parts: Parts, streams: int, prompt: int):
-    """An engine whose streams have their first token, and the seconds that took."""
-    engine, client = (
-        parts.engine(blocks=streams * (prompt + STEPS + 32) // 16, max_batch_tokens=4096, running=streams),
-        RequestStream(),
-    )
-    for id in range(streams):
-        engine.start(client, id, EngineRequest(models.random_tokens(next(seeds), prompt), STEPS + 9))
-    return engine, steps(engine, client, 1), client
+class Streams:
+    """A workload's requests, open until the block ends."""
+
+    def __init__(self, engine: Engine, workload: Workload, vocabulary: int) -> None:
+        self._engine, self._client, self._count = engine, RequestStream(), workload.streams
+        tokens = 2 * SETTLING + workload.steps + 2 if workload.steps else 1
+        for id, prompt in enumerate(workload.prompts(rng, vocabulary)):
+            engine.start(self._client, id, EngineRequest(prompt, tokens))
+
+    def advance(self, tokens: int) -> None:
+        """Steps until each stream has delivered that many more."""
+        awaited = tokens * self._count
+        while awaited > 0:
+            assert not self._engine.idle, "the streams ended early"
+            self._engine.step()
+            while not self._client.outputs.empty():
+                outputs = self._client.outputs.get()
+                assert not any(output.error for output in outputs), outputs
+                awaited -= len(outputs)
+
+    def __enter__(self) -> "Streams":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engine.leave(self._client)
+        self._engine.step()
 
 
-def steps(engine, client: RequestStream, count: int) -> float:
-    began = time.perf_counter()
-    for _ in range(count):
-        engine.step()
-        if errors := [output.error for output in client.outputs.get_nowait() if output.error]:
-            raise RuntimeError(errors[0])
-    return time.perf_counter() - began
+def tokens_per_second(engine: Engine, workload: Workload, vocabulary: int) -> float:
+    with Streams(engine, workload, vocabulary) as streams:
+        if not workload.steps:
+            return workload.prompt / wall_seconds(lambda: streams.advance(1))
+        streams.advance(SETTLING)
+        return workload.streams * workload.steps / wall_seconds(lambda: streams.advance(workload.steps))
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        parts = Parts(
-            models.save(models.build("granitemoe", **SIZES).bfloat16(), Path(folder)), TritonKernels(DEVICE)
-        )
-    warm_up(parts.decoder, 64 if REHEARSAL else 4096)
-    decoding(parts, 1, PROMPT)
-    print(f"Prefill of {PROMPT} tokens: {PROMPT / decoding(parts, 1, PROMPT)[1]:.0f} tokens/s")
-    for streams in STREAMS:
-        engine, _, client = decoding(parts, streams, 8)
-        print(f"Decode, {streams} streams: {streams * STEPS / steps(engine, client, STEPS):.0f} tokens/s")
-
-    engine, _, client = decoding(parts, 1, 8)
-    with profile(activities=[ProfilerActivity.CPU if REHEARSAL else ProfilerActivity.CUDA]) as trace:
-        steps(engine, client, 1)
+def one_token(engine: Engine, vocabulary: int) -> str:
+    with Streams(engine, WORKLOADS[0], vocabulary) as streams:
+        streams.advance(SETTLING)
+        with profile(activities=[ProfilerActivity.CPU if REHEARSAL else ProfilerActivity.CUDA]) as trace:
+            engine.step()
     on_device = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    print(trace.key_averages().table(sort_by="self_device_time_total", row_limit=20))
     busy = sum(event.time_range.elapsed_us() for event in on_device)
-    print(f"One token: {len(on_device)} launches and copies, with the GPU busy for {busy:.0f} µs")
+    return f"{len(on_device):,} kernels and copies, {busy:,.0f} µs"
+
+
+def limit(header: GgufHeader, workload: Workload, card: CardLimits) -> float:
+    """The tokens/s at which the card could read or multiply the weights alone, if routing is uniform."""
+    keys = {key.partition(".")[2]: value for key, value in header.metadata.items()}
+    chosen = keys["expert_used_count"] / keys["expert_count"]
+    rows = workload.streams if workload.steps else workload.prompt
+    nbytes = operations = 0.0
+    for name, tensor in header.tensors.items():
+        share = 0 if name.startswith("token_embd") else chosen if "_exps" in name else 1
+        nbytes += tensor.nbytes * (1 - (1 - share) ** rows)
+        operations += 2 * math.prod(tensor.shape) * share * (rows if "blk." in name else workload.streams)
+    return rows / card.least_seconds(nbytes, operations)
+
+
+def measure(generated: Generated, layers: int) -> None:
+    card, vocabulary = CardLimits.measure(), generated.model.vocabulary
+    torch.cuda.empty_cache()
+    with mock.patch.object(container, "read_header", lambda *a, **k: deepened(read_header(*a, **k), layers)):
+        parts, header = (
+            Parts(generated.path(), TritonKernels(DEVICE)),
+            container.read_headers(generated.path()),
+        )
+    assert parts.workers[0].stats().resident_bytes >= expert_bytes(header), "some experts are not resident"
+
+    for column, graphs in [("expertd", True), ("Graphs off", False)]:
+        engine = parts.engine(
+            2 * LONG_PROMPT // BLOCK_TOKENS + 2, LONG_PROMPT, STREAMS, None, 3 * STREAMS, graphs
+        )
+        for workload in WORKLOADS:
+            row = generated.row(layers, f"{workload.name}, tokens/s")
+            rates = [tokens_per_second(engine, workload, vocabulary) for _ in range(1 if REHEARSAL else 2)]
+            report(row, column, f"{rates[-1]:,.0f}")
+            report(row, "The card's limit", f"{limit(header, workload, card):,.0f}")
+        report(generated.row(layers, "the GPU's work for one token"), column, one_token(engine, vocabulary))
+        del engine
+        gc.collect()
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument(
+        "--shallow", action="store_true", help="only the stored layers, to compile the kernels"
+    )
+    options = parser.parse_args()
+    if REHEARSAL:
+        recorded.install()
+    generated = MODELS[options.model]
+    layers = generated.stored_layers if options.shallow else generated.layers_that_fit()
+    measure(generated, layers)
+    print(f"{layers} layers")

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +7,6 @@ from tests.support import models
 from tests.support.servers import Command, Server
 
 pytestmark = pytest.mark.slow
-
-GPU_CHECK = Path(__file__).parents[2] / "scripts/gpu_check.py"
 
 
 def libraries(pid):
@@ -48,8 +43,3 @@ def test_a_missing_gpu_is_named(tiny):
     for arguments in [("serve", tiny, "--devices=0"), ("worker", "--join=127.0.0.1:9", "--device=cuda:0")]:
         with Command(*arguments) as command:
             assert "there is no cuda:0" in command.failure()
-
-
-def test_gpu_check_fails_without_a_gpu():
-    done = subprocess.run([sys.executable, GPU_CHECK], capture_output=True, text=True, env=os.environ)
-    assert done.returncode != 0 and "no GPU" in done.stderr

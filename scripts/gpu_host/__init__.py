@@ -1,0 +1,1 @@
+"""What `gpu_check.py` needs to run on a GPU host that has no network."""
