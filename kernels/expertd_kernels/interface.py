@@ -232,6 +232,22 @@ class KVCache(NamedTuple, Generic[A_co]):
     blocks: A_co
 
 
+class HeadNorms(NamedTuple, Generic[A_co]):
+    """The norms of the queries, keys and values in `attend`'s rows. Only those of one head may go to it."""
+
+    queries: Norm[A_co] | None = None
+    keys: Norm[A_co] | None = None
+    values: Norm[A_co] | None = None
+
+    def apply(self, kernels: "Kernels[Any, Any]", qkv: Any, shape: KVShape) -> None:
+        """Normalises `qkv` in place, with a call for each norm."""
+        size = shape.kv_heads * shape.head_dim
+        parts = slice(-2 * size), slice(-2 * size, -size), slice(-size, None)
+        for columns, norm in zip(parts, self, strict=True):
+            if norm:
+                qkv[:, columns] = kernels.normalize(qkv[:, columns], norm)
+
+
 class Batch(NamedTuple, Generic[A_co]):
     """Where the rows of one step belong. Sequence s has rows `starts[s]:starts[s + 1]`, its last tokens."""
 
@@ -393,12 +409,15 @@ class Kernels(Protocol[A, M]):
         scale: float,
         sinks: A | None = None,
         selection: Selection[A] | None = None,
+        norms: HeadNorms[A] | None = None,
     ) -> A:
         """Rotates queries and keys, stores keys and values, and attends causally.
 
         `qkv[T, (heads + 2 * kv_heads) * head_dim]` gives `[T, heads * head_dim]`. Each of the float32
         `sinks[heads]` is one more score in its head's softmax, with no value. For a latent cache,
         `qkv[T, (heads + 1) * head_dim]` gives `[T, heads * latent_dim]`.
+
+        `norms` come before the rotation, and may overwrite `qkv`. A latent cache takes none.
 
         Blocks that lie wholly behind a sequence's window are never read.
         """

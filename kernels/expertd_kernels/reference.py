@@ -24,6 +24,7 @@ from expertd_kernels.interface import (
     Expert,
     ExpertShape,
     ExpertTable,
+    HeadNorms,
     KVCache,
     KVShape,
     Norm,
@@ -267,8 +268,12 @@ class ReferenceKernels:
         scale: float,
         sinks: Tensor | None = None,
         selection: Selection[Tensor] | None = None,
+        norms: HeadNorms[Tensor] | None = None,
     ) -> Tensor:
         shape = cache.shape
+        if norms:
+            qkv = qkv.to(torch.float32, copy=True)
+            norms.apply(self, qkv, shape)
         heads = qkv.float().unflatten(1, (-1, shape.head_dim))
         cached = [shape.kv_heads] * len(cache.blocks)
         q, k, *v = heads.split([heads.shape[1] - sum(cached), *cached], dim=1)

@@ -206,7 +206,7 @@ def test_parts_may_be_device_tensors(kernels, rng, offset):
         *(run_experts(kernels, shape, formats, [e], *work) for e in (moved, expert))
     )
     for weight in moved:
-        held = kernels.matrix(weight).parts.addresses()
+        held = kernels.matrix(weight).single.parts[0].addresses()
         given = weight.values, weight.bias, weight.scaling.values, weight.zeros, weight.global_scale
         assert all(address % 16 == 0 for address in held)
         assert all((part.data_ptr() in held) == (offset == 64) for part in given if part is not None)

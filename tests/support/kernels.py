@@ -39,10 +39,11 @@ class RoundingReference(ReferenceKernels):
 ROUNDING = RoundingReference()
 
 
-def triton_kernels():
+def triton_kernels(float8_products=False):
+    """FP8 products have a tolerance of their own, so a test must ask for them."""
     from expertd_kernels.triton import TritonKernels
 
-    return TritonKernels(GPU or "cpu")
+    return TritonKernels(GPU or "cpu", float8_products)
 
 
 def cpu_kernels(build=None):

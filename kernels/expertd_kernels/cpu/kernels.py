@@ -17,6 +17,7 @@ from expertd_kernels.interface import (
     Expert,
     ExpertShape,
     ExpertTable,
+    HeadNorms,
     KVCache,
     KVShape,
     Norm,
@@ -196,8 +197,11 @@ class CpuKernels:
         scale: float,
         sinks: Array | None = None,
         selection: Selection | None = None,
+        norms: HeadNorms | None = None,
     ) -> Host:
         shape, blocks = cache
+        if norms:
+            norms.apply(self, qkv, shape)
         return self._cpu.attend(
             qkv, batch, blocks, shape.head_dim, shape.latent_dim, shape.window or 0, scale, sinks, selection
         )

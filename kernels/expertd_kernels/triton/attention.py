@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import BLOCK_TOKENS, Batch, KVCache, Selection
+from expertd_kernels.interface import BLOCK_TOKENS, Batch, HeadNorms, KVCache, Selection
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.device import dot
+from expertd_kernels.triton.norms import norm_arguments
 from expertd_kernels.triton.tiles import attention_tile
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -37,11 +38,35 @@ def sequence_of(
     return low
 
 
+@triton.jit
+def _normalized(
+    x: tl.tensor,
+    partner: tl.tensor,
+    chosen: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Applies a norm to the `chosen` heads, and to the partners that their dimensions are rotated with."""
+    dims = tl.arange(0, x.shape[1])[None, :]
+    factor = tl.rsqrt(tl.where(chosen, tl.sum(x * x, 1, keep_dims=True) / DIM + eps, 1.0))
+    own = tl.load(gain + dims, dims < DIM, other=0.0)
+    other = tl.load(gain + dims + tl.where(dims < HALF, HALF, -HALF), dims < 2 * HALF, other=0.0)
+    return tl.where(chosen, x * (factor * own), x), tl.where(chosen, partner * (factor * other), partner)
+
+
 @triton.jit(do_not_specialize=_VARYING)
 def rotate_and_store(
     qkv: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    query_gain: tl.tensor,
+    query_eps: tl.tensor,
+    key_gain: tl.tensor,
+    key_eps: tl.tensor,
+    value_gain: tl.tensor,
+    value_eps: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
     starts: tl.tensor,
@@ -73,6 +98,13 @@ def rotate_and_store(
         tl.load(at, real, other=0.0),
         tl.load(at + tl.where(dims < HALF, HALF, -HALF), turned, other=0.0),
     )
+    part = tl.where(heads < query_heads, 0, (heads - query_heads) // KV_HEADS + 1)
+    if query_gain is not None:
+        x, partner = _normalized(x, partner, part == 0, query_gain, query_eps, DIM, HALF)
+    if key_gain is not None:
+        x, partner = _normalized(x, partner, part == 1, key_gain, key_eps, DIM, HALF)
+    if value_gain is not None:
+        x, partner = _normalized(x, partner, part == 2, value_gain, value_eps, DIM, HALF)
     angle = token * HALF + dims % HALF
     x = tl.where(
         turned, x * tl.load(cos + angle) + tl.where(dims < HALF, -partner, partner) * tl.load(sin + angle), x
@@ -220,6 +252,7 @@ def attend(
     scale: float,
     sinks: Tensor | None = None,
     selection: Selection[Tensor] | None = None,
+    norms: HeadNorms[Tensor] | None = None,
 ) -> Tensor:
     kv_heads, dim, halves = cache.shape.kv_heads, cache.shape.head_dim, cache.blocks.shape[2]
     tokens, (sequences, longest) = len(qkv), batch.blocks.shape
@@ -235,7 +268,8 @@ def attend(
     queries = cache.blocks.new_empty(tokens, heads, dim)
     inputs = (gpu.packed(part, torch.float32) for part in (qkv, batch.cos, batch.sin))
     grid = tokens, triton.cdiv(heads + halves * kv_heads, 8)
-    gpu.launch(rotate_and_store, grid, *inputs, queries, *paging, _padded(dim), batch.cos.shape[1], 8)
+    gains = (value for norm in norms or (None,) * 3 for value in norm_arguments(norm, dim))
+    gpu.launch(rotate_and_store, grid, *inputs, *gains, queries, *paging, _padded(dim), batch.cos.shape[1], 8)
 
     padded = _padded(values)
     tile = attention_tile(tokens, sequences, longest * BLOCK_TOKENS, padded * queries.element_size())

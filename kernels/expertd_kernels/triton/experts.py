@@ -1,181 +1,42 @@
-"""The grouped expert FFN, in three launches whatever the number of experts.
-
-Pairs are sorted by expert once. Each program of the two products then takes one tile of one expert's
-pairs, and finds that expert's weights through a table of addresses. Bucket 0 holds the dropped pairs, and
-bucket e + 1 those of expert e.
-"""
+"""A layer's experts, in two launches whatever their number, and a sort before them if the pairs are many."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from expertd_kernels.interface import Expert, ExpertShape, clamp_parts
 from expertd_kernels.on_device import PairMask
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.triton.activations import activate, apply_gate
-from expertd_kernels.triton.matrix import (
-    ENTRY,
-    DeviceMatrix,
-    find_rows,
-    load_bias,
-    load_inputs,
-    matrix_type,
-    multiply,
-)
-from expertd_kernels.triton.tiles import ExpertTile, expert_tile, expert_tiles
+from expertd_kernels.triton.expert_products import experts_down, experts_up
+from expertd_kernels.triton.matrix import ENTRY, DeviceMatrix, matrix_type, product_dtype
+from expertd_kernels.triton.pairs import MOST_UNSORTED, PairSource
+from expertd_kernels.triton.splits import count_splits, new_counters, new_partials
+from expertd_kernels.triton.strides import aligned_rows
+from expertd_kernels.triton.sums import sum_experts
+from expertd_kernels.triton.tiles import DECODE_ROWS, Decoding, ExpertTile, expert_tile, expert_tiles
 from expertd_kernels.weights import PLAIN, Encoding, Host
 
-# A bucket's row of the table has an entry for each of its three matrices.
-_GATE, _UP, _DOWN, _TABLE_ROW = (tl.constexpr(place * ENTRY.value) for place in range(4))
-_TILES_TOGETHER = tl.constexpr(8)  # row tiles that run side by side, and so share weights in the L2 cache
-_SCANNED = 1024
+_STEPS_PER_SPLIT = 8  # at the least
 
 
-@triton.jit(do_not_specialize=["pairs", "keep_tally"], do_not_specialize_on_alignment=["ids"])
-def group_pairs(
-    ids: tl.tensor,
-    order: tl.tensor,
-    counts: tl.tensor,
-    tally: tl.tensor,
-    pairs: tl.tensor,
-    keep_tally: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A stable counting sort, with one program a bucket."""
-    bucket = tl.program_id(0)
-    start = 0
-    for first in range(0, pairs, BLOCK):
-        pair = first + tl.arange(0, BLOCK)
-        start += tl.sum((tl.load(ids + pair, pair < pairs, other=bucket) + 1 < bucket).to(tl.int32))
-    count = 0
-    for first in range(0, pairs, BLOCK):
-        pair = first + tl.arange(0, BLOCK)
-        mine = tl.load(ids + pair, pair < pairs, other=bucket) + 1 == bucket
-        tl.store(order + start + count + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mine)
-        count += tl.sum(mine.to(tl.int32))
-    tl.store(counts + bucket, count)
-    if keep_tally * count > 0:
-        tl.atomic_add(tally + 2 * bucket, 1)
-        tl.atomic_add(tally + 2 * bucket + 1, count)
+@dataclass(frozen=True)
+class ProductGrid:
+    """How one of the two products is cut into tiles. A kernel is compiled for it."""
 
+    experts: int
+    outputs: int
+    rows: int
+    columns: int  # of each matrix
+    depth: int
+    sums: int  # that a program keeps
+    may_split: bool
 
-@triton.jit
-def _find_tile(
-    counts: tl.tensor, BUCKETS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, ACROSS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's bucket, its first and last places in the sorted order, and its column tile."""
-    program, per_band = tl.program_id(0), _TILES_TOGETHER * ACROSS
-    top = program // per_band * _TILES_TOGETHER
-    height = tl.minimum(tl.num_programs(0) // ACROSS - top, _TILES_TOGETHER)
-    tile, column = top + program % per_band % height, program % per_band // height
-
-    buckets = tl.arange(0, PADDED)
-    sizes = tl.load(counts + buckets, buckets < BUCKETS, other=0)
-    tiles = tl.cdiv(sizes, ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
-    bucket = tl.sum(before.to(tl.int32))
-    start = tl.sum(tl.where(before, sizes, 0))
-    first = start + (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
-    return bucket, first, start + tl.sum(tl.where(buckets == bucket, sizes, 0)) - 1, column
-
-
-@triton.jit(do_not_specialize_on_alignment=["row_of"])
-def experts_up(
-    x: tl.tensor,
-    row_of: tl.tensor,
-    order: tl.tensor,
-    counts: tl.tensor,
-    table: tl.tensor,
-    hidden: tl.tensor,
-    GATE: tl.constexpr,
-    UP: tl.constexpr,
-    INTERMEDIATE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    CLAMP: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BUCKETS: tl.constexpr,
-    PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """`hidden = activation(gate x) * up x`, in sorted order. Rows of `x` are gathered as they are read."""
-    bucket, first, last, across = _find_tile(
-        counts, BUCKETS, PADDED, ROWS, (INTERMEDIATE + COLUMNS - 1) // COLUMNS
-    )
-    if (bucket == 0) | (bucket >= BUCKETS):
-        return
-    # Spare rows and columns repeat real ones, so only the last step along the inputs needs a mask.
-    places, columns = first + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
-    rows = tl.load(row_of + tl.load(order + tl.minimum(places, last))).to(tl.int64)
-    entries, wrapped = table + bucket * _TABLE_ROW, columns % INTERMEDIATE
-    xs = x + rows[:, None] * UP.columns
-    ups = find_rows(entries + _UP, wrapped, UP)
-    up = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if GATE is not None:
-        gates = find_rows(entries + _GATE, wrapped, GATE)
-        gate = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, UP.columns, DEPTH):
-        values = load_inputs(xs, k, UP.columns, DEPTH)
-        up = multiply(values, ups, k, up, UP)
-        if GATE is not None:
-            gate = multiply(values, gates, k, gate, GATE)
-    up += load_bias(entries + _UP, wrapped)
-    if GATE is None:
-        y = activate(up, ACTIVATION)
-    else:
-        y = apply_gate(gate + load_bias(entries + _GATE, wrapped), up, ACTIVATION, CLAMP, FIRST, SECOND)
-    real = (places <= last)[:, None] & (columns < INTERMEDIATE)[None, :]
-    tl.store(
-        hidden + places[:, None].to(tl.int64) * INTERMEDIATE + columns[None, :],
-        gpu.rounded(y, hidden.dtype.element_ty),
-        real,
-    )
-
-
-@triton.jit
-def experts_down(
-    hidden: tl.tensor,
-    order: tl.tensor,
-    counts: tl.tensor,
-    table: tl.tensor,
-    out: tl.tensor,
-    DOWN: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BUCKETS: tl.constexpr,
-    PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """`out = down hidden`, scattered back to the pairs' own order."""
-    bucket, first, last, across = _find_tile(
-        counts, BUCKETS, PADDED, ROWS, (OUT_WIDTH + COLUMNS - 1) // COLUMNS
-    )
-    if bucket >= BUCKETS:
-        return
-    places, columns = first + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
-    entry, wrapped = table + bucket * _TABLE_ROW + _DOWN, columns % OUT_WIDTH
-    xs = hidden + tl.minimum(places, last)[:, None].to(tl.int64) * DOWN.columns
-    downs = find_rows(entry, wrapped, DOWN)
-    y = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, tl.where(bucket == 0, 0, DOWN.columns), DEPTH):
-        y = multiply(load_inputs(xs, k, DOWN.columns, DEPTH), downs, k, y, DOWN)
-    pairs = tl.load(order + tl.minimum(places, last)).to(tl.int64)
-    real = (places <= last)[:, None] & (columns < OUT_WIDTH)[None, :]
-    tl.store(out + pairs[:, None] * OUT_WIDTH + columns[None, :], y + load_bias(entry, wrapped), real)
-
-
-def _product_dtype(encodings: Sequence[Encoding]) -> torch.dtype:
-    first, *others = formats = {encoding.format for encoding in encodings}
-    if not formats.issubset(PLAIN):
-        return torch.bfloat16
-    return torch.float32 if others else gpu.DTYPES[first]
+    @property
+    def across(self) -> int:
+        return -(-self.outputs // self.columns)
 
 
 class Table:
@@ -183,17 +44,24 @@ class Table:
 
     reading_seconds = 0.0
 
-    def __init__(self, shape: ExpertShape, encodings: Sequence[Encoding], device: torch.device) -> None:
+    def __init__(
+        self, shape: ExpertShape, encodings: Sequence[Encoding], device: torch.device, *, float8: bool
+    ) -> None:
         self.shape, self._device = shape, device
         gate, up, down = encodings
         self._encodings = [gate if shape.gated else None, up, down]
-        self._gate = matrix_type(gate, shape.hidden_size) if shape.gated else None
-        self._up = matrix_type(up, shape.hidden_size)
-        self._down = matrix_type(down, shape.intermediate_size)
         used = [encoding for encoding in self._encodings if encoding]
-        self.dtype = _product_dtype(used)  # what `x` is rounded to
-        quantised = any(encoding.format not in PLAIN for encoding in used)
-        self._tiles = expert_tiles(self.dtype, gpu.shared_memory(device), quantised=quantised)
+        widths = [shape.hidden_size] * (len(used) - 1) + [shape.intermediate_size]
+        matrices = list(zip(used, widths, strict=True))
+        self.float8_products = all(matrix_type(*matrix, float8=float8).float8 for matrix in matrices)
+        *gates, self._up, self._down = (matrix_type(*one, float8=self.float8_products) for one in matrices)
+        self._gate = gates[0] if gates else None
+        self.dtype = product_dtype(used)  # what `x` is rounded to
+        is_plain = all(encoding.format in PLAIN for encoding in used)
+        decoding: Decoding = "none" if is_plain else "float8" if self.float8_products else "registers"
+        self._tiles = expert_tiles(self.dtype, gpu.shared_memory(device), decoding)
+        across = max(grid.across for grid in self._grids(self._tiles[0]))
+        self._counters = new_counters(MOST_UNSORTED.value * across, device)
         self._held: dict[int, list[DeviceMatrix | None]] = {}
         self._entries = np.zeros((shape.experts + 1, 3, ENTRY.value), np.int64)
         self._uploaded = gpu.to_device(self._entries, device)  # graphs hold its address
@@ -228,69 +96,110 @@ class Table:
         return gpu.peek(self._tally)[1:]
 
     def warm_up(self) -> None:
+        if gpu.INTERPRETED:
+            return
         x = torch.zeros(1, self.shape.hidden_size, device=self._device)
-        for tile in () if gpu.INTERPRETED else self._tiles:
-            self._run(x, gpu.to_device(np.array([[0], [-1]], np.int32), self._device), tile, keep_tally=False)
+        dropped = gpu.to_device(np.full((2, MOST_UNSORTED.value + 1), -1, np.int32), self._device)
+        source = PairSource.listed(dropped, self.shape.experts)
+        y = self._run(x, source, self._tiles[0])
+        for tile in self._tiles:
+            self._run(x.to(self.dtype), source, tile)
+        for dtype in (torch.float32, self.dtype):
+            sum_experts(None, x, y[:1].to(dtype), None, 1.0)
 
     def run_unchecked(self, x: Tensor, pairs: Tensor) -> Tensor:
         """Pairs on the device come from `split`. They need every expert, and the device counts them."""
-        tile = self._tile_for(x, pairs.shape)
         self._require(set(range(self.shape.experts)) if len(self._held) < self.shape.experts else set())
-        return self._run(x, pairs, tile, keep_tally=True)
-
-    def run_dense(self, x: Tensor) -> Tensor:
-        rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
-        return self._run(x, torch.stack([rows, rows * 0]), self._tile_for(x, (2, len(x))), keep_tally=False)
-
-    def run_owned(self, x: Tensor, ids: Tensor, mask: PairMask[Tensor]) -> Tensor:
-        rows = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None].expand_as(ids)
-        known = ids.clamp(0, self.shape.experts - 1)
-        kept = (known == ids) & (mask.owned[known] != 0) & (rows < mask.rows)
-        pairs = torch.stack([rows, ids.masked_fill(~kept, -1)]).flatten(1)
-        y = self._run(x, pairs, self._tile_for(x, pairs.shape), keep_tally=True)
-        return y.view(*ids.shape, 1, self.shape.output_size)
+        return self._run_listed(x, pairs, keep_tally=True)
 
     def run(self, x: Tensor, pairs: Host) -> Tensor:
-        tile = self._tile_for(x, pairs.shape)
+        self._check_pairs(pairs.shape)
         pairs = pairs.copy()  # it may lie in memory that another process can write
         if pairs.size and not 0 <= pairs[0].min() <= pairs[0].max() < len(x):
             raise ValueError(f"a row is outside [0, {len(x)})")
         self._require(set(pairs[1].tolist()) - {-1})
-        return self._run(x, gpu.to_device(pairs.astype(np.int32), self._device), tile, keep_tally=False)
+        return self._run_listed(x, gpu.to_device(pairs.astype(np.int32), self._device), keep_tally=False)
 
-    def _tile_for(self, x: Tensor, pairs: tuple[int, ...]) -> ExpertTile:
-        if x.shape[1:] != (self.shape.hidden_size,) or len(pairs) != 2 or pairs[0] != 2:
-            raise ValueError(f"x {tuple(x.shape)} and pairs {tuple(pairs)} do not fit {self.shape}")
-        return expert_tile(self._tiles, pairs[1], max(len(self._held), 1))
+    def run_dense(self, x: Tensor) -> Tensor:
+        self._require({0})
+        tile = expert_tile(self._tiles, len(x), 1)
+        return self._run(x, PairSource.dense(x), tile, busy_tiles=-(-len(x) // tile.rows))[:, 0]
+
+    def run_owned(self, x: Tensor, ids: Tensor, mask: PairMask[Tensor]) -> Tensor:
+        """Nothing here depends on which experts are held, so a graph of it outlasts their moves."""
+        experts = self.shape.experts
+        if ids.ndim != 2 or len(ids) != len(x) or mask.owned.shape != (experts,):
+            raise ValueError(
+                f"ids {tuple(ids.shape)} and their mask do not fit {len(x)} rows of {self.shape}"
+            )
+        tile = self._tiles[0] if len(x) <= DECODE_ROWS else expert_tile(self._tiles, ids.numel(), experts)
+        busy_tiles = min(len(x), experts)  # one of several workers may get just one pair of each row
+        y = self._run(x, PairSource.masked(ids, mask), tile, busy_tiles, keep_tally=True, in_parts=True)
+        return y.view(*ids.shape, *y.shape[1:])
+
+    def _run_listed(self, x: Tensor, pairs: Tensor, *, keep_tally: bool) -> Tensor:
+        self._check_pairs(pairs.shape)
+        count, experts = pairs.shape[1], self.shape.experts
+        tile = expert_tile(self._tiles, count, max(len(self._held), 1))
+        return self._run(
+            x, PairSource.listed(pairs, experts), tile, min(count, experts), keep_tally=keep_tally
+        )[:, 0]
+
+    def _check_pairs(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != 2 or shape[0] != 2:
+            raise ValueError(f"pairs {tuple(shape)} do not fit {self.shape}")
 
     def _require(self, experts: set[int]) -> None:
         if absent := experts - self._held.keys():
             raise ValueError(f"expert {min(absent)} is not in the table")
 
-    def _run(self, x: Tensor, pairs: Tensor, tile: ExpertTile, *, keep_tally: bool) -> Tensor:
-        shape, count, buckets = self.shape, pairs.shape[1], self.shape.experts + 1
-        out = x.new_empty((count, shape.output_size), dtype=torch.float32)
-        if count == 0:
-            return out
-        self.flush()
-        x, (rows, ids) = gpu.packed(x, self.dtype), pairs
-        order, counts, hidden = (
-            ids.new_empty(count),
-            ids.new_empty(buckets),
-            x.new_empty(count, shape.intermediate_size),
-        )
-        gpu.launch(group_pairs, (buckets,), ids, order, counts, self._tally, count, int(keep_tally), _SCANNED)
-
-        tiles = (count + min(buckets, count) * (tile.rows - 1)) // tile.rows  # the most that there can be
-        where = order, counts, self._uploaded
-        tiling = buckets, triton.next_power_of_2(buckets), tile.rows, tile.depth
+    def _grids(self, tile: ExpertTile) -> tuple[ProductGrid, ProductGrid]:
+        shape, rest = self.shape, (tile.depth, tile.rows * tile.columns, tile == self._tiles[0])
         columns = tile.columns // 2 if shape.gated else tile.columns
-        grid = (tiles * triton.cdiv(shape.intermediate_size, columns),)
+        return (
+            ProductGrid(shape.experts, shape.intermediate_size, tile.rows, columns, *rest),
+            ProductGrid(shape.experts, shape.output_size, tile.rows, tile.columns, *rest),
+        )
+
+    def _splits(self, source: PairSource, grid: ProductGrid, width: int, busy_tiles: int) -> int:
+        if not grid.may_split or source.total > MOST_UNSORTED.value:
+            return 1
+        return count_splits(busy_tiles * grid.across, width // (grid.depth * _STEPS_PER_SPLIT), self._device)
+
+    def _run(
+        self,
+        x: Tensor,
+        source: PairSource,
+        tile: ExpertTile,
+        busy_tiles: int = 1,
+        *,
+        keep_tally: bool = False,
+        in_parts: bool = False,
+    ) -> Tensor:
+        """Gives `[P, parts, O]`. K is split as if only `busy_tiles` tiles of pairs had work."""
+        shape, (up, down) = self.shape, self._grids(tile)
+        if x.shape[1:] != (shape.hidden_size,):
+            raise ValueError(f"rows {tuple(x.shape)} do not fit {shape}")
+        self.flush()
+        if source.needs_sort:
+            source.sort(shape.experts)
+
+        def launch(kernel: object, grid: ProductGrid, splits: int, first: Tensor, *arguments: object) -> None:
+            tiles = source.most_tiles(shape.experts, tile.rows) * grid.across
+            scratch = new_partials(tiles, splits, grid.sums, self._device), self._counters, splits
+            where = *source, self._uploaded, *scratch, grid
+            gpu.launch(kernel, (tiles * splits,), first, *arguments, *where, **tile.options)
+
+        rounds_its_rows = tile == self._tiles[0] and x.dtype is torch.float32
+        x = aligned_rows(x, x.dtype if rounds_its_rows else self.dtype)
+        hidden = x.new_empty((source.total, shape.intermediate_size), dtype=self.dtype)
         clamp, numbers = clamp_parts(shape.clamp)
-        activation = shape.activation.value, clamp, *(*numbers, 0.0, 0.0)[:2]
-        up = self._gate, self._up, shape.intermediate_size, *activation, columns
-        gpu.launch(experts_up, grid, x, rows, *where, hidden, *up, *tiling, **tile.options)
-        grid = (tiles * triton.cdiv(shape.output_size, tile.columns),)
-        down = self._down, shape.output_size, tile.columns
-        gpu.launch(experts_down, grid, hidden, *where, out, *down, *tiling, **tile.options)
+        formula = self._gate, self._up, shape.activation.value, clamp, *(*numbers, 0.0, 0.0)[:2]
+        splits = self._splits(source, up, shape.hidden_size, busy_tiles)
+        launch(experts_up, up, splits, x, x.stride(0), hidden, self._tally, int(keep_tally), *formula)
+
+        splits = self._splits(source, down, shape.intermediate_size, busy_tiles)
+        parts = splits if in_parts else 1
+        out = x.new_empty((source.total, parts, shape.output_size), dtype=torch.float32)
+        launch(experts_down, down, splits, hidden, out, parts, self._down)
         return out

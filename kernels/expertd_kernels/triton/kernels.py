@@ -15,6 +15,7 @@ from expertd_kernels.interface import (
     Convolution,
     ExpertShape,
     ExpertTable,
+    HeadNorms,
     KVCache,
     KVShape,
     Norm,
@@ -29,9 +30,12 @@ from expertd_kernels.interface import (
 from expertd_kernels.on_device import Graph, PairMask, RowFrame
 from expertd_kernels.triton import activations, attention, frames, graphs, recurrent, routing, sampling
 from expertd_kernels.triton import device as gpu
-from expertd_kernels.triton.dense import Dense, Projection, Stack, bind, normalize
+from expertd_kernels.triton.chip import has_float8_cores
+from expertd_kernels.triton.dense import Destination, Stack
 from expertd_kernels.triton.experts import Table
+from expertd_kernels.triton.norms import normalize
 from expertd_kernels.triton.selection import select
+from expertd_kernels.triton.sums import sum_experts
 from expertd_kernels.weights import Encoding, Format, Host, Weight, encodings_of
 
 
@@ -39,8 +43,8 @@ def _kv_dtype(weights: Format) -> torch.dtype:
     return torch.float32 if weights is Format.FLOAT32 else torch.float16
 
 
-def _plain(weight: Projection) -> Dense:
-    if not isinstance(weight, Dense):
+def _plain(weight: Stack) -> Stack:
+    if not (weight.single and weight.single.type.plain):
         raise ValueError("a gate, or a matrix for each head, must be a single plain matrix")
     return weight
 
@@ -48,13 +52,15 @@ def _plain(weight: Projection) -> Dense:
 class TritonKernels:
     """A product's input is rounded to the weights' format, or to bfloat16 if they are quantised.
 
-    Sums, and all results, are float32.
+    With `float8_products`, the input of FP8 weights is then rounded to FP8. That is the default on a GPU with
+    FP8 tensor cores. Sums, and all results, are float32.
     """
 
     host_weights = False
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, float8_products: bool | None = None) -> None:
         self.device, self._device = device, torch.device(device)
+        self.float8_products = has_float8_cores(self._device) if float8_products is None else float8_products
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
@@ -70,32 +76,30 @@ class TritonKernels:
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
 
-    def matrix(self, weight: Weight, *below: Weight) -> Projection:
-        if any(other.shape[1] != weight.shape[1] for other in below):
-            raise ValueError("stacked matrices must have the same number of columns")
-        parts = [bind(part, self._device) for part in (weight, *below)]
-        return Stack(parts) if below else parts[0]
+    def matrix(self, weight: Weight, *below: Weight) -> Stack:
+        return Stack.of([weight, *below], self._device, float8=self.float8_products)
 
-    def embed(self, table: Projection, tokens: Tensor, scale: float) -> Tensor:
-        if isinstance(table, Stack):
+    def embed(self, table: Stack, tokens: Tensor, scale: float) -> Tensor:
+        if not table.single:
             raise ValueError("an embedding table must be a single matrix")
-        return table.rows(tokens) * scale
+        return table.single.rows(tokens, scale)
 
     def linear(
-        self, x: Tensor, weight: Projection, norm: Norm[Tensor] | None = None, scale: float = 1.0
+        self, x: Tensor, weight: Stack, norm: Norm[Tensor] | None = None, scale: float = 1.0
     ) -> Tensor:
-        y = weight(normalize(x, norm, weight.dtype) if norm else x)
-        return y if scale == 1 else y.mul_(scale)
+        return weight(x, norm, scale)
 
-    def linear_heads(self, x: Tensor, weight: Projection) -> Tensor:
-        matrices = _plain(weight).values.unflatten(0, (x.shape[1], -1)).mT
-        return torch.bmm(x.transpose(0, 1).to(matrices.dtype), matrices).transpose(0, 1).float()
+    def linear_heads(self, x: Tensor, weight: Stack) -> Tensor:
+        return _plain(weight)(x).unflatten(1, (x.shape[1], -1))
 
     def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
-        return normalize(x.reshape(-1, len(norm.weight)), norm, torch.float32).view(x.shape)
+        return normalize(x, norm, torch.float32)
 
-    def linear_add(self, hidden: Tensor, x: Tensor, weight: Projection, scale: float) -> None:
-        hidden.add_(weight(x), alpha=scale)
+    def linear_add(self, hidden: Tensor, x: Tensor, weight: Stack, scale: float) -> None:
+        if hidden.dtype is torch.float32 and hidden.stride(1) == 1:
+            weight.project(x, None, Destination(hidden, scale, accumulate=True))
+        else:
+            self.add(hidden, weight(x), scale)
 
     def add(self, hidden: Tensor, y: Tensor, scale: float) -> None:
         hidden.add_(y, alpha=scale)
@@ -139,20 +143,21 @@ class TritonKernels:
         scale: float,
         sinks: Tensor | None = None,
         selection: Selection[Tensor] | None = None,
+        norms: HeadNorms[Tensor] | None = None,
     ) -> Tensor:
-        return attention.attend(qkv, cache, batch, scale, sinks, selection)
+        return attention.attend(qkv, cache, batch, scale, sinks, selection, norms)
 
     def gate(
         self,
         hidden: Tensor,
-        weight: Projection,
+        weight: Stack,
         norm: Norm[Tensor] | None,
         top_k: int,
         scoring: Scoring[Tensor] = SOFTMAX,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        x = normalize(hidden, norm, torch.float32) if norm else gpu.packed(hidden, torch.float32)
-        logits = _plain(weight).widened(x)  # rounding would change which experts win
-        return x, *routing.choose(logits, top_k, scoring)
+        hidden = gpu.packed(hidden, torch.float32)
+        logits = _plain(weight).widened(hidden, norm)  # rounding would change which experts win
+        return routing.choose(logits, top_k, scoring, hidden, norm)
 
     def split(
         self, x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int] = ()
@@ -163,7 +168,7 @@ class TritonKernels:
         return routing.deal(x, ids, owners, workers, on_host)
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
-        return Table(shape, encodings_of(format, shape.block), self._device)
+        return Table(shape, encodings_of(format, shape.block), self._device, float8=self.float8_products)
 
     def experts(self, share: AnyShare[Tensor], table: ExpertTable, out: Host | None = None) -> Tensor:
         assert isinstance(table, Table)
@@ -204,9 +209,7 @@ class TritonKernels:
         into: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        own = [] if outputs is None else [(outputs.sum(2) * weights[..., None]).sum(1)]
-        y = torch.stack([*own, *([] if sums is None else sums)]).sum(0) * scale
-        return y if into is None else into.add_(y)
+        return sum_experts(outputs, weights, sums, into, scale)
 
     def combine(self, parts: Sequence[Tensor], slots: Tensor, weights: Tensor, width: int) -> Tensor:
         return routing.combine(parts, slots, weights, width)

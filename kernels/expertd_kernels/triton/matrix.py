@@ -4,6 +4,7 @@ A kernel gets a matrix as a `MatrixType`, which it is compiled for, and an entry
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.decoders import DECODERS, DEPTH, TileDecoder
+from expertd_kernels.triton.float8 import multiply_float8
+from expertd_kernels.triton.tiles import Decoding
 from expertd_kernels.weights import PLAIN, Encoding, Format, Weight
 
 # The places in an entry, in the order of `DeviceMatrix`'s fields. An absent part's address is 0.
@@ -88,6 +91,7 @@ class MatrixType:
     """All that a kernel knows of a matrix when it is compiled."""
 
     plain: bool
+    float8: bool  # whether tensor cores take its values as they are stored
     decoder: TileDecoder
     item: tl.dtype
     columns: int
@@ -97,14 +101,34 @@ class MatrixType:
     scales: ScalesType | None
 
     @property
+    def decoding(self) -> Decoding:
+        return "none" if self.plain else "float8" if self.float8 else "registers"
+
+    @property
     def cache_key(self) -> str:
         """Triton's cache on disk asks for this. It changes with the source of the decoders."""
         functions = *self.decoder, self.scales and self.scales.widen
         return " ".join([repr(self), *(function.cache_key for function in functions if function)])
 
 
+def product_dtype(encodings: Sequence[Encoding]) -> torch.dtype:
+    """What the inputs of these matrices are rounded to."""
+    first, *others = formats = {encoding.format for encoding in encodings}
+    if not formats.issubset(PLAIN):
+        return torch.bfloat16
+    return torch.float32 if others else gpu.DTYPES[first]
+
+
+def matrix_type(encoding: Encoding, columns: int, *, float8: bool = False) -> MatrixType:
+    """With `float8`, FP8 values go to the tensor cores as they are, if a row of a tile has only one scale."""
+    decoded = _matrix_type(encoding, columns, float8=False)
+    if float8 and encoding.format is Format.FLOAT8 and decoded.scales and decoded.scales.group == DEPTH.value:
+        return _matrix_type(encoding, columns, float8=True)
+    return decoded
+
+
 @cache
-def matrix_type(encoding: Encoding, columns: int) -> MatrixType:
+def _matrix_type(encoding: Encoding, columns: int, *, float8: bool) -> MatrixType:
     format, scales = encoding.format, None
     if encoding.block and encoding.scales:
         height, width = encoding.block
@@ -120,6 +144,7 @@ def matrix_type(encoding: Encoding, columns: int) -> MatrixType:
         )
     return MatrixType(
         plain=format in PLAIN,
+        float8=float8,
         decoder=DECODERS[format],
         item=_item(format),
         columns=columns,
@@ -133,7 +158,7 @@ def matrix_type(encoding: Encoding, columns: int) -> MatrixType:
 class Rows(NamedTuple):
     """Some rows of a matrix, inside a kernel. The first three point to each one's start.
 
-    They are `[N, 1]` for a plain matrix, and otherwise `[N, 1, 1]`. A reshape would hide their alignment.
+    They are `[N, 1, 1]` if it is decoded, and otherwise `[N, 1]`. A reshape would hide their alignment.
     """
 
     stored: tl.tensor
@@ -151,7 +176,7 @@ def _part(entry: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def find_rows(entry: tl.tensor, rows: tl.tensor, TYPE: tl.constexpr) -> Rows:
     """Does once what every tile of these rows needs. Parts that the type lacks are never read."""
-    index = (rows[:, None] if TYPE.plain else rows[:, None, None]).to(tl.int64)
+    index = (rows[:, None] if TYPE.plain or TYPE.float8 else rows[:, None, None]).to(tl.int64)
     values = _part(entry + _VALUES, tl.uint8) + index * TYPE.row_bytes
     if TYPE.scales is None:
         found = Rows(values, values, values, tl.full((), 1, tl.float32), _part(entry + _CODEBOOK, tl.uint8))
@@ -194,21 +219,40 @@ def decode(rows: Rows, k: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_inputs(starts: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """`[rows, COUNT]` from column k of the rows at `starts[rows, 1]`, with zeros past their end."""
+def load_inputs(
+    starts: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr, real: tl.tensor = None
+) -> tl.tensor:
+    """`[rows, COUNT]` from column k of the rows at `starts[rows, 1]`, with zeros past their end.
+
+    Rows that are not `real[rows, 1]` are zeros too, and are not read.
+    """
     inputs = tl.arange(0, COUNT)[None, :]
     at = starts + inputs + k
-    return tl.load(at) if tl.constexpr(WIDTH) % COUNT == 0 else tl.load(at, inputs < WIDTH - k, other=0.0)
+    if tl.constexpr(WIDTH) % COUNT != 0:
+        real = inputs < WIDTH - k if real is None else real & (inputs < WIDTH - k)
+    return tl.load(at) if real is None else tl.load(at, real, other=0.0)
+
+
+@triton.jit
+def load_tile(rows: Rows, k: tl.tensor, COUNT: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """`[N, COUNT]`, from column k on. Only a plain matrix may have any count but `DEPTH`."""
+    if TYPE.plain:
+        tile = load_inputs(rows.stored.to(tl.pointer_type(TYPE.item)), k, TYPE.columns, COUNT)
+    else:
+        tile = decode(rows, k, TYPE)
+    return tile
 
 
 @triton.jit
 def multiply(x: tl.tensor, rows: Rows, k: tl.tensor, total: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """`total + x @ tile.T`, for the tile from column k on. Only a plain one may have any depth."""
-    if TYPE.plain:
-        tile = load_inputs(rows.stored.to(tl.pointer_type(TYPE.item)), k, TYPE.columns, x.shape[1])
+    """`total + x @ tile.T`, for the tile from column k on."""
+    if TYPE.float8:
+        tile = load_inputs(rows.stored.to(tl.pointer_type(tl.float8e4nv)), k, TYPE.columns, DEPTH)
+        scales = TYPE.scales.widen(tl.load(rows.scales + k // TYPE.scales.block_columns)) * rows.global_scale
+        total += multiply_float8(x, tile, scales)
     else:
-        tile = decode(rows, k, TYPE)
-    return gpu.dot(x, tl.trans(gpu.rounded(tile, x.dtype)), total)
+        total = gpu.dot(x, tl.trans(gpu.rounded(load_tile(rows, k, x.shape[1], TYPE), x.dtype)), total)
+    return total
 
 
 @triton.jit

@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import DeviceShare, Owners, Scoring, Share
+from expertd_kernels.interface import DeviceShare, Norm, Owners, Scoring, Share
 from expertd_kernels.triton import device as gpu
+from expertd_kernels.triton.norms import norm_arguments, normalize_row
 
 _BLOCK = 512
+_WIDEST_FOR_A_WARP = 2048  # a row is normalised in registers
 
 
 @triton.jit
@@ -45,6 +47,11 @@ def choose_experts(
     weights: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
+    hidden: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    x: tl.tensor,
+    WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -54,8 +61,15 @@ def choose_experts(
     PADDED_GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
 ) -> None:
-    """One token's top-k and their weights. NaN ranks last, and spoils only the weights."""
+    """One token's top-k and their weights. NaN ranks last, and spoils only the weights.
+
+    With a `gain`, a second program for each token writes its normalised row, which the experts will read.
+    """
     token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    if gain is not None:  # noqa: SIM102
+        if tl.program_id(1) == 1:
+            normalize_row(hidden + token * WIDTH, gain, eps, x + token * WIDTH, WIDTH)
+            return
     logit = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, other=-float("inf"))
     ranked = tl.sigmoid(logit) if SIGMOID else logit
     if bias is not None:
@@ -74,16 +88,22 @@ def choose_experts(
     tl.store(weights + token * TOP_K + rank, mass / total * scale, chosen)
 
 
-def choose(logits: Tensor, top_k: int, how: Scoring[Tensor]) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
+def choose(
+    logits: Tensor, top_k: int, how: Scoring[Tensor], hidden: Tensor, norm: Norm[Tensor] | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `Kernels.gate`, from the logits on. `hidden` is packed float32."""
+    (tokens, experts), width = logits.shape, hidden.shape[1]
     if not 1 <= top_k <= experts:
         raise ValueError("top_k must be between 1 and the number of experts")
     ids, weights = logits.new_empty((tokens, top_k), dtype=torch.int32), logits.new_empty(tokens, top_k)
     sizes = experts, triton.next_power_of_2(experts), top_k, how.sigmoid, how.normalize
     groups = how.groups, triton.next_power_of_2(how.groups), how.top_groups
-    arguments = logits, ids, weights, how.bias, float(how.scale), *sizes, *groups
-    gpu.launch(choose_experts, (tokens,), *arguments, num_warps=1 if how.groups == 1 else 4)
-    return ids, weights
+    x = torch.empty_like(hidden) if norm else hidden
+    rows = hidden, *norm_arguments(norm, width), x, width
+    arguments = logits, ids, weights, how.bias, float(how.scale), *rows, *sizes, *groups
+    warps = 1 if how.groups == 1 and width <= _WIDEST_FOR_A_WARP else 4
+    gpu.launch(choose_experts, (tokens, 2 if norm else 1), *arguments, num_warps=warps)
+    return x, ids, weights
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,12 +1,16 @@
 """The tile sizes. Nothing is autotuned, so every kernel can be compiled before the first request."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
 from expertd_kernels.triton.decoders import DEPTH
 
 _ROOMY_BYTES = 200 << 10  # sm_90 and sm_100 have 227 KiB of shared memory; sm_86 and sm_89 have 99
+DECODE_ROWS = 64  # up to so many rows, saving a launch is worth reading them in float32
+
+# What stands between a tile of weights and the tensor cores.
+Decoding: TypeAlias = Literal["none", "float8", "registers"]
 
 
 class ExpertTile(NamedTuple):
@@ -28,17 +32,28 @@ class AttentionTile(NamedTuple):
 
 
 _DECODE, _BATCH = ExpertTile(16, 64, 128, 4, 4), ExpertTile(64, 128, 64, 4, 4)
-# Those of a quantised dense matrix, which is as one expert that gets every row.
-DENSE_TILES = ExpertTile(16, 32, DEPTH.value, 4, 3), ExpertTile(64, 64, DEPTH.value, 8, 2)
+
+
+def dense_tiles(dtype: torch.dtype, decoding: Decoding) -> tuple[ExpertTile, ...]:
+    """A dense matrix is as one expert that gets every row."""
+    if dtype is torch.float32:
+        return (ExpertTile(16, 32, 32, 4, 3),)
+    if decoding == "float8":
+        return ExpertTile(16, 64, DEPTH.value, 4, 4), ExpertTile(64, 128, DEPTH.value, 8, 2)
+    if decoding == "registers":
+        return ExpertTile(16, 32, DEPTH.value, 4, 3), ExpertTile(64, 64, DEPTH.value, 8, 2)
+    return ExpertTile(16, 32, 128, 4, 4), ExpertTile(64, 64, 64, 4, 3)
 
 
 def expert_tiles(
-    dtype: torch.dtype, shared_memory: int, *, quantised: bool = False
+    dtype: torch.dtype, shared_memory: int, decoding: Decoding = "none"
 ) -> tuple[ExpertTile, ...]:
     """From the fewest rows to the most. Decode is bound by memory, so its tiles are narrow and deep."""
     if dtype is torch.float32:  # no tensor cores, so the registers bound a tile
         return ExpertTile(16, 64, 32, 4, 3), ExpertTile(64, 64, 16, 8, 3)
-    if quantised:  # a tile is decoded in registers
+    if decoding == "float8":  # from sm_90 on, an FP8 product takes 64 rows of a matrix at once
+        return ExpertTile(16, 128, DEPTH.value, 4, 3), ExpertTile(64, 128, DEPTH.value, 8, 3)
+    if decoding == "registers":
         return ExpertTile(16, 64, DEPTH.value, 4, 3), ExpertTile(64, 64, DEPTH.value, 8, 2)
     return (
         _DECODE,

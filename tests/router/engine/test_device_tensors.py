@@ -114,5 +114,5 @@ def test_a_tensor_left_on_the_host_is_caught(folder, waits, monkeypatch):
         return values if buffer is packed.values else torch.tensor(values)
 
     monkeypatch.setattr(buffers._Packed, "view", on_the_host)
-    with pytest.raises(AssertionError, match=r"index_select.* on the host"):
+    with pytest.raises(AssertionError, match=r"gather_rows.* on the host"):
         run_step(folder, 1, waits)

@@ -10,7 +10,7 @@ from expertd.models.rope import Rope
 from expertd.models.state import BatchKey, PoolSizes, StateSizes, StepInputs
 from expertd.models.sublayers.body import BodySpec, SublayerBody, SublayerLoader
 from expertd.weights.regions import StoredMatrix
-from expertd_kernels import Activation, Array, Format, KVCache, KVShape
+from expertd_kernels import Activation, Array, Format, HeadNorms, KVCache, KVShape
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,12 @@ class _GroupedAttention(Mixer):
         self._in, self._sinks = load.matrix("in"), load.optional_vector("sinks")
         self._indexer = IndexerWeights(spec.indexer, load) if spec.indexer else None
         self._queries, self._keys = spec.heads * spec.kv.head_dim, spec.kv.kv_heads * spec.kv.head_dim
-        self._norms = []
-        if spec.norms:
-            self._norms.append((slice(self._queries), load.norm("q_norm")))
-            self._norms.append((slice(self._queries, -self._keys), load.norm("k_norm")))
-        if spec.value_norm:
-            self._norms.append((slice(-self._keys, None), load.norm("v_norm", offset=0)))
+        norms: HeadNorms = HeadNorms(
+            load.optional_norm("q_norm"),
+            load.optional_norm("k_norm"),
+            load.norm("v_norm", offset=0) if spec.value_norm else None,
+        )
+        self._norms = norms if any(norms) else None
 
     def new_state(self, pools: PoolSizes, format: Format) -> _AttentionState:
         kv = self._spec.kv
@@ -110,13 +110,16 @@ class _GroupedAttention(Mixer):
             qkv, gates = self._without_gates(qkv)
         if spec.keys_as_values:
             qkv = self._with_values(qkv)
-        for columns, norm in self._norms:
-            qkv[:, columns] = kernels.normalize(qkv[:, columns], norm)
+        norms = self._norms
+        if norms and (spec.norms == "all" or spec.clip):  # `attend` can only normalise single heads, and last
+            norms.apply(kernels, qkv, spec.kv)
+            norms = None
         if spec.clip:
             qkv = qkv.clip(-spec.clip, spec.clip)
         if self._indexer and state.indexer:
             selection = self._indexer.select(x, self._norm, state.indexer, step)
-        y = kernels.attend(qkv, state.cache, step.batches[self._batch], self._scale, self._sinks, selection)
+        batch = step.batches[self._batch]
+        y = kernels.attend(qkv, state.cache, batch, self._scale, self._sinks, selection, norms)
         return y if gates is None else y * gates
 
     def _without_gates(self, projected: Array) -> tuple[Array, Array]:
