@@ -26,6 +26,7 @@ from tests.support.engines import Parts, assert_same_answers, generate
 from tests.support.exchange import join
 from tests.support.kernels import REFERENCE
 from tests.support.nccl import GlooAsNccl
+from tests.support.waiting import wait_for
 
 TOKENS, STEPS = (4, 2) if REHEARSAL else (40, 200)
 REQUESTS = [EngineRequest(models.random_tokens(0, 5), TOKENS, logprobs=3)]
@@ -112,6 +113,7 @@ def exercise(parts: Parts, children: list, pipes: list) -> None:
 
         def step() -> None:
             if engine.steps == first + 2 and not member.store.reason:
+                assert engine._runner._captured[engine._runner._exchange, (1, 128)].is_proven
                 os.kill(child.pid, how)
                 threading.Timer(1, member.store.close, ["no heartbeat"]).start()
             type(engine).step(engine)
@@ -119,6 +121,7 @@ def exercise(parts: Parts, children: list, pipes: list) -> None:
         first, failovers, engine.step = engine.steps, parts.membership.failovers, step
         assert_same_answers(generate(engine, REQUESTS), expected)
         assert parts.membership.failovers == failovers + 1
+        wait_for(lambda: sum(one.placed.sum() for one in parts.membership.table().members) >= 16)
         report(ROW, "a frozen worker" if how is signal.SIGSTOP else "a killed worker", "the same answer")
 
     for child, member, how in zip(children, members, (signal.SIGSTOP, signal.SIGKILL), strict=True):

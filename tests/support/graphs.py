@@ -81,6 +81,10 @@ class RecordedPiece:
         _thread.piece = None
         self._modes.close()
         del self._modes
+        kinds = [call.kind for call in self.calls]
+        assert kinds.count("transfer") == kinds.count("join"), (
+            "CUDA cannot end a capture with a stream astray"
+        )
 
     def replay(self):
         assert not any(storage.expired() for storage in self._borrowed), "the graph uses freed memory"

@@ -34,25 +34,36 @@ class CudaPiece:
         neighbour = next(iter(self._captured), None)  # a pool ends with its last graph
         if neighbour is None:
             torch.cuda.empty_cache()  # which torch cannot do if memory runs out during a capture
+        self._pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._stream)
             # Other threads go on loading experts, and NCCL launches from a thread of its own.
-            self._graph.capture_begin(neighbour.pool() if neighbour else None, "thread_local")
+            self._graph.capture_begin(self._pool, "thread_local")
             self._on_stream = stack.pop_all()
 
     def end(self) -> None:
         with self._on_stream:
-            self._graph.capture_end()
+            try:
+                self._graph.capture_end()
+            except RuntimeError:
+                self._abandon_pool()
+                raise
         self._captured.add(self._graph)
 
     def replay(self) -> None:
         self._graph.replay()
 
+    def _abandon_pool(self) -> None:
+        """Before 2.13, torch's allocator takes a failed capture to go on forever, and frees nothing more."""
+        self._captured.clear()
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)  # noqa: SLF001
+
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """torch hands out each priority's 32 streams in turn. Nothing else takes this priority."""
-    return torch.cuda.Stream(device, priority=-1)
+    return torch.cuda.Stream(device, priority=-2)
 
 
 # By the type of device. Tests add one that records.

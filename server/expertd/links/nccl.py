@@ -76,7 +76,7 @@ class NcclLink:
         pairs = torch.from_numpy(self._kernels.download(share.pairs))
         with _as_link_error():
             self._control_sends += [end.send_control(self._header.pack()), end.control.send(pairs)]
-            self._transfers = [end.send_rows(share.x, format)]
+            self._transfers.append(end.send_rows(share.x, format))
 
     def collect(self) -> Array:
         end, header = self._end, self._header
@@ -95,7 +95,8 @@ class NcclLink:
     def post_frame(self, frame: Array, sums: Array) -> None:
         pair = self._end.rows
         with _as_link_error():
-            self._transfers = [pair.send(cast(torch.Tensor, frame)), pair.receive(cast(torch.Tensor, sums))]
+            self._transfers.append(pair.send(cast(torch.Tensor, frame)))
+            self._transfers.append(pair.receive(cast(torch.Tensor, sums)))
 
     def join(self) -> None:
         transfers, self._transfers = self._transfers, []

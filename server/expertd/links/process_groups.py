@@ -26,6 +26,7 @@ log = logging.getLogger("expertd")
 ROUTER, WORKER = 0, 1
 # A wait that times out closes the group for good, even an idle one. Heartbeats decide who is dead.
 _FOREVER = timedelta(days=3650)
+_QUEUEING_SECONDS = 1.0
 _DATA_TAG, _ABORT_TAG, TWO_PHASE_TAG = 0, 1, 2
 # By default torch ends a process whose NCCL peer has failed, and polls the store for a request to dump.
 _NCCL_SETTINGS = {
@@ -136,7 +137,8 @@ class NcclPair(Pair):
         self._group = group(self._store, rank, 2, options)
         _nccl_groups.append(self._group)
         # torch would let one thread free the communicator while another queues a transfer on it.
-        self._lock, self._aborted = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._aborted = threading.Lock()  # taken once, and never released
 
     def connect(self, rank: int) -> None:
         """NCCL connects each direction at its first use, so that is done now and not in a request."""
@@ -170,11 +172,13 @@ class NcclPair(Pair):
 
     def abort(self) -> None:
         """NCCL ends the transfers at once, but returns only when the graphs that hold any are destroyed."""
-        with contextlib.suppress(RuntimeError), self._usable():
-            self._aborted = True
+        if self._aborted.acquire(blocking=False):
             threading.Thread(target=self._abort, name="abort", daemon=True).start()
 
     def _abort(self) -> None:
+        """A transfer that is being queued may finish that first, unless it is stuck behind a full queue."""
+        if self._lock.acquire(timeout=_QUEUEING_SECONDS):
+            self._lock.release()
         with contextlib.suppress(RuntimeError):
             self._use_device()
             self._group.abort()
@@ -193,6 +197,6 @@ class NcclPair(Pair):
     @contextlib.contextmanager
     def _usable(self) -> Iterator[None]:
         with self._lock:
-            if self._aborted:
+            if self._aborted.locked():
                 raise RuntimeError("the link was aborted")
             yield

@@ -23,7 +23,8 @@ class _Shape:
 
     memory: StepMemory
     graph: Graph | None = None
-    can_capture: bool = False  # after an eager run, which loads the kernels, and until a capture is tried
+    has_run: bool = False  # eagerly, which loads the kernels
+    was_captured: bool = False  # with or without success
 
 
 class StepServer:
@@ -65,17 +66,21 @@ class StepServer:
         key = order.size, order.top_k
         if key not in self._shapes:
             self._shapes[key] = _Shape(StepMemory(self._kernels, self._executor.shapes, *key))
+            self._wait(self._shapes[key].memory)  # a frame may arrive on another stream than clears it
         return self._shapes[key]
 
     def _on_device(self, order: StepOrder, shape: _Shape, tables: Sequence[ExpertTable]) -> None:
-        if order.replay and shape.can_capture and not shape.graph:
-            shape.can_capture, shape.graph = False, self._capture(order.size, shape.memory, tables)
+        if order.replay and shape.has_run and not shape.was_captured:
+            shape.was_captured, shape.graph = True, self._capture(order.size, shape.memory, tables)
         if order.replay and shape.graph:
             shape.graph.replay()
         else:
             self._launch(order.size, shape.memory, tables)
-            shape.can_capture |= not order.replay
-        self._kernels.download(shape.memory.sums(0, 1)[0, :, :1])  # the step's one wait
+            shape.has_run = True
+        self._wait(shape.memory)
+
+    def _wait(self, memory: StepMemory) -> None:
+        self._kernels.download(memory.sums(0, 1)[0, :, :1])
 
     def _capture(self, size: int, memory: StepMemory, tables: Sequence[ExpertTable]) -> Graph | None:
         if not (graph := self._kernels.new_graph()):

@@ -18,6 +18,10 @@ class Workload(Protocol):
         """Whether a step would have nothing to do."""
 
     @property
+    def is_warm(self) -> bool:
+        """Until then, a step that has nothing else to do prepares for later ones."""
+
+    @property
     def open(self) -> int:
         """The requests that it has not answered yet."""
 
@@ -66,7 +70,7 @@ class EngineLoop:
                 self._wakes.get()
             if self._failure:
                 raise ExpertdError(self._failure)
-            if all(workload.idle for workload in self.workloads):
+            if all(workload.idle and workload.is_warm for workload in self.workloads):
                 with contextlib.suppress(Empty):
                     self._wakes.get(timeout=_WAITING_SECONDS if self.draining else None)
             if unready_reason := self._unready_reason():
@@ -74,7 +78,7 @@ class EngineLoop:
                 continue
             self._outage = math.inf
             for workload in self.workloads:
-                if not workload.idle:
+                if not (workload.idle and workload.is_warm):
                     workload.step()
 
     def _wait(self, unready_reason: str) -> None:

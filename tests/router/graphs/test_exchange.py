@@ -134,8 +134,46 @@ def test_a_worker_that_is_lost_in_mid_step_costs_only_that_step(
     assert "eager" not in caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["between steps", "in a capture"])
+def test_a_loss_that_the_routing_table_shows_late_counts_once(tiny, expected, monkeypatch, when):
+    """The thread that closes a store takes its time to come to the callback that removes the member."""
+
+    def post_and_close(frame, sums):
+        post_frame(frame, sums)
+        if graphs.capturing():
+            doomed.member.store.reason = "no heartbeat"
+
+    def step():
+        if when == "between steps" and engine.steps == 1:
+            doomed.member.store.reason = "no heartbeat"
+        type(engine).step(engine)
+
+    parts = Parts(tiny, triton_kernels())
+    with cluster(parts, 1) as (doomed,):
+        engine, post_frame = parts.engine(graphs=True), doomed.member.link.post_frame
+        engine.step = step
+        if when == "in a capture":
+            doomed.member.link.post_frame = post_and_close
+        assert_same_answers(generate(engine, REQUESTS), expected)
+        assert parts.membership.failovers == 1
+        doomed.store.close("no heartbeat")
+
+
+@pytest.mark.slow
+def test_a_worker_captures_its_graph_once_the_other_router_has_left(tiny):
+    parts, is_alone = Parts(tiny, triton_kernels()), threading.Event()
+    with cluster(parts, 1, is_only_link=is_alone.is_set) as (remote,):
+        engine = parts.engine(graphs=True)
+        generate(engine, [EngineRequest([5], 1)])
+        assert not remote.group._captured
+        is_alone.set()
+        generate(engine, [EngineRequest([5], 2)])
+        assert remote.group._captured
+
+
 def place(parts, *shards):
-    members = parts.membership.serving()
+    members = parts.membership.table().members
     for member, shard in zip(members, shards, strict=True):
         member.load(shard)
     for member in members:
@@ -149,12 +187,15 @@ def test_the_same_graphs_serve_a_new_placement(tiny, expected):
         engine, keys = parts.engine(graphs=True), expert_ids([8, 8])
         generate(engine, [EngineRequest([5], 1)])
         captured = dict(engine._runner._captured)
+        parts.workers[0].load([])  # the router has not heard of it yet
+        assert_same_answers(generate(engine, REQUESTS), expected)
         place(parts, keys[11:], keys[:3], keys[3:11])
         before = [worker.stats() for worker in parts.workers]
         assert_same_answers(generate(engine, REQUESTS), expected)
         after = [worker.stats() for worker in parts.workers]
     assert engine._runner._captured == captured
-    assert [one.resident_experts for one in after] == [5, 3, 8] and not any(one.misses for one in after)
+    assert [one.resident_experts for one in after] == [5, 3, 8]
+    assert [one.misses for one in after] == [one.misses for one in before]
     assert sum(one.rows for one in after) - sum(one.rows for one in before) == 3 * 2 * 3
 
 

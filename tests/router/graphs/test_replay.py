@@ -10,6 +10,7 @@ from expertd.router.engine.buffers import InputBuffers
 from expertd.router.engine.sequence import EngineRequest
 from expertd.router.graphs.decode_runner import DecodeRunner
 from expertd.weights.experts import expert_ids, slot_bytes
+from expertd.worker.compute import ExpertExecutor
 from expertd_kernels import Format
 from expertd_kernels.triton import TritonKernels
 from expertd_kernels.triton.graphs import PiecewiseGraph
@@ -179,11 +180,23 @@ def test_the_recording_notices_freed_memory():
 def test_an_idle_engine_captures_and_checks_every_graph_and_leaves_no_trace(tiny, replays, monkeypatch):
     parts = Parts(tiny, triton_kernels())
     engine = parts.engine(blocks=2, running=2, graphs=True)
-    while not engine.idle:
+    while not engine.is_warm:
         engine.step()
     assert len(set(replays)) == len(replays) == 4 and parts.workers[0].stats().rows == 0
     monkeypatch.setattr(DecodeRunner, "_capture", lambda *_: pytest.fail("a graph was missing"))
     assert_same_answers(generate(engine, SHORT), generate(Parts(tiny, REFERENCE).engine(), SHORT))
+
+
+@pytest.mark.parametrize("uses_graphs", [True, False])
+def test_a_warm_up_that_fails_ends(tiny, monkeypatch, caplog, uses_graphs):
+    def no_room(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    engine = Parts(tiny, triton_kernels()).engine(graphs=uses_graphs)
+    monkeypatch.setattr(ExpertExecutor, "holding", no_room)
+    for _ in range(4):
+        engine.step()
+    assert engine.is_warm and "a warm-up step failed" in caplog.text
 
 
 def test_graphs_can_be_turned_off(tiny, replays):

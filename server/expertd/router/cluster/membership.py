@@ -40,12 +40,13 @@ class Membership:
             return table
         raise WorkerLost(self.unready_reason())
 
-    def serving(self) -> tuple[Member, ...]:
-        table = self._table
-        return table.members if table else ()
+    @property
+    def current_table(self) -> RoutingTable | None:
+        return self._table
 
     def is_serving(self, member: Member) -> bool:
-        return member in self.serving()
+        table = self._table
+        return table is not None and member in table.members
 
     def experts_on(self, member: Member) -> int:
         """How many experts it is sent rows for, or is loading."""

@@ -11,7 +11,7 @@ import numpy as np
 from expertd.links.base import LinkError
 from expertd.links.local import LocalLink
 from expertd.links.steps import OwnerMasks, StepExecutor, StepLink, StepMemory, StepOrder
-from expertd.models.moe import Deferred, Experts, Pending
+from expertd.models.moe import Deferred, Pending
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.table import RoutingTable
 from expertd.router.dispatch.dispatcher import Dispatcher, loss_of
@@ -45,6 +45,12 @@ class Exchange:
         if all(isinstance(one.link, StepLink) and one.link.row_formats for one in remote):
             return cls(dispatcher, members, size, top_k)
         return None
+
+    @property
+    def is_loading(self) -> bool:
+        """After `reserved` has given False: whether the router's own worker has room for what it lacks."""
+        own = self._members[0]
+        return bool(own.stats.capacity >= self._owned[own].sum())
 
     @contextlib.contextmanager
     def reserved(self, table: RoutingTable) -> Iterator[bool]:
@@ -82,8 +88,15 @@ class Exchange:
         for member in self._members:
             member.count_round_trip(time.perf_counter() - began, layers)
 
-    def experts(self, graph: Graph | None) -> Experts:
-        return self
+    @contextlib.contextmanager
+    def capturing(self, graph: Graph) -> Iterator[None]:
+        """A capture can end only when every transfer has been joined, even a lost worker's."""
+        try:
+            yield
+        finally:
+            for link in self._links.values():
+                with contextlib.suppress(LinkError):
+                    link.join()
 
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
         sums = None
@@ -138,5 +151,6 @@ class Exchange:
     def _raise_loss(self) -> None:
         """An aborted transfer leaves garbage, but only after its member's store has closed."""
         for member in self._members:
-            if member.store.reason:
+            if reason := member.store.reason:
+                self._dispatcher.membership.lose(member, LinkError(reason))  # before the step runs again
                 raise loss_of(member)

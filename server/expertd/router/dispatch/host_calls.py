@@ -30,10 +30,13 @@ class HostCalls:
         self._order = order
         yield
 
-    def experts(self, graph: Graph | None) -> Experts:
-        """`graph` is the one that is being captured."""
+    @contextlib.contextmanager
+    def capturing(self, graph: Graph) -> Iterator[None]:
         self._graph = graph
-        return self
+        try:
+            yield
+        finally:
+            self._graph = None
 
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
         frame = self._memory.frame(layer, len(x), Format.FLOAT32)

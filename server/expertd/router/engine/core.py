@@ -71,8 +71,11 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        has_work = len(self._owners) > len(self._compiling) or not self._commands.empty()
-        return not has_work and self._runner.is_warm
+        return len(self._owners) == len(self._compiling) and self._commands.empty()
+
+    @property
+    def is_warm(self) -> bool:
+        return self._runner.is_warm
 
     @property
     def open(self) -> int:

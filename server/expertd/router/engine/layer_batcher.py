@@ -32,6 +32,8 @@ class _Job:
 
 
 class LayerBatcher:
+    is_warm = True
+
     def __init__(self, dispatcher: Dispatcher, wake: Callable[[], None]) -> None:
         self.calls = self.open = 0
         self._dispatcher, self._kernels, self._wake = dispatcher, dispatcher.kernels, wake

@@ -13,6 +13,7 @@ from expertd.links.steps import StepOrder
 from expertd.models.moe import Experts
 from expertd.models.sublayers.feed_forward import Moe
 from expertd.router.cluster.member import Member
+from expertd.router.cluster.table import RoutingTable
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.dispatch.exchange import Exchange
 from expertd.router.dispatch.host_calls import HostCalls
@@ -52,20 +53,29 @@ class DecodeRunner(Runner):
         self._exchange: Exchange | None = None
         self._captured: dict[tuple[ExpertPath, StepShape], _Captured | None] = {}  # None: it runs eagerly
         self._cold: list[StepShape] = []
+        self._loading_table: RoutingTable | None = None  # the warm-up waits for the next
 
     @property
     def is_warm(self) -> bool:
-        members = self._dispatcher.membership.serving()
-        return not members or (members == self._members and not self._cold)
+        table = self._dispatcher.membership.current_table
+        if table is None or table is self._loading_table:
+            return True  # for now
+        return table.members == self._members and not self._cold
 
     def warm_up(self, experts: Experts) -> None:
         """Captures and checks one graph. The largest comes first, so that the others fit in its memory."""
-        with self._path(experts) as path:
-            if self._cold and self._uses_graphs:
-                self._graph_for(self._pad([], self._cold.pop(), [], token=1), path)
-            elif self._cold:
-                self._rehearse(self._cold[0], path)
-                self._cold = []
+        table = self._routing_table()
+        if not self._cold:
+            return
+        shape = self._cold.pop()
+        with self._path(table, experts) as path:
+            if self._is_passing(path):
+                self._loading_table = table
+                self._cold.append(shape)
+            elif self._uses_graphs:
+                self._graph_for(self._pad([], shape, [], token=1), path)
+            else:
+                self._rehearse(shape, path)
 
     def prepare(self, chunks: list[Chunk]) -> PreparedStep:
         if any(chunk.end - chunk.start > 1 for chunk in chunks) or not (
@@ -81,7 +91,10 @@ class DecodeRunner(Runner):
     def _execute(
         self, step: PaddedStep, wanted: list[ChunkInput], experts: Experts, meanwhile: Callable[[], None]
     ) -> list[ChunkOutput]:
-        with self._path(experts) as path, self._launched(step, path, self._graph_for(step, path)) as drawn:
+        with (
+            self._path(self._routing_table(), experts) as path,
+            self._launched(step, path, self._graph_for(step, path)) as drawn,
+        ):
             if path is self._exchange:  # otherwise the device has all but finished
                 meanwhile()
             tokens = self._kernels.download(drawn.tokens)[: step.rows].tolist()
@@ -96,22 +109,27 @@ class DecodeRunner(Runner):
         settings = sampling_settings(draws + [_GREEDY] * spare)
         return PaddedStep(shape, len(chunks), self._eager.buffers.gather(rows, shape.width, settings))
 
-    @contextlib.contextmanager
-    def _path(self, experts: Experts) -> Iterator[ExpertPath]:
+    def _routing_table(self) -> RoutingTable:
+        """Other workers need other graphs. An aborted communicator is freed only once its graphs are gone."""
         table = self._dispatcher.membership.table()
         if table.members != self._members:
-            self._change_members(table.members)
+            for key in [key for key in self._captured if key[0] is self._exchange]:
+                if captured := self._captured.pop(key):
+                    captured.graph.close()
+            self._members, self._exchange = table.members, None
+            self._cold = list(self._shapes)[: None if self._uses_graphs else 1]
+            self._exchange = Exchange.of(self._dispatcher, table.members, self._largest, self._top_k)
+        return table
+
+    @contextlib.contextmanager
+    def _path(self, table: RoutingTable, experts: Experts) -> Iterator[ExpertPath]:
         self._host_calls.through = experts
         with self._exchange.reserved(table) if self._exchange else contextlib.nullcontext() as reserved:
             yield self._exchange if self._exchange and reserved else self._host_calls
 
-    def _change_members(self, members: tuple[Member, ...]) -> None:
-        """An aborted communicator is freed only once these graphs are gone."""
-        for key in [key for key in self._captured if key[0] is self._exchange]:
-            if captured := self._captured.pop(key):
-                captured.graph.close()
-        self._exchange = Exchange.of(self._dispatcher, members, self._largest, self._top_k)
-        self._members, self._cold = members, list(self._shapes)
+    def _is_passing(self, path: ExpertPath) -> bool:
+        """Cut graphs are not worth capturing for the moments in which experts move."""
+        return bool(self._exchange and path is not self._exchange and self._exchange.is_loading)
 
     @contextlib.contextmanager
     def _launched(
@@ -122,7 +140,7 @@ class DecodeRunner(Runner):
         with path.running(StepOrder(step.shape.size, step.rows, self._top_k, bool(captured), trial)):
             if captured:
                 captured.graph.replay()
-            yield captured.drawn if captured else self._forward(step, path.experts(None))
+            yield captured.drawn if captured else self._forward(step, path)
 
     def _forward(self, step: PaddedStep, experts: Experts) -> Drawn:
         """All that a graph holds."""
@@ -134,7 +152,7 @@ class DecodeRunner(Runner):
 
     def _graph_for(self, step: PaddedStep, path: ExpertPath) -> _Captured | None:
         """A graph is compared with an eager run when it is captured, and until that has been a real step."""
-        if not self._uses_graphs:
+        if not self._uses_graphs or self._is_passing(path):
             return None
         key = path, step.shape
         if key not in self._captured:
@@ -156,8 +174,8 @@ class DecodeRunner(Runner):
         blank, graph = self._rehearse(shape, path), self._kernels.new_graph()
         assert graph
         try:
-            with graph.capturing():
-                return _Captured(graph, self._forward(blank, path.experts(graph)))
+            with graph.capturing(), path.capturing(graph):
+                return _Captured(graph, self._forward(blank, path))
         except RuntimeError as error:
             return _give_up(graph, shape, f"it cannot be captured: {error}")
 

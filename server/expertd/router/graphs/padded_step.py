@@ -57,11 +57,11 @@ class Drawn(NamedTuple):
     routes: RouteRecorder
 
 
-class ExpertPath(Protocol):
+class ExpertPath(Experts, Protocol):
     """How a padded step reaches its experts."""
 
     def running(self, order: StepOrder) -> AbstractContextManager[None]:
         """Encloses one eager run or replay, up to its wait for the device."""
 
-    def experts(self, graph: Graph | None) -> Experts:
-        """For an eager run, or for the capture of that graph."""
+    def capturing(self, graph: Graph) -> AbstractContextManager[None]:
+        """Encloses the calls that are captured in that graph."""
