@@ -61,7 +61,7 @@ gpu-bundle:
 .tools/gpu-host: scripts/gpu_host/requirements.txt
 	rm -rf $@
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge python=3.12 pip
-	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; false; }
+	$@/bin/pip install --quiet --no-compile --requirement $< || { rm -rf $@; false; }
 	touch $@
 
 gpu-rehearsal: gpu-bundle $(HOST_ENV)

@@ -15,7 +15,7 @@ from pathlib import Path
 from gpu_host import bundle, keeper, report
 from gpu_host.bundle import ROOT
 from gpu_host.runner import Outcome, Result, run_stages
-from gpu_host.stages import all_stages, choose
+from gpu_host.stages import CORES, all_stages, choose
 
 CLEANUP_SECONDS = 2 * keeper.GRACE_SECONDS + 4
 SHOWN_LINES = 12
@@ -80,7 +80,7 @@ def main() -> None:
         "--out", type=lambda name: Path(name).resolve(), help="a folder for the logs and table"
     )
     parser.add_argument("--seconds", type=float, help="the limit for the whole check; 480 on a GPU")
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="stages at a time")
+    parser.add_argument("--jobs", type=int, default=CORES, help="stages at a time")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("gpu-check: terminated"))
     os.chdir(ROOT)

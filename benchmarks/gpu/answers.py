@@ -60,13 +60,14 @@ def failover(folder: Path) -> str:
         ThreadPoolExecutor(1) as thread,
     ):
 
-        def has(figure: str) -> bool:
+        def count(figure: str) -> int:
             assert worker.poll() is None, "the worker ended by itself"
-            return any(getattr(one, figure) for one in client.cluster().workers if one.pid == worker.pid)
+            return sum(getattr(one, figure) for one in client.cluster().workers if one.pid == worker.pid)
 
-        wait_for(lambda: has("experts"), 3600)
+        wait_for(lambda: count("experts"), 3600)
+        rows = count("rows")
         answers = thread.submit(compare, client)
-        wait_for(lambda: has("rows") or answers.done(), 3600)
+        wait_for(lambda: count("rows") > rows or answers.done(), 3600)
         worker.kill()
         assert client.cluster().routers[0].running, "the answers had ended before the worker was killed"
         return answers.result()

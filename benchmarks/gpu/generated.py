@@ -29,7 +29,7 @@ class Workload(NamedTuple):
         return rng.integers(3, vocabulary, (self.streams, self.prompt)).tolist()
 
 
-STREAMS, SHORT_PROMPT, LONG_PROMPT, STEPS = (2, 1, 16, 1) if REHEARSAL else (16, 64, 2048, 48)
+STREAMS, SHORT_PROMPT, LONG_PROMPT, STEPS = (2, 1, 2, 1) if REHEARSAL else (16, 64, 2048, 48)
 WORKLOADS = [
     Workload("decode", 1, SHORT_PROMPT, STEPS),
     Workload(f"decode of {STREAMS} streams", STREAMS, SHORT_PROMPT, STEPS),

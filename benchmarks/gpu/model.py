@@ -85,27 +85,30 @@ def limit(header: GgufHeader, workload: Workload, card: CardLimits) -> float:
 
 
 def measure(generated: Generated, layers: int) -> None:
-    card, vocabulary = CardLimits.measure(), generated.model.vocabulary
+    card = CardLimits.measure()
+    path, vocabulary = generated.path(), generated.model.vocabulary
     torch.cuda.empty_cache()
     with mock.patch.object(container, "read_header", lambda *a, **k: deepened(read_header(*a, **k), layers)):
-        parts, header = (
-            Parts(generated.path(), TritonKernels(DEVICE)),
-            container.read_headers(generated.path()),
-        )
+        header = container.read_headers(path)
+        parts = Parts(path, TritonKernels(DEVICE))
     assert parts.workers[0].stats().resident_bytes >= expert_bytes(header), "some experts are not resident"
 
+    def new_engine(graphs: bool) -> Engine:
+        gc.collect()  # which frees the last one's caches
+        blocks = 2 * LONG_PROMPT // BLOCK_TOKENS + 2
+        return parts.engine(blocks, LONG_PROMPT, running=STREAMS, slots=3 * STREAMS, graphs=graphs)
+
     for column, graphs in [("expertd", True), ("Graphs off", False)]:
-        engine = parts.engine(
-            2 * LONG_PROMPT // BLOCK_TOKENS + 2, LONG_PROMPT, STREAMS, None, 3 * STREAMS, graphs
-        )
+        engine = new_engine(graphs)
         for workload in WORKLOADS:
             row = generated.row(layers, f"{workload.name}, tokens/s")
             rates = [tokens_per_second(engine, workload, vocabulary) for _ in range(1 if REHEARSAL else 2)]
             report(row, column, f"{rates[-1]:,.0f}")
             report(row, "The card's limit", f"{limit(header, workload, card):,.0f}")
-        report(generated.row(layers, "the GPU's work for one token"), column, one_token(engine, vocabulary))
         del engine
-        gc.collect()
+    # The profiler comes last, since launches stay slower once it has run.
+    work = one_token(new_engine(graphs=False), vocabulary)
+    report(generated.row(layers, "the GPU's work for one token"), "Graphs off", work)
 
 
 if __name__ == "__main__":

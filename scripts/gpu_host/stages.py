@@ -9,10 +9,13 @@ from pathlib import Path
 
 from gpu_host.runner import Stage
 
+CORES = len(os.sched_getaffinity(0))
+_PYTEST = "-m", "pytest", "-q", "-rfE", "-pno:cacheprovider", "--continue-on-collection-errors"
 # The stages that share the host end by then, and leave the rest of the time to those that are timed.
 _SHARED_SECONDS = 200
 _REHEARSAL_SECONDS = 900
-_KERNEL_TESTS = ["real_sizes", "triton", "sampling", "against_reference", "mixers", "triton_formats"]
+_WITHOUT_GPU = ["cpu", "formats", "integers", "tolerances"]  # among the kernels' tests
+_ONLY_IF_NAMED = {"self-check"}  # it compiles every tile for every family
 GROUPS = {
     "tests": ["kernels", "graphs", "offload-tests"],
     "model": ["qwen3", "qwen3-transformers", "qwen3.5", "qwen3.5-transformers"],
@@ -28,7 +31,7 @@ def _build(site: Path) -> list[str]:
     paths = f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={site / 'nanobind/cmake'}"
     steps = [
         ["cmake", "-S.", f"-B{build}", "-DCMAKE_BUILD_TYPE=Release", *paths],
-        ["cmake", "--build", str(build), "--parallel", str(len(os.sched_getaffinity(0)))],
+        ["cmake", "--build", str(build), "--parallel", str(CORES)],
         ["cmake", "--install", str(build), "--prefix", str(site)],
         ["echo", "built the C++ kernels"],
     ]
@@ -39,8 +42,8 @@ def all_stages(site: Path | None, *, rehearsal: bool) -> list[Stage]:
     """`site` is where expertd was installed without its C++ kernels, if it was."""
 
     def pytest(workers: int, paths: Sequence[str], rehearsed: str) -> list[str]:
-        some = ["-k", rehearsed] if rehearsal else [f"-n{min(workers, len(os.sched_getaffinity(0)))}"]
-        return [sys.executable, "-m", "pytest", "-q", "-rfE", "-pno:cacheprovider", *some, *paths]
+        some = ["-k", rehearsed] if rehearsal else [f"-n{min(workers, CORES)}", "--dist=worksteal"]
+        return [sys.executable, *_PYTEST, *some, *paths]
 
     def shared(name: str, command: Sequence[str], *needs: str) -> Stage:
         return Stage(name, command, _SHARED_SECONDS, needs=needs)
@@ -49,7 +52,7 @@ def all_stages(site: Path | None, *, rehearsal: bool) -> list[Stage]:
         return Stage(name, command, seconds, timed=True, needs=needs)
 
     built = ["build"] if site else []
-    kernel_tests = [f"tests/kernels/test_{name}.py" for name in _KERNEL_TESTS]
+    kernel_tests = ["tests/kernels", *(f"--ignore=tests/kernels/test_{name}.py" for name in _WITHOUT_GPU)]
     stages = [
         *([shared("build", _build(site))] if site else []),
         shared("kernels", pytest(12, kernel_tests, "real_sizes or test_gate or even_draws")),
@@ -59,6 +62,10 @@ def all_stages(site: Path | None, *, rehearsal: bool) -> list[Stage]:
         shared("link", _script("link")),
         shared("offload", _script("answers", "offload"), *built),
         shared("offload-tests", pytest(2, ["tests/worker/offload/test_device_mover.py"], "test"), *built),
+        shared(
+            "self-check",
+            pytest(12, ["tests/router/test_self_check.py"], "right and granitemoe and not hybrid"),
+        ),
         shared("prepare-qwen3", _script("model", "qwen3", "--shallow")),
         shared("prepare-ffn", _script("ffn")),
         shared("prepare-qwen3.5", _script("model", "qwen3.5", "--shallow")),
@@ -81,8 +88,9 @@ def all_stages(site: Path | None, *, rehearsal: bool) -> list[Stage]:
 def choose(stages: Sequence[Stage], names: Sequence[str]) -> list[Stage]:
     """Those named, with the stages that they need and those that prepare for them."""
     wanted = {member for name in names for member in GROUPS.get(name, [name])}
+    wanted = wanted or {stage.name for stage in stages} - _ONLY_IF_NAMED
     if unknown := wanted - {stage.name for stage in stages}:
         known = ", ".join([*(stage.name for stage in stages), *GROUPS])
         raise ValueError(f"there is no stage {min(unknown)}; the names are {known}")
     wanted |= {need for stage in stages if stage.name in wanted for need in stage.needs}
-    return [one for one in stages if not names or wanted & {one.name, one.name.removeprefix("prepare-")}]
+    return [one for one in stages if wanted & {one.name, one.name.removeprefix("prepare-")}]

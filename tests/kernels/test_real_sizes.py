@@ -21,7 +21,7 @@ each_encoding = pytest.mark.parametrize("encoding", TOLERANCES, ids=name_of)
 
 @pytest.fixture(scope="module")
 def kernels():
-    return support.triton_kernels()
+    return support.triton_kernels(float8_products=None)
 
 
 @pytest.fixture

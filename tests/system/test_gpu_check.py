@@ -102,6 +102,7 @@ def test_a_chosen_stage_brings_what_it_needs_and_old_names_work(tmp_path):
 
     assert names("offload", "ffn") == ["build", "offload", "prepare-ffn", "ffn"]
     assert {"kernels", "link", "ffn", *GROUPS["model"]} <= set(names("tests", "link", "ffn", "model"))
+    assert "self-check" in set(names("self-check")) - set(names())
     with pytest.raises(ValueError, match="there is no stage fnn"):
         names("fnn")
 
