@@ -61,8 +61,8 @@ VOCABULARY = 151_936
 FLOAT8_FROM = 89
 MMA = r"(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)"
 FLOAT8_MMA = MMA + r"\S*(?:e4m3\.e4m3|f8f6f4)"
-# The two chips with the least room share the variants.
-EVERY_ACTIVATION_ON, EVERY_FORMAT_ON = 86, 89
+# The three chips with the least room share the variants.
+EVERY_FLOAT_ON, EVERY_ACTIVATION_ON, EVERY_FORMAT_ON = 80, 86, 89
 
 # How the formats whose scales lie apart are published.
 SCALED = [
@@ -155,18 +155,18 @@ def step(kernels, format, table, sequences: int, each: int, blocks: int) -> None
         decode_experts(kernels, table, tokens)
 
 
-def quantised(chip, kernels, encodings) -> list[str]:
-    """An expert with these three matrices, and each as a dense one. The last is also an embedding table."""
+def quantised(chip, kernels, encodings, multiply_dense: bool = True) -> list[str]:
+    """An expert with these three matrices. The last is also an embedding table, and a dense matrix."""
     table = kernels.expert_table(ExpertShape(1, WIDTH, INNER, WIDTH, True, Activation.SILU), encodings)
     sizes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
     table.put(0, Expert(*(quantised_weight(*size, one) for size, one in zip(sizes, encodings, strict=True))))
-    dense = [kernels.matrix(quantised_weight(WIDTH, WIDTH, one)) for one in encodings]
+    dense = kernels.matrix(quantised_weight(WIDTH, WIDTH, encodings[-1]))
     norm = Norm(torch.ones(WIDTH), 1e-6)
 
     def run_dense(tokens: int) -> None:
-        x = kernels.embed(dense[-1], torch.zeros(tokens + 1, dtype=torch.int32)[1:], 1.0)
-        for matrix in dense:
-            kernels.linear(x, matrix, norm)
+        x = kernels.embed(dense, torch.zeros(tokens + 1, dtype=torch.int32)[1:], 1.0)
+        if multiply_dense:
+            kernels.linear(x, dense, norm)
 
     table.warm_up()
     run_dense(3)
@@ -196,18 +196,17 @@ def other_experts(kernels) -> None:
         ).warm_up()
 
 
-def other_families(kernels) -> None:
-    """Sinks, latent attention, a stack of FP8 matrices and a grouped gate, at published sizes."""
+def other_families(kernels, every_kind: bool) -> None:
+    """Latent attention and a grouped gate. `every_kind` adds sinks, wide heads and a stack of matrices."""
     kernels.linear_heads(
         torch.empty(1, 128, 192)[..., :128], kernels.matrix(weight(1024, 128, Format.BFLOAT16))
     )
-    stack = kernels.matrix(*(quantised_weight(rows, 7168, SCALED[0]) for rows in (1536, 576)))
-    kernels.linear(torch.empty(1, 7168), stack)
-    for heads, kv, sinks in [
-        (64, KVShape(8, 64, 128), torch.zeros(64)),
-        (128, KVShape(1, 576, latent_dim=512), None),
-        (16, KVShape(2, 512), None),
-    ]:
+    kinds = [(128, KVShape(1, 576, latent_dim=512), None)]
+    if every_kind:
+        kinds += [(64, KVShape(8, 64, 128), torch.zeros(64)), (16, KVShape(2, 512), None)]
+        stack = kernels.matrix(*(quantised_weight(rows, 7168, SCALED[0]) for rows in (1536, 576)))
+        kernels.linear(torch.empty(1, 7168), stack)
+    for heads, kv, sinks in kinds:
         for tokens, blocks in [(3, 1), (1, 1), (1, 256)]:
             indices, angles = (
                 (torch.empty(size, dtype=torch.int32) for size in (2, 1, (1, blocks))),
@@ -270,7 +269,7 @@ def inspect(compiled) -> tuple[int, int]:
 def check(capability: int, verbose: bool) -> tuple[str, list[str]]:
     chip, kernels, faults = Chip(capability), TritonKernels("cpu", capability >= FLOAT8_FROM), []
     shape = ExpertShape(EXPERTS, WIDTH, INNER, WIDTH, True, Activation.SILU)
-    for format in PLAIN:
+    for format in PLAIN if capability == EVERY_FLOAT_ON else [Format.BFLOAT16]:
         table, up = (
             kernels.expert_table(shape, format),
             torch.empty(INNER, WIDTH, dtype=device.DTYPES[format]),
@@ -294,13 +293,13 @@ def check(capability: int, verbose: bool) -> tuple[str, list[str]]:
         faults += chip.compiled_since(warm)
     faults += quantised(chip, kernels, COMMON)
     faults += quantised(chip, kernels, [SCALED[0]] * 3)
-    other_families(kernels)
+    other_families(kernels, capability == EVERY_ACTIVATION_ON)
     hybrids(kernels)
     if capability == EVERY_ACTIVATION_ON:
         other_experts(kernels)
     if capability == EVERY_FORMAT_ON:
         for encoding in QUANTISED:
-            faults += quantised(chip, kernels, [encoding] * 3)
+            faults += quantised(chip, kernels, [encoding] * 3, multiply_dense=False)
         left_out = set(Format) - {*PLAIN, *(f for one in QUANTISED for f in (one.format, one.scales))}
         faults += [f"{format} was not compiled" for format in left_out]
 

@@ -66,18 +66,19 @@ def run_owned(kernels, table, x, ids, owned, rows):
     )
 
 
-@pytest.mark.parametrize(("tokens", "top_k"), [(3, 2), *(pytest.param(n, 8, marks=slow) for n in (16, 20))])
+@pytest.mark.parametrize(("tokens", "top_k"), [(3, 2), (13, 2), pytest.param(20, 8, marks=slow)])
 def test_owned_experts_are_masked_and_counted(kernels, launches, rng, tokens, top_k):
-    shape, owned = ExpertShape(3, 20, 9, 13, True, Activation.SILU), [1, 0, 1]
+    shape, owned = ExpertShape(12, 20, 9, 13, True, Activation.SILU), [1, 0, 1] + [0] * 9
     weights, x = support.experts(rng, shape, bias=True), floats(rng, tokens, 20)
-    ids = rng.choice([-1, 0, 1, 2, 3], (tokens, top_k), p=[0.1, 0.5, 0.1, 0.2, 0.1])
+    ids = rng.choice([-1, 0, 1, 2, 12], (tokens, top_k), p=[0.1, 0.5, 0.1, 0.2, 0.1])
     ids[:2, :2], x[-1] = [[2, 1], [0, 2]], np.nan
+    ids[2:11] = 0  # more than one tile
     tables = {one: table_of(one, shape, weights) for one in (kernels, REFERENCE)}
     tables[kernels].drop(1)
     actual, expected = (run_owned(*one, x, ids, owned, tokens - 1) for one in tables.items())
     np.testing.assert_allclose(actual, expected, atol=1e-5, equal_nan=False)
     assert tables[kernels].tally().tolist() == [
-        [owned[e], owned[e] * (ids[:-1] == e).sum()] for e in range(3)
+        [owned[e], owned[e] * (ids[:-1] == e).sum()] for e in range(12)
     ]
     assert len(launches) == (3 if ids.size > 128 else 2)
 

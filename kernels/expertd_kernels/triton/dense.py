@@ -76,7 +76,8 @@ class Dense:
         gpu.launch(
             linear_tiles,
             (tiles * splits, heads),
-            *(x, x.stride(0), head_stride, *norm_arguments(norm, self.width), self._entries),
+            x,
+            *(x.stride(0), head_stride, *norm_arguments(norm, self.width), self._entries),
             *(to.out, to.out.stride(0), float(to.scale), int(to.accumulate), len(x)),
             *(
                 new_partials(tiles, splits, tile.rows * (tile.columns + 1), self._device),

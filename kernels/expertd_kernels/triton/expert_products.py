@@ -76,7 +76,7 @@ def experts_up(
     if GATE is None:
         y = activate(up, ACTIVATION)
     else:
-        y = apply_gate(sums[1] + load_bias(entries + _GATE, wrapped), up, ACTIVATION, CLAMP, FIRST, SECOND)
+        y = apply_gate(sums[-1] + load_bias(entries + _GATE, wrapped), up, ACTIVATION, CLAMP, FIRST, SECOND)
     at = hidden + tile.pairs[:, None].to(tl.int64) * GRID.outputs + columns[None, :]
     tl.store(at, gpu.rounded(y, hidden.dtype.element_ty), real & (columns < GRID.outputs)[None, :])
 

@@ -181,7 +181,7 @@ class Table:
         if x.shape[1:] != (shape.hidden_size,):
             raise ValueError(f"rows {tuple(x.shape)} do not fit {shape}")
         self.flush()
-        if source.needs_sort:
+        if source.needs_sort(shape.experts):
             source.sort(shape.experts)
 
         def launch(kernel: object, grid: ProductGrid, splits: int, first: Tensor, *arguments: object) -> None:

@@ -90,7 +90,7 @@ class TritonKernels:
         return weight(x, norm, scale)
 
     def linear_heads(self, x: Tensor, weight: Stack) -> Tensor:
-        return _plain(weight)(x).unflatten(1, (x.shape[1], -1))
+        return torch.unflatten(_plain(weight)(x), 1, (x.shape[1], -1))
 
     def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return normalize(x, norm, torch.float32)

@@ -194,7 +194,8 @@ def find_rows(entry: tl.tensor, rows: tl.tensor, TYPE: tl.constexpr) -> Rows:
 
 
 @triton.jit
-def _scaled(values: tl.tensor, rows: Rows, k: tl.tensor, SCALES: tl.constexpr) -> tl.tensor:
+def _scaled(values: tl.tensor, rows: Rows, k: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    SCALES: tl.constexpr = TYPE.scales  # Triton 3.6 cannot pass this field as an argument
     groups = tl.arange(0, DEPTH // SCALES.group)[None, :, None]
     if DEPTH % SCALES.block_columns == 0 and SCALES.per_row * SCALES.block_columns % DEPTH.value == 0:
         index = k // DEPTH * (DEPTH // SCALES.group) + groups  # Triton sees that these are neighbours
@@ -214,7 +215,7 @@ def decode(rows: Rows, k: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     k = tl.cast(k, tl.int32)  # the interpreter counts loops in Python's integers
     values = TYPE.decoder.tile(rows.stored, k, rows.codebook, TYPE)
     if TYPE.scales is not None:
-        values = _scaled(values, rows, k, TYPE.scales)
+        values = _scaled(values, rows, k, TYPE)
     return tl.reshape(values, (values.shape[0], DEPTH))
 
 

@@ -22,6 +22,12 @@ _SCANNED = 1024
 UNSPECIALISED = ["ids", "rows", "owned", "kind", "total", "top_k"]
 
 
+@triton.constexpr_function
+def _most_unsorted(experts: int) -> int:
+    """Each unsorted pair has its own programs. Most would be idle if the experts had many pairs each."""
+    return min(int(MOST_UNSORTED.value), 2 * (experts + 1))
+
+
 class PairSource(NamedTuple):
     """A call's pairs, as the kernels' arguments. An array that its kind does not use is never read."""
 
@@ -50,9 +56,8 @@ class PairSource(NamedTuple):
         unused = x.new_empty(1, dtype=torch.int32)
         return cls(unused, unused, unused, unused, _DENSE.value, len(x), 1)
 
-    @property
-    def needs_sort(self) -> bool:
-        return bool(self.kind != _DENSE.value and self.total > MOST_UNSORTED.value)
+    def needs_sort(self, experts: int) -> bool:
+        return bool(self.kind != _DENSE.value and self.total > _most_unsorted(experts))
 
     def sort(self, experts: int) -> None:
         gpu.launch(group_pairs, (experts + 1,), *self, experts, _SCANNED)
@@ -61,7 +66,7 @@ class PairSource(NamedTuple):
         total = int(self.total)
         if self.kind == _DENSE.value:
             return -(-total // rows)
-        return (total + min(experts + 1, total) * (rows - 1)) // rows if self.needs_sort else total
+        return (total + min(experts + 1, total) * (rows - 1)) // rows if self.needs_sort(experts) else total
 
 
 class PairTile(NamedTuple):
@@ -154,7 +159,7 @@ def find_tile(
     ACROSS: tl.constexpr,
 ) -> tuple[PairTile, tl.tensor]:
     """A program's pairs, and which of the `ACROSS` tiles of columns is its own."""
-    is_unsorted = (source.kind != _DENSE) & (source.total <= MOST_UNSORTED)
+    is_unsorted = (source.kind != _DENSE) & (source.total <= _most_unsorted(EXPERTS))
     together = tl.where(is_unsorted, 1, _TILES_TOGETHER)
     top, in_band = program // (together * ACROSS) * together, program % (together * ACROSS)
     height = tl.minimum(programs // ACROSS - top, together)

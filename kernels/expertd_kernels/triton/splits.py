@@ -71,7 +71,7 @@ def add_splits(
     tl.debug_barrier()  # one thread makes the release below, and it must cover the stores of all
     is_last = tl.atomic_add(counters + split.tile, 1, sem="acq_rel") == split.splits - 1
     tl.store(counters + split.tile, 0, is_last)
-    totals = ()
+    totals: tl.tuple = ()
     for index in tl.static_range(len(sums)):
         cells = room + _cells(sums[index])
         total = tl.zeros(cells.shape, tl.float32)

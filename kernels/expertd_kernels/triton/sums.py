@@ -73,9 +73,14 @@ def sum_experts(
         return into.add_(sum_experts(outputs, weights, sums, None, scale))
     # What is absent has no rows, so that one compiled kernel serves every case.
     unused = weights.new_empty((1, 1, 1), dtype=torch.float32)
-    own = (unused, unused, 0, 1)
+    own = unused, unused, 0, 1
     if outputs is not None:
-        own = gpu.packed(outputs, torch.float32), weights.float().contiguous(), *outputs.shape[1:3]
+        own = (
+            gpu.packed(outputs, torch.float32),
+            weights.float().contiguous(),
+            outputs.shape[1],
+            outputs.shape[2],
+        )
     others = (unused, 0, 0, 0)
     if sums is not None:
         sums = sums if sums.stride(2) == 1 else sums.contiguous()
