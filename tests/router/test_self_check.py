@@ -31,6 +31,7 @@ SWEEP = Sweep((2,), least_rows=1) if device.INTERPRETED else Sweep()
 COMPUTE_NOTHING = {"zeros", "upload", "download", "concatenate", "state", "kv_cache", "frame"}
 COMPUTE_NOTHING |= {"matrix", "expert_table", "row_format", "new_graph"}
 LAYOUTS = ["modelopt-mixed", "compressed-fp8-stacked"]
+GGUF_MIX = {"token_embd": Format.Q6_K, "attn_q": Format.Q4_K, "_exps": Format.Q4_K}
 
 
 def start(source, bench):
@@ -49,7 +50,7 @@ def sources(tmp_path_factory):
             if name in LAYOUTS:
                 made[name] = NativeSource(quantised.save_layout(name, folder)[0])
             elif name == "gguf":
-                ggufs.write(folder / "mixed.gguf", *ggufs.granite(ggufs.K_MIX))
+                ggufs.write(folder / "mixed.gguf", *ggufs.granite(GGUF_MIX))
                 made[name] = GgufSource(folder / "mixed.gguf")
             else:
                 made[name] = NativeSource(models.save(models.build(name).bfloat16(), folder))
@@ -136,6 +137,7 @@ FAULTS = [
     ("activate", "qwen4_exp", result(lambda y: y[:, 1:]), "values in place of"),
     ("add", "qwen4_exp", result(illegal_address), "illegal memory access"),
     ("attend", "deepseek_v3", long_contexts_only, "float16.*batch of 1,"),
+    ("attend", "qwen3_moe", argument("norms", lambda norms: norms._replace(keys=None)), "norms=.*error is"),
     ("select", "qwen4_exp", argument("count", lambda count: count - 1), "choices of a group differ"),
     ("convolve", "qwen4_exp", argument("slots", forget_targets), "batch of 3"),
     ("scan", "qwen4_exp", argument("slots", forget_targets), "batch of 3"),
@@ -227,6 +229,16 @@ def test_the_sweep_reaches_every_tile(monkeypatch, plain):
         kernels.experts(Share(x, np.zeros((2, 8 * rows), np.int32)), table)
         kernels.owned_experts(x, ids, PairMask(ids.new_ones(16), ids.new_ones(1)), table)
     assert len(checked) >= 5 and variants == checked
+
+
+@pytest.mark.slow
+def test_products_in_fp8_pass():
+    kernels, rng = triton_kernels(), np.random.default_rng(0)
+    kernels.float8_products |= device.INTERPRETED
+    one = random_weight(rng, 128, 128, Encoding(Format.FLOAT8, (128, 128), Format.FLOAT32))
+    bench, shape = Bench(kernels, SWEEP), ExpertShape(2, 128, 128, 128, True, Activation.SILU)
+    check_experts(bench, shape, {1: Expert(one, one, one)}, 1)
+    assert len(bench.passed) == 3
 
 
 def test_only_a_gpu_is_checked():
