@@ -154,6 +154,19 @@ def test_stacked_matrices_of_one_encoding_share_a_launch(kernels, launches, rng)
     assert launches[-1] == ("linear_tiles", 4)
 
 
+def test_a_stack_fills_one_output_in_a_prefill(kernels, rng):
+    x = floats(rng, 65, 32)
+    stack = weight(rng, 5, 32, bias=True), random_weight(rng, 6, 32, Encoding(Format.Q8_0))
+    results = both(kernels, lambda k: k.linear(k.upload(x), k.matrix(*stack), None, 0.5))
+    np.testing.assert_allclose(*results, atol=4 * 2**-7)
+
+
+def test_a_view_is_normalised_where_it_lies(kernels, rng):
+    x, gain = floats(rng, 2, 64), floats(rng, 16)
+    results = both(kernels, lambda k: k.normalize(k.upload(x)[:, 16:48], Norm(k.upload(gain), 1e-6)))
+    np.testing.assert_allclose(*results, atol=2e-5)
+
+
 @pytest.mark.parametrize("name", support.implementations())
 @pytest.mark.parametrize("present", [(1, 1, 0), (0, 1, 1)])
 def test_attention_normalises_each_head(rng, name, present):
