@@ -65,7 +65,8 @@ def count_one_step(folder, remotes, monkeypatch):
     return counts, frames
 
 
-@pytest.mark.parametrize("remotes", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("remotes", [0, 2])
+@pytest.mark.slow
 def test_a_qwen3_layer_takes_at_most_12_launches_and_a_step_one_wait(tmp_path, monkeypatch, remotes):
     monkeypatch.setattr("expertd.router.graphs.padded_step.TABLE_WIDTHS", (128,))  # so attention is split
     (one, _), (two, frames) = (

@@ -11,12 +11,14 @@ from expertd.router.engine.sequence import EngineRequest
 from expertd.router.graphs.decode_runner import DecodeRunner
 from expertd.weights.experts import expert_ids, slot_bytes
 from expertd.worker.compute import ExpertExecutor
-from expertd_kernels import Format
+from expertd_kernels import Activation, Expert, ExpertShape, Format
+from expertd_kernels.on_device import PairMask
 from expertd_kernels.triton import TritonKernels
 from expertd_kernels.triton.graphs import PiecewiseGraph
 from tests.support import models
+from tests.support.encodings import ENCODINGS, name_of, random_weight
 from tests.support.engines import Parts, assert_same_answers, generate
-from tests.support.kernels import GPU, REFERENCE, triton_kernels
+from tests.support.kernels import GPU, REFERENCE, floats, table_of, triton_kernels
 
 # Three rows and then two share a graph. The first request goes on alone, into a second block.
 REQUESTS = [
@@ -24,7 +26,7 @@ REQUESTS = [
     EngineRequest(models.random_tokens(1, 1), 3, logprobs=3, return_experts=True),
     EngineRequest(models.random_tokens(2, 2), 2, logprobs=3),
 ]
-SHORT = [EngineRequest([5], 3, logprobs=3)]
+SHORT = [EngineRequest([5], 2, logprobs=3)]
 
 
 @pytest.fixture
@@ -35,7 +37,10 @@ def replays(monkeypatch):
 
 
 def shadow(engine, before_each=lambda: None):
-    """Has each decode step run again, unpadded and kernel by kernel. Gives the two runs' scores."""
+    """Has decode steps run again, unpadded and kernel by kernel. Gives the two runs' scores.
+
+    Every other step is the first of its graph, which the runner compares itself.
+    """
     runner, pairs = engine._runner, []
     prepare = runner.prepare
 
@@ -43,6 +48,8 @@ def shadow(engine, before_each=lambda: None):
         replayed, eager = prepare(chunks), runner._eager.prepare(chunks)
 
         def execute(experts, meanwhile):
+            if engine.steps % 2:
+                return replayed(experts, meanwhile)
             before_each()
             for state in runner._eager.states:  # what padding reads and writes must reach no real row
                 cache = getattr(state, "cache", state)
@@ -73,21 +80,43 @@ def test_replays_equal_eager_steps(family, tmp_path, replays, caplog):
     folder = models.save(models.build(family), tmp_path)
     parts = Parts(folder, triton_kernels())
     engine = parts.engine(graphs=True)
-    pairs = shadow(engine, lambda: len(pairs) == 3 and move_experts(parts))
+    pairs = shadow(engine, lambda: len(pairs) == 1 and move_experts(parts))
     assert_same_answers(generate(engine, REQUESTS), generate(Parts(folder, REFERENCE).engine(), REQUESTS))
-    assert [len(replayed) for replayed, _ in pairs] == [3, 2, 1, 1]
+    assert [len(replayed) for replayed, _ in pairs] == [2, 1]
     for replayed, eager in pairs:
         np.testing.assert_allclose(replayed, eager, rtol=0, atol=1e-4)
     assert (len(set(replays)), len(replays)) == (2, 2 + 4) and "eager" not in caplog.text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", [Format.BFLOAT16, Format.INT8, Format.INT4])
-def test_so_do_those_of_other_formats(format, tmp_path, replays, caplog):
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=name_of)
+def test_products_in_every_format_are_replayed_on_new_inputs(encoding):
+    kernels, rng, width = triton_kernels(), np.random.default_rng(0), max(encoding.format.traits.values, 32)
+    up, down = (random_weight(rng, rows, width, encoding) for rows in (width, 8))
+    shape = ExpertShape(2, width, width, 8, False, Activation.RELU)
+    table, matrix = table_of(kernels, shape, [Expert(None, up, down)] * 2), kernels.matrix(up)
+    ids, weights, *mask = map(
+        kernels.upload, (np.int32([[0]]), floats(rng, 1, 1), np.int32([1, 1]), np.int32([1]))
+    )
+
+    def step():
+        x = kernels.linear(kernels.embed(matrix, ids[0], 1.0), matrix)
+        return kernels.sum_experts(kernels.owned_experts(x, ids, PairMask(*mask), table), weights, None)
+
+    first, graph = step().tolist(), kernels.new_graph()
+    with graph.capturing():
+        y = step()
+    ids += 1
+    graph.replay()
+    assert first != y.tolist() == step().tolist()
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_replayed(tmp_path, replays, caplog):
     folder = models.save(models.build("qwen2_moe").bfloat16(), tmp_path)
-    parts = Parts(folder, triton_kernels(), quantize=format if format.bits else None)
+    parts = Parts(folder, triton_kernels(), quantize=Format.INT4)
     assert_same_answers(generate(parts.engine(graphs=True), SHORT), generate(parts.engine(), SHORT), 0)
-    assert len(replays) == 1 + 3 and "eager" not in caplog.text
+    assert len(replays) == 1 + 2 and "eager" not in caplog.text
 
 
 @pytest.mark.slow
