@@ -37,11 +37,11 @@ def serve(parse, tmp_path):
     arguments = """
         --revision=v2 --backend=native --quantize=int4 --set=top_k=2 --set=a:top_k=1 --set=top_k=2
         --preset=swin-moe
-        --host=::1 --port=0 --api-key=key --cors-origin=https://a.example --cors-origin=* --max-queue=3
+        --host=::1 --port=0 --grpc-port=1 --api-key=key --cors-origin=https://a.example --cors-origin=* --max-queue=3
         --served-model-name=-a --served-model-name=b,c --expert-metrics --expert-memory=1.5GB --host-memory=0
         --idle-offload=0.00001 --max-model-len=9 --kv-memory=3MiB --kernels=triton --threads=3 --link=gloo
         --max-batch-tokens=7 --offload-batch-tokens=9
-        --replicas=0 --rebalance=100000000000000000 --failover-wait=0
+        --replicas=0 --rebalance=100000000000000000 --failover-wait=0 --stall-timeout=5
         --cluster-token=secret --strict-requests --cuda-graphs=off
         --log-format=json --log-level=debug --workers=3 --listen=[::1]:7000
     """.split()  # noqa: SIM905

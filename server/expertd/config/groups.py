@@ -94,6 +94,9 @@ class ModelConfig(LayerConfig):
 class HttpConfig:
     host: Annotated[str, Option("The address to serve HTTP on.", parse_host)] = "127.0.0.1"
     port: Annotated[int, Option("The port to serve HTTP on; 0 picks a free one.", parse_port, "PORT")] = 8000
+    grpc_port: Annotated[
+        int | None, Option("A port for single layers over gRPC. Default: none.", parse_port, "PORT")
+    ] = None
     api_key: Annotated[
         str | None,
         Option("The key that HTTP clients must send. Default: none.", parse_secret, "KEY", secret=True),
@@ -210,6 +213,9 @@ class DispatchConfig:
         ),
     ] = None
     rebalance: Annotated[float, _seconds("How often placement follows load and speeds; 0 never does.")] = 60
+    stall_timeout: Annotated[
+        float, _seconds("How long a process with work may make no progress before it is failed over.")
+    ] = 30
 
     @property
     def largest_batch_tokens(self) -> int:
