@@ -9,7 +9,7 @@ from expertd.api.generation.output_processor import FINISH_REASONS, Delta, Outpu
 from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.http import records
 from expertd.api.http.errors import ApiError, unavailable
-from expertd.api.http.guards import Queue
+from expertd.api.http.queue import Queue
 from expertd.api.router_client import RouterClient, ServedModel
 from expertd_protos import router_pb2
 

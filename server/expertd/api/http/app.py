@@ -10,7 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from expertd.api.http.errors import ApiError, unexpected
-from expertd.api.http.guards import Guards, Queue
+from expertd.api.http.guards import Guards
+from expertd.api.http.queue import Queue
 from expertd.api.http.records import Recorder
 from expertd.api.http.transport import CLIENT_LEFT
 from expertd.api.http.unknown_fields import UnknownFields

@@ -10,7 +10,7 @@ from fastapi.responses import Response
 from expertd.api.generation.job import Job
 from expertd.api.generation.request import GenerationRequest
 from expertd.api.http.bodies import BodyRoute
-from expertd.api.http.guards import Queue
+from expertd.api.http.queue import Queue
 from expertd.api.http.replies import JsonReply, SseReply, Writer
 from expertd.api.http.transport import Json, encode
 from expertd.api.protocols import completions, messages, tokens
