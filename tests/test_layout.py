@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SERVER = ROOT / "server/expertd"
 # Each is one idea, in several processes, backends or implementations.
-SHARED_MODULES = {"__init__", "main", "service", "source", "errors"}
+SHARED_MODULES = {"__init__", "main", "service", "source", "errors", "cache"}
 SHARED_CLASSES = {"Table", "Dense"}
 # The SDK's own types for things that the server has too.
 SDK_CLASSES = {"Expert", "ExpertdError", "Port", "Unavailable", "Worker"}

@@ -1,8 +1,6 @@
 """Turns a library's files into a folder of layers: the user's own, or one in the cache."""
 
-import fcntl
 import logging
-import os
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +15,7 @@ from expertd.weights import derived
 from expertd.weights.checkpoint import Checkpoint
 
 log = logging.getLogger("expertd")
+_leases: list[derived.Lease] = []  # for the life of the process
 
 
 def settled(folder: Path, given: SettingOverrides) -> list[Entry]:
@@ -60,14 +59,14 @@ def cached(files: Files) -> Path:
     """A copy that workers read an expert at a time. It replaces those of the files' earlier versions."""
     paths = [path.resolve() for path in files.all]
     states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, paths)]
-    root = derived.root("layers")
-    folder = root / f"{derived.digest(paths)}-{derived.digest([stored.VERSION, states])}"
-    if not stored.is_converted(folder):
-        derived.remove_unless_in_use(root.glob(f"{derived.digest(paths)}-*"))
+    family = derived.root("layers") / derived.digest(paths)
+    folder = family.with_name(f"{family.name}-{derived.digest([stored.VERSION, states])}")
+
+    def write(into: Path) -> None:
         log.info("converting %s into %s", files.parts[0], folder)
-        with derived.building(folder, stored.is_converted) as building:
-            stored.write_layers(building, find_layers(files))
-    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # for the life of the process
+        stored.write_layers(into, find_layers(files))
+
+    _leases.append(derived.obtain(folder, family, paths[0], paths, write))
     return folder
 
 

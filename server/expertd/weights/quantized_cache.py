@@ -1,6 +1,5 @@
 """Experts in int8 or int4: a checkpoint of our own in the cache, which workers read like any other."""
 
-import contextlib
 import itertools
 import json
 import logging
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from expertd.hardware.host import usable_cores
-from expertd.runtime.errors import ExpertdError
 from expertd.weights import derived
 from expertd.weights.checkpoint import FORMATS, SINGLE_FILE, Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions, aligned
@@ -45,6 +43,12 @@ class _Stack(NamedTuple):
         return Region(0, 0, shape, self.format, columns=columns[0])
 
 
+class _LeasedCheckpoint(Checkpoint):
+    def __init__(self, path: Path, lease: derived.Lease) -> None:
+        super().__init__(path, disposable=True)
+        self._lease = lease
+
+
 def quantized_sizes(layers: Sequence[ExpertLayer], format: Format) -> list[ExpertLayer]:
     """The layers with the sizes that they will have, and no place yet."""
     return _layers(layers, format, lambda stack: stack.region)
@@ -53,7 +57,7 @@ def quantized_sizes(layers: Sequence[ExpertLayer], format: Format) -> list[Exper
 def open_quantized(
     source: Checkpoint, layers: Sequence[ExpertLayer], format: Format | None
 ) -> tuple[Checkpoint, Sequence[ExpertLayer]]:
-    """Opens what a worker reads. The first process to ask writes it, and the others wait."""
+    """Opens what a worker reads."""
     if format is None:
         return source, layers
     states = [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in source.shards)]
@@ -63,30 +67,20 @@ def open_quantized(
     ]
     folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, states, places])}"
 
-    def opened() -> tuple[Checkpoint, Sequence[ExpertLayer]]:
-        def found(stack: _Stack) -> Region:
-            expected = stack.region
-            stored = copy.region(
-                stack.name, *expected.shape, formats={"U8": format} if expected.columns else FORMATS
-            )
-            return replace(stored, columns=expected.columns)
-
-        copy = Checkpoint(folder, disposable=True)
-        return copy, _layers(layers, format, found)
-
-    # A whole copy needs no lock, so the cache may then be read-only.
-    with contextlib.suppress(ExpertdError):  # absent, or damaged
-        return opened()
-    with derived.exclusive(family):
-        with contextlib.suppress(ExpertdError):
-            return opened()
-        derived.remove_unless_in_use(family.glob("*"))
+    def write(into: Path) -> None:
         stacks = list(_stacks(layers, format))
-        derived.require_room(family, sum(stack.region.nbytes for stack in stacks))
+        derived.require_room(into, sum(stack.region.nbytes for stack in stacks))
         log.warning("quantising the experts into %s; later starts reuse that", folder)
-        with derived.building(folder, Path.exists) as building:
-            _write(building / SINGLE_FILE, source, stacks)
-        return opened()
+        _write(into / SINGLE_FILE, source, stacks)
+
+    def found(stack: _Stack) -> Region:
+        expected = stack.region
+        formats = {"U8": format} if expected.columns else FORMATS
+        return replace(copy.region(stack.name, *expected.shape, formats=formats), columns=expected.columns)
+
+    lease = derived.obtain(folder, family, source.path, (one.path for one in source.shards), write)
+    copy = _LeasedCheckpoint(folder, lease)
+    return copy, _layers(layers, format, found)
 
 
 def _stacks(layers: Sequence[ExpertLayer], format: Format) -> Iterator[_Stack]:
