@@ -1,4 +1,3 @@
-# export EXPERTD_CLUSTER_TOKEN=$(openssl rand -hex 16)
 # docker compose -f deploy/compose.yaml up --build --scale worker=3
 name: expertd
 
@@ -13,9 +12,12 @@ x-process: &process
   shm_size: 1gb
   volumes:
     - models:/models
+    - secrets:/secrets
 
 x-environment: &environment
-  EXPERTD_CLUSTER_TOKEN: ${EXPERTD_CLUSTER_TOKEN:?set it to a secret, such as the output of openssl rand -hex 16}
+  # Unless you set a token, the first process to start writes a random one into the volume.
+  EXPERTD_CLUSTER_TOKEN: ${EXPERTD_CLUSTER_TOKEN:-}
+  EXPERTD_CLUSTER_TOKEN_FILE: /secrets/cluster-token
   EXPERTD_LOG_FORMAT: json
 
 x-health: &health
@@ -31,7 +33,8 @@ services:
     environment:
       <<: *environment
       EXPERTD_API_KEY: ${EXPERTD_API_KEY:-}
-    volumes: []
+    volumes:
+      - secrets:/secrets
     ports:
       - ${HTTP_ADDRESS:-127.0.0.1:8000}:8000
     # Only for the order of stopping: the front end finishes its requests first.
@@ -92,4 +95,5 @@ services:
 
 volumes:
   models:
+  secrets:
   prometheus:

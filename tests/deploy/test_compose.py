@@ -20,15 +20,16 @@ pytestmark = pytest.mark.slow
 
 
 class Project:
-    def __init__(self, network, model):
+    def __init__(self, network, model, folder):
         self.network, self.hosts, self.commands = network, {}, {}
-        self._services = compose_services({"MODEL": str(model), "EXPERTD_CLUSTER_TOKEN": "sesame"})
+        self._services = compose_services({"MODEL": str(model)})
+        self._volume = {"EXPERTD_CLUSTER_TOKEN_FILE": str(folder / "cluster-token")}
 
     def up(self, name, prepare=None):
         service, host = self._services[name.partition("-")[0]], self.network.add(name)
         if prepare:
             prepare(host)
-        command = Command(*service["command"], env=service["environment"], prefix=host.prefix)
+        command = Command(*service["command"], env=service["environment"] | self._volume, prefix=host.prefix)
         self.hosts[name], self.commands[name] = host, self.network.enter_context(command)
 
     def healthy(self, name):
@@ -72,7 +73,7 @@ def test_it_chats_scales_up_and_survives_a_cut_link(tiny, tmp_path):
             wait_for(lambda: shares() == {"worker-1": 8, "worker-2": 8})
 
     with Network(tmp_path) as network:
-        project = Project(network, tiny)
+        project = Project(network, tiny, tmp_path)
         for name in ["worker-1", "api", "router"]:
             project.up(name)
         with Client(

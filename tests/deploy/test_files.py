@@ -48,7 +48,15 @@ def test_compose_reads_the_file_as_the_namespace_test_does():
         assert all(port["host_ip"] == "127.0.0.1" for port in config[name].get("ports", []))
         for mount in config[name].get("volumes", []):
             assert mount["type"] == "volume" or (DEPLOY / mount["source"]).exists()
-    assert "EXPERTD_CLUSTER_TOKEN" in run("docker-compose", "config", env={}).stderr
+
+
+def test_compose_needs_no_variable_since_its_processes_share_a_token_file():
+    config = json.loads(run("docker-compose", "config", "--format=json", env={}).stdout)["services"]
+    assert len(config) == 3
+    for service in config.values():
+        folder = service["environment"]["EXPERTD_CLUSTER_TOKEN_FILE"].rpartition("/")[0]
+        assert not service["environment"]["EXPERTD_CLUSTER_TOKEN"]
+        assert ("secrets", folder) in [(mount["source"], mount["target"]) for mount in service["volumes"]]
 
 
 def test_the_gpu_file_gives_the_router_and_each_worker_a_claim(monkeypatch, tmp_path):
@@ -59,7 +67,7 @@ def test_the_gpu_file_gives_the_router_and_each_worker_a_claim(monkeypatch, tmp_
     assert {"cpu", "gpu"} <= set(stages)
     for service in (config["router"], config["worker"]):
         claims = service["environment"]["EXPERTD_CLAIM_GPU"]
-        assert {mount["target"] for mount in service["volumes"]} == {"/models", claims}
+        assert {mount["target"] for mount in service["volumes"]} == {"/models", "/secrets", claims}
         assert service["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
         environment = service["environment"] | {"EXPERTD_CLAIM_GPU": str(tmp_path)}
         assert parse(service["command"], environment, monkeypatch)["cluster_token"] == "sesame"

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,13 +14,32 @@ from expertd.cli.convert import convert
 app = typer.Typer(
     help="An expert-parallel inference server for Mixture-of-Experts models.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (processes.serve, clients.chat, clients.status, clients.bench, convert):
+app.command()(as_command(processes.serve, takes_file=True))
+for command in (clients.chat, clients.status, clients.bench, convert):
     app.command()(as_command(command))
 for part in (processes.router, processes.worker, processes.api, processes.probe):
-    app.command(rich_help_panel="One process at a time")(as_command(part))
+    app.command(rich_help_panel="One process at a time")(
+        as_command(part, takes_file=part is not processes.probe)
+    )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"expertd {version('expertd')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", is_eager=True, callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

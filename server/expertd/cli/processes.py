@@ -2,6 +2,7 @@
 
 import socket
 
+from expertd.cli.token_file import with_token
 from expertd.config.commands import ApiConfig, ProbeConfig, RouterConfig, ServeConfig, WorkerConfig
 from expertd.config.groups import AuthConfig
 from expertd.config.option import derive
@@ -17,7 +18,7 @@ def serve(config: ServeConfig) -> None:
     else:
         from expertd.supervisor.main import main
 
-        main(config)
+        main(with_token(config))
 
 
 def router(config: RouterConfig) -> None:
@@ -25,14 +26,14 @@ def router(config: RouterConfig) -> None:
     from expertd.router.main import main
     from expertd.worker.worker import Worker
 
-    main(config, Worker.start)
+    main(with_token(config), Worker.start)
 
 
 def worker(config: WorkerConfig) -> None:
     """Run a worker alone. It learns the model from the router."""
     from expertd.worker.main import main
 
-    main(config)
+    main(with_token(config))
 
 
 def api(config: ApiConfig) -> None:
@@ -41,7 +42,7 @@ def api(config: ApiConfig) -> None:
     listener = bind(address, listen=True) if config.fd is None else socket.socket(fileno=config.fd)
     from expertd.api.main import main
 
-    main(listener, config)
+    main(listener, with_token(config))
 
 
 def probe(config: ProbeConfig) -> None:

@@ -251,6 +251,13 @@ class AuthConfig(CertificateConfig):
             secret=True,
         ),
     ] = field(default=None, repr=False)
+    cluster_token_file: Annotated[
+        Path | None,
+        Option(
+            "A file with the token, if none is given. If it is missing, it is made.",
+            limits={"dir_okay": False},
+        ),
+    ] = None
     cluster_key: Annotated[Path | None, Option("The key of --cluster-cert.", limits=_FILE)] = None
 
 

@@ -62,13 +62,13 @@ def command_line(config: object) -> tuple[list[str], dict[str, str]]:
         if option.secret:
             environment[variable(name)] = value
         elif option.positional:
-            positional.append(_text(value))
+            positional.append(as_text(value))
         elif value is True:
             flags.append(flag(name))
         else:
-            flags += [f"{flag(name)}={_text(one)}" for one in (value if option.repeated else [value])]
+            flags += [f"{flag(name)}={as_text(one)}" for one in (value if option.repeated else [value])]
     return [*flags, "--", *positional] if positional else flags, environment
 
 
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     return f"{Decimal(repr(value)):f}" if isinstance(value, float) else str(value)  # never with an exponent
