@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from expertd.cli import clients, processes
+from expertd.cli import cache, clients, processes
 from expertd.cli.binding import as_command
 from expertd.cli.convert import convert
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(as_command(processes.serve, takes_file=True))
 for command in (clients.chat, clients.status, clients.bench, convert):
     app.command()(as_command(command))
+app.add_typer(cache.app)
 for part in (processes.router, processes.worker, processes.api, processes.probe):
     app.command(rich_help_panel="One process at a time")(
         as_command(part, takes_file=part is not processes.probe)
