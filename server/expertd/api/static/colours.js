@@ -60,7 +60,7 @@ function worker(experts) {
     of: (one) => one.workers.map((id) => colours.get(id)),
     legend:
       ids.length > MOST_NAMED
-        ? [`${ids.length} workers. Point at a worker's card to pick out its experts.`]
+        ? [`${ids.length} workers. Pick a worker's card to see its experts.`]
         : ids.map((id) => entry(colours.get(id), id)),
   };
 }

@@ -75,6 +75,12 @@ export function chooseFigures(language) {
   byId("figures").replaceChildren(...tiles.map((tile) => tile.root));
 }
 
+/** For when the last readings can no longer be taken for the present. */
+export function blankFigures() {
+  for (const tile of tiles) setText(tile.value, "–");
+  before = null;
+}
+
 export function showFigures(text) {
   const now = totals(text);
   const grown = (name) => {

@@ -1,19 +1,12 @@
 // The API key: kept for this tab, and asked for when the server refuses it.
 
 import { byId } from "./dom.js";
+import { keep, recall } from "./storage.js";
 
-const ITEM = "expertd-api-key";
+const ITEM = "api-key";
 const dialog = byId("key-dialog");
-let key = withStorage((storage) => storage.getItem(ITEM)) ?? "";
+let key = recall(ITEM) ?? "";
 let asking = null;
-
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null; // a browser that blocks site data
-  }
-}
 
 export const keyHeaders = () => (key ? { Authorization: `Bearer ${key}` } : {});
 
@@ -24,7 +17,7 @@ export function askForKey() {
     byId("key-form").onsubmit = (event) => {
       event.preventDefault();
       key = byId("key").value.trim().replace(/[^ -\xff]/g, "?"); // fetch throws on what no header can hold
-      withStorage((storage) => storage.setItem(ITEM, key));
+      keep(ITEM, key);
       byId("key").value = "";
       asking = null;
       dialog.close();

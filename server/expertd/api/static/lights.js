@@ -1,6 +1,6 @@
 // Lights up a token's experts over the map. A token is its `text` and its `route`: [layer] -> experts, best first.
 
-import { blend, themedStops } from "./colours.js";
+import { blend, darkness, themedStops } from "./colours.js";
 import { byId } from "./dom.js";
 import { Grid } from "./grid.js";
 import { shape } from "./map.js";
@@ -39,3 +39,7 @@ function draw() {
     experts.forEach((expert, rank) => grid.fill(layer, expert, [blend(stops, rank / experts.length)])),
   );
 }
+
+// A pinned token stays lit while a phone is turned, or its theme changes.
+darkness.addEventListener("change", redraw);
+new ResizeObserver(redraw).observe(byId("grid"));

@@ -1,11 +1,11 @@
 // Polls the server, one request at a time, and hands each answer to the part that shows it.
 
 import { getJson, getText, Refusal } from "./api.js";
-import { startChat } from "./chat.js";
+import { setChatModel, startChat } from "./chat.js";
 import { byId, setText } from "./dom.js";
-import { chooseFigures, showFigures } from "./figures.js";
+import { blankFigures, chooseFigures, showFigures } from "./figures.js";
 import { showExperts } from "./map.js";
-import { showWorkers } from "./workers.js";
+import { showWorkers, showWorkersUnknown } from "./workers.js";
 
 const POLL_MS = 1500;
 const IDLE_CENSUS_MS = 10_000;
@@ -50,11 +50,16 @@ function showModel(model) {
   setText(byId("model"), model?.id ?? "single layers");
   document.title = model ? `expertd · ${model.id}` : "expertd";
   byId("chat").hidden = !model;
+  if (model) setChatModel(model.id);
   chooseFigures(Boolean(model));
 }
 
 async function poll() {
-  const { ready, detail, routers, workers } = await getJson("v1/cluster");
+  const { ready, detail, routers, workers } = await getJson("v1/cluster").catch((error) => {
+    showWorkersUnknown();
+    blankFigures();
+    throw error;
+  });
   const now = {
     routers: digest(routers, "id"),
     placement: digest(workers, "id", "pid", "state", "experts") + digest(routers, "placements"),
@@ -81,7 +86,7 @@ async function pollForever() {
       byId("board").classList.remove("stale");
     } catch (error) {
       if (error instanceof Refusal) showState("not ready", error.message);
-      else showState("unreachable", `The server does not answer (${error.message}). This page keeps trying.`);
+      else showState("unreachable", `${error.message} This page keeps trying.`);
       byId("board").classList.add("stale");
     }
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));

@@ -2,14 +2,17 @@
 
 import { byName, workerColour } from "./colours.js";
 import { byId, element, setText, styled, swatch } from "./dom.js";
+import { Explorer, markPicked, stepInRows } from "./explorer.js";
 import { bytes, count, percent } from "./format.js";
 import { singleOut } from "./map.js";
 
 const REMEMBERED_MS = 300_000;
+const list = byId("workers");
 const cards = new Map();
 
 class Card {
   constructor(id) {
+    this.id = id;
     this.swatch = swatch("");
     this.state = element("span", "state");
     this.where = element("div", "where quiet");
@@ -24,8 +27,6 @@ class Card {
       element("div", "bar", this.bar),
       element("div", "row quiet", this.memory, this.hits),
     );
-    this.root.addEventListener("pointerenter", () => singleOut(id));
-    this.root.addEventListener("pointerleave", () => singleOut(null));
   }
 
   show(worker) {
@@ -33,7 +34,7 @@ class Card {
     const background = workerColour(worker.id);
     this.seen = performance.now();
     this.mark(worker.state);
-    this.root.title = `${worker.id}: process ${worker.pid} on ${worker.host}`;
+    this.process = `process ${worker.pid} on ${worker.host}`;
     styled(this.swatch, { background });
     styled(this.bar, { background, width: percent(budget ? Math.min(used / budget, 1) : 0) });
     setText(this.where, `${worker.device} · ${worker.link} · ${count(worker.experts, "expert")}`);
@@ -45,6 +46,29 @@ class Card {
     setText(this.state, state);
     this.root.dataset.state = this.state.dataset.state = state;
   }
+}
+
+const cardOf = (target) => [...cards.values()].find((card) => card.root.contains(target));
+
+const explorer = new Explorer(list, {
+  at: ({ target }) => cardOf(target),
+  step(card, key) {
+    const isReady = (root) => root.dataset.state === "ready";
+    const roots = [...list.children].sort((a, b) => isReady(a) - isReady(b)); // as the style sheet orders them
+    return key ? cardOf(stepInRows(roots, card.root, key) ?? null) : (card ?? cardOf(roots[0] ?? null));
+  },
+  show(card) {
+    singleOut(card?.id ?? null);
+    setText(byId("worker-process"), card?.process ?? "");
+    return markPicked(list, card?.root);
+  },
+  describe: (card) => `${card.root.innerText}. ${card.process}`,
+});
+
+/** For when the server does not say how they are. */
+export function showWorkersUnknown() {
+  for (const card of cards.values()) card.mark("unknown");
+  setText(byId("worker-count"), "state unknown");
 }
 
 export function showWorkers(workers) {
@@ -59,7 +83,7 @@ export function showWorkers(workers) {
     if (performance.now() - card.seen > REMEMBERED_MS) {
       card.root.remove();
       cards.delete(id);
-      singleOut(null);
+      explorer.forget((one) => one === card);
     }
   }
   const ready = workers.filter((worker) => worker.state === "ready").length;
@@ -69,5 +93,5 @@ export function showWorkers(workers) {
 function add(id) {
   const next = [...cards.keys()].sort(byName).find((other) => byName(other, id) > 0);
   cards.set(id, new Card(id));
-  byId("workers").insertBefore(cards.get(id).root, cards.get(next)?.root ?? null);
+  list.insertBefore(cards.get(id).root, cards.get(next)?.root ?? null);
 }
