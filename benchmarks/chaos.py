@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -11,10 +12,15 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.support import models
-from tests.support.chaos import CLIENTS, Chaos, traffic
+from tests.support.chaos import Chaos, traffic
 from tests.support.waiting import wait_for
 
-FAULTS = ["kill", "kill", "freeze", "join", "drain"]
+# `freeze` stops a whole process, and `hang` only its computing thread.
+FAULTS, ROUTER_FAULTS = (
+    ["kill", "kill", "freeze", "hang", "hang", "join", "drain"],
+    ["kill_router", "hang_router"],
+)
+TOKENS = 16
 WARMING_FAULTS, MAX_MIB, MAX_DESCRIPTORS = 8, 16, 8
 
 
@@ -25,27 +31,38 @@ def footprint(chaos: Chaos, pid: int) -> tuple[float, int]:
     return process.memory_info().rss / 2**20, process.num_fds()
 
 
-def run(model: Path, link: str, seed: int, count: int) -> bool:
+def run(model: Path, link: str, arguments: argparse.Namespace) -> bool:
     """The router lives through the first half, and one worker through the second."""
-    faults, flat = Counter[str](), True
-    with Chaos(model, link, seed) as chaos, traffic(chaos.server.ready().sdk, pause=0.01) as answered:
-        front = next(child.pid for child in chaos.server.process.children() if "api" in child.cmdline())
-        for survivor, kinds in [("router", FAULTS), ("worker", [*FAULTS, "kill_router", "kill_router"])]:
+    faults, together, flat, began = Counter[str](), Counter[int](), True, time.monotonic()
+    with (
+        Chaos(model, link, arguments.seed, arguments.workers, arguments.stall_timeout) as chaos,
+        traffic(chaos.server.ready().sdk, pause=0.05, tokens=TOKENS) as answered,
+    ):
+        for half, (survivor, kinds) in enumerate([("router", FAULTS), ("worker", FAULTS + ROUTER_FAULTS)], 1):
             pid = chaos.server.router().pid if survivor == "router" else wait_for(chaos.whole)[0]
-            chaos.spared, watched = {pid}, {survivor: pid, "front end": front}
-            for number in range(count // 2):
-                if number == WARMING_FAULTS:
+            chaos.spared, watched = {pid}, {survivor: pid, "front end": chaos.server.front.pid}
+            warm_at, before = faults.total() + WARMING_FAULTS, {}
+            while not before or faults.total() < max(arguments.faults, 20) * half / 2:
+                if not before and faults.total() >= warm_at:
                     before = {name: footprint(chaos, pid) for name, pid in watched.items()}
-                fault = chaos.rng.choice(kinds)
-                chaos.strike(fault)
-                enough = len(answered) + 4 * CLIENTS  # or one request might meet three router crashes
-                wait_for(lambda: len(answered) >= enough)  # noqa: B023
-                faults[fault] += 1
+                count = chaos.rng.randint(1, arguments.at_once)
+                struck = chaos.strike(answered, *chaos.rng.choices(kinds, k=count))
+                faults.update(struck)
+                together[len(struck)] += 1
+                progress = (
+                    f"{time.monotonic() - began:.0f} s, {faults.total()} faults, {len(answered)} answers"
+                )
+                print(f"{link}: {progress}: {' + '.join(struck)}", flush=True)
             for name, pid in watched.items():
                 (mib, fds), (mib_after, fds_after) = before[name], footprint(chaos, pid)
                 print(f"{link}, {name}: {mib:.0f} to {mib_after:.0f} MiB, {fds} to {fds_after} fds")
                 flat &= mib_after <= mib + MAX_MIB and fds_after <= fds + MAX_DESCRIPTORS
+        cuts, exits = (
+            chaos.server.output.count(words) for words in ("a call to it made no", "process exits")
+        )
     print(f"{link}: {len(answered)} answers, none failed or changed; {faults.total()} faults: {dict(faults)}")
+    print(f"{link}: strikes by their number of faults: {dict(sorted(together.items()))}")
+    print(f"{link}: stalls cut {cuts} links and ended {exits} processes")
     return flat
 
 
@@ -54,10 +71,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=60, help="for each link; at least 20")
     parser.add_argument("--links", nargs="+", default=["shm", "gloo"])
+    parser.add_argument("--workers", type=int, default=3)
+    parser.add_argument("--at-once", type=int, default=4, help="the most faults in one strike")
+    parser.add_argument("--stall-timeout", type=float, default=2)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = models.save(models.build("granitemoe"), Path(folder))
-        flat = [run(model, link, arguments.seed, max(arguments.faults, 20)) for link in arguments.links]
+        flat = [run(model, link, arguments) for link in arguments.links]
     sys.exit(None if all(flat) else "memory or descriptors grew")
 
 

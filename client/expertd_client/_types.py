@@ -191,6 +191,7 @@ class Worker(BaseModel):
     rebalancer: str = ""
     round_trips: int = 0
     round_trip_seconds: float = 0.0
+    instruction_set: str = ""
 
 
 class Expert(BaseModel):
@@ -222,3 +223,10 @@ class Cluster(BaseModel):
     detail: str
     routers: list[Router]
     workers: list[Worker]
+    precision: str = ""
+
+    @property
+    def arithmetic(self) -> str:
+        """The weights' precision and the workers' instruction sets, as in `bfloat16, avx512 and sm_90`."""
+        sets = sorted({worker.instruction_set for worker in self.workers} - {""})
+        return ", ".join(filter(None, [self.precision, " and ".join(sets)]))

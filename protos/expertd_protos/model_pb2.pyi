@@ -228,6 +228,8 @@ class Model(_message.Message):
     SEATS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     GENERATION_VERSION_FIELD_NUMBER: _builtins.int
+    STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """a hub id or a path, as it was given"""
     revision: _builtins.str
@@ -241,6 +243,10 @@ class Model(_message.Message):
     """the bytes that the largest call takes"""
     generation_version: _builtins.int
     """Always 1: it honours Generation's fields 12 to 19."""
+    stall_timeout: _builtins.float
+    """the router's --stall-timeout, which its workers take too"""
+    precision: _builtins.str
+    """of the weights, for people"""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -262,10 +268,12 @@ class Model(_message.Message):
         seats: _abc.Iterable[Global___Seat] | None = ...,
         layers: _abc.Iterable[_layers_pb2.Layer] | None = ...,
         generation_version: _builtins.int = ...,
+        stall_timeout: _builtins.float = ...,
+        precision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "generation_version", b"generation_version", "identity", b"identity", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "revision", b"revision", "seats", b"seats", "vocab_size", b"vocab_size", "worker_scratch", b"worker_scratch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "generation_version", b"generation_version", "identity", b"identity", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "precision", b"precision", "revision", b"revision", "seats", b"seats", "stall_timeout", b"stall_timeout", "vocab_size", b"vocab_size", "worker_scratch", b"worker_scratch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -172,6 +172,7 @@ class WorkerStats(_message.Message):
     PLACEMENT_FIELD_NUMBER: _builtins.int
     REBALANCER_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
     resident_experts: _builtins.int
     resident_bytes: _builtins.int
     rows: _builtins.int
@@ -198,6 +199,8 @@ class WorkerStats(_message.Message):
     """the id of the router that places its experts: the oldest that it serves"""
     draining: _builtins.bool
     """it wants to leave"""
+    instruction_set: _builtins.str
+    """of its kernels, such as avx512 or sm_90"""
     def __init__(
         self,
         *,
@@ -216,14 +219,62 @@ class WorkerStats(_message.Message):
         placement: _builtins.int = ...,
         rebalancer: _builtins.str = ...,
         draining: _builtins.bool = ...,
+        instruction_set: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "capacity", b"capacity", "cold_bytes", b"cold_bytes", "draining", b"draining", "evictions", b"evictions", "hits", b"hits", "loaded_bytes", b"loaded_bytes", "misses", b"misses", "pinned_bytes", b"pinned_bytes", "placement", b"placement", "rebalancer", b"rebalancer", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "capacity", b"capacity", "cold_bytes", b"cold_bytes", "draining", b"draining", "evictions", b"evictions", "hits", b"hits", "instruction_set", b"instruction_set", "loaded_bytes", b"loaded_bytes", "misses", b"misses", "pinned_bytes", b"pinned_bytes", "placement", b"placement", "rebalancer", b"rebalancer", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
+
+@_typing.final
+class GetActivityRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTER_FIELD_NUMBER: _builtins.int
+    router: _builtins.str
+    """the caller's id"""
+    def __init__(
+        self,
+        *,
+        router: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["router", b"router"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetActivityRequest: _TypeAlias = GetActivityRequest  # noqa: Y015
+
+@_typing.final
+class Activity(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MARKS_FIELD_NUMBER: _builtins.int
+    USER_TICKS_FIELD_NUMBER: _builtins.int
+    SYSTEM_TICKS_FIELD_NUMBER: _builtins.int
+    marks: _builtins.int
+    """a hash that changes when the thread moves on, reads a file or touches new memory"""
+    user_ticks: _builtins.int
+    """Its processor time, or 0 if that says nothing, as in a wait for a GPU."""
+    system_ticks: _builtins.int
+    def __init__(
+        self,
+        *,
+        marks: _builtins.int = ...,
+        user_ticks: _builtins.int = ...,
+        system_ticks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["marks", b"marks", "system_ticks", b"system_ticks", "user_ticks", b"user_ticks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Activity: _TypeAlias = Activity  # noqa: Y015
 
 @_typing.final
 class GetExpertStatsRequest(_message.Message):

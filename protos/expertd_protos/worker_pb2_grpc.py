@@ -59,6 +59,11 @@ class WorkerStub:
                 request_serializer=expertd__protos_dot_worker__pb2.GetExpertStatsRequest.SerializeToString,
                 response_deserializer=expertd__protos_dot_worker__pb2.ExpertStats.FromString,
                 _registered_method=True)
+        self.GetActivity = channel.unary_unary(
+                '/expertd.v1.Worker/GetActivity',
+                request_serializer=expertd__protos_dot_worker__pb2.GetActivityRequest.SerializeToString,
+                response_deserializer=expertd__protos_dot_worker__pb2.Activity.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -100,6 +105,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetActivity(self, request, context):
+        """What the thread that serves the caller's link has done so far, or the one that it waits for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -127,6 +139,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetExpertStats,
                     request_deserializer=expertd__protos_dot_worker__pb2.GetExpertStatsRequest.FromString,
                     response_serializer=expertd__protos_dot_worker__pb2.ExpertStats.SerializeToString,
+            ),
+            'GetActivity': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetActivity,
+                    request_deserializer=expertd__protos_dot_worker__pb2.GetActivityRequest.FromString,
+                    response_serializer=expertd__protos_dot_worker__pb2.Activity.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -264,6 +281,33 @@ class Worker:
             '/expertd.v1.Worker/GetExpertStats',
             expertd__protos_dot_worker__pb2.GetExpertStatsRequest.SerializeToString,
             expertd__protos_dot_worker__pb2.ExpertStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetActivity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/expertd.v1.Worker/GetActivity',
+            expertd__protos_dot_worker__pb2.GetActivityRequest.SerializeToString,
+            expertd__protos_dot_worker__pb2.Activity.FromString,
             options,
             channel_credentials,
             insecure,

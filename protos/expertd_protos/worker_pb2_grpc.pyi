@@ -44,6 +44,8 @@ class WorkerStub:
     GetStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetStatsRequest, _worker_pb2.WorkerStats]
     """Also the heartbeat: it is answered while the worker computes or loads."""
     GetExpertStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetExpertStatsRequest, _worker_pb2.ExpertStats]
+    GetActivity: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetActivityRequest, _worker_pb2.Activity]
+    """What the thread that serves the caller's link has done so far, or the one that it waits for."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -61,6 +63,8 @@ class WorkerAsyncStub(WorkerStub):
     GetStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetStatsRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
     """Also the heartbeat: it is answered while the worker computes or loads."""
     GetExpertStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetExpertStatsRequest, _worker_pb2.ExpertStats]  # type: ignore[assignment]
+    GetActivity: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetActivityRequest, _worker_pb2.Activity]  # type: ignore[assignment]
+    """What the thread that serves the caller's link has done so far, or the one that it waits for."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -105,5 +109,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.GetExpertStatsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ExpertStats, _abc.Awaitable[_worker_pb2.ExpertStats]]: ...
+
+    @_abc_1.abstractmethod
+    def GetActivity(
+        self,
+        request: _worker_pb2.GetActivityRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Activity, _abc.Awaitable[_worker_pb2.Activity]]:
+        """What the thread that serves the caller's link has done so far, or the one that it waits for."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -42,6 +42,7 @@ class EngineLoop:
         self._wakes: SimpleQueue[None] = SimpleQueue()
         self._deadline = math.inf
         self._failure = ""
+        self._turns, self._is_asleep = 0, True
 
     @property
     def idle(self) -> bool:
@@ -50,6 +51,11 @@ class EngineLoop:
     @property
     def draining(self) -> bool:
         return self._deadline < math.inf
+
+    def turn(self) -> int | None:
+        """A count that rises for as long as `run` goes round, or None while it has nothing to do."""
+        has_work = not self._is_asleep or not all(workload.idle for workload in self.workloads)
+        return self._turns if has_work else None
 
     def wake(self) -> None:
         self._wakes.put(None)
@@ -65,14 +71,18 @@ class EngineLoop:
         self.wake()
 
     def run(self) -> None:
+        self._is_asleep = False
         while not self.draining or (not self.idle and time.monotonic() < self._deadline):
+            self._turns += 1
             while not self._wakes.empty():
                 self._wakes.get()
             if self._failure:
                 raise ExpertdError(self._failure)
             if all(workload.idle and workload.is_warm for workload in self.workloads):
+                self._is_asleep = True
                 with contextlib.suppress(Empty):
                     self._wakes.get(timeout=_WAITING_SECONDS if self.draining else None)
+                self._is_asleep = False
             if unready_reason := self._unready_reason():
                 self._wait(unready_reason)
                 continue

@@ -24,6 +24,7 @@ from expertd.router.cluster.admission import Admission
 from expertd.router.cluster.member import LocalWorker, Member
 from expertd.router.cluster.membership import Membership
 from expertd.router.cluster.placer import Placer, PlacerConfig
+from expertd.router.cluster.stalls import Stalls
 from expertd.router.codec import encode_layer
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.engine.layer_batcher import LayerBatcher
@@ -103,6 +104,8 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
         worker_scratch=requirements.worker_scratch,
         seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.host_memory) for one in others[:-1]],
         generation_version=1,  # released front ends require it
+        stall_timeout=config.stall_timeout,
+        precision=source.precision,
     )
     identity = model.identity
     service = RouterService(
@@ -121,6 +124,11 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     )
     if config.rebalance:
         threading.Thread(target=placer.rebalance_forever, args=(config.rebalance,), daemon=True).start()
+    stalls = Stalls(membership, config.stall_timeout, on_host=kernels.host_weights)
+    stalls.watch_steps(loop.turn)
+    stalls.watch_probes()
+    if loaded.layers:
+        stalls.watch_gate(lambda: batcher.calls if batcher.open and batcher.idle else None)
     _serve(server, service)
 
 

@@ -25,6 +25,7 @@ class WorkerStats:
     placement: int = 0
     rebalancer: str = ""
     draining: bool = False
+    instruction_set: str = ""
 
 
 @dataclass(frozen=True)

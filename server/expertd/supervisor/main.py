@@ -54,7 +54,6 @@ def main(config: ServeConfig) -> None:
         front = Child(
             "the front end", "api", derive(ApiConfig, shared, router=[listen.dialable()], fd=fd), [fd]
         )
-        listener.close()  # so that the port closes when the front end stops taking requests
         workers: list[Child] = []
         stack.callback(stop, workers)
         stack.callback(stop, [front])
@@ -72,7 +71,8 @@ def main(config: ServeConfig) -> None:
         )
         cluster = _wait_until_ready(client, [front, router, *workers])
         seconds = time.monotonic() - began
-        print(f"expertd is ready at {url} ({config.model}, {_describe_workers(cluster)}, {seconds:.0f} s)")
+        served = f"{config.model}, {cluster.arithmetic}, {_describe_workers(cluster)}"
+        print(f"expertd is ready at {url} ({served}, {seconds:.0f} s)")
         if is_converted(path):
             for entry in read_manifest(path):
                 print(f"  {url}/v2/models/{entry.name} ({entry.kind})")
@@ -83,8 +83,11 @@ def main(config: ServeConfig) -> None:
         try:
             watch(client, front, router, workers)
         except Terminated:
+            listener.close()  # so that the port closes when the front end stops taking requests
             front.send(signal.SIGTERM)
             front.reap(time.monotonic() + DRAIN_SECONDS + 2)
+        finally:
+            listener.close()
 
 
 def _hang_up(*_: object) -> NoReturn:

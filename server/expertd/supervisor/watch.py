@@ -15,6 +15,7 @@ POLL_SECONDS = 0.25
 # Silence is counted in health checks and not in seconds, since the whole host may have been suspended.
 _POLLS_A_CHECK, _MAX_MISSED_CHECKS = 8, 5
 _POLLS_AFTER_A_GOOD_CHECK = 24  # a check wakes every process
+_CHECKS_TO_FIND_THE_ROUTER = 10  # in which a new front end's 503 is not held against the router
 
 
 def require_alive(children: Sequence[Child]) -> None:
@@ -24,16 +25,23 @@ def require_alive(children: Sequence[Child]) -> None:
 
 
 def watch(client: expertd_client.Client, front: Child, router: Child, workers: Sequence[Child]) -> NoReturn:
-    """The front end holds the clients' connections, so nothing could take its place."""
-    replaceable = [router, *workers]
-    silence = Counter({child.pid: 0 for child in replaceable})  # of those that have once answered
+    """Replaces each that ends, and kills each that has stopped answering."""
+    children = [front, router, *workers]
+    silence = Counter({child.pid: 0 for child in children})  # of those that have once answered
+    introduced, excuses = (
+        front.pid,
+        0,
+    )  # the last front end that has found a router, and its successor's tries
     while True:
         for _ in range(_POLLS_A_CHECK if silence.total() else _POLLS_AFTER_A_GOOD_CHECK):
             time.sleep(POLL_SECONDS)
-            require_alive([front])
-            for child in replaceable:
+            for child in children:
                 child.restart_if_ended()
-        heard, expected = _check_health(client, router, workers)
+        heard, expected = _check_health(client, front, router, workers)
+        if router.pid in heard:
+            introduced, excuses = front.pid, 0
+        elif introduced != front.pid and excuses < _CHECKS_TO_FIND_THE_ROUTER:
+            expected, excuses = [front], excuses + 1
         for child in expected:
             if child.pid in heard:
                 silence[child.pid] = 0
@@ -42,17 +50,20 @@ def watch(client: expertd_client.Client, front: Child, router: Child, workers: S
             if silence[child.pid] == _MAX_MISSED_CHECKS:
                 log.warning("%s (pid %d) has stopped answering, so it is killed", child.name, child.pid)
                 child.kill()
-        silence = Counter({child.pid: silence[child.pid] for child in replaceable if child.pid in silence})
+        silence = Counter({child.pid: silence[child.pid] for child in children if child.pid in silence})
 
 
 def _check_health(
-    client: expertd_client.Client, router: Child, workers: Sequence[Child]
+    client: expertd_client.Client, front: Child, router: Child, workers: Sequence[Child]
 ) -> tuple[set[int], list[Child]]:
     """The pids that answer, and the children that should. Nothing is known of those behind a silent one."""
     try:
         cluster = client.cluster()
     except expertd_client.Unavailable:
-        return set(), [router]
+        return {front.pid}, [front, router]
+    except expertd_client.TransportError:
+        return set(), [front]
     except expertd_client.ExpertdError:
-        return set(), []
-    return {one.pid for one in cluster.routers} | {one.pid for one in cluster.workers}, [router, *workers]
+        return {front.pid}, [front]
+    heard = {front.pid, *(one.pid for one in cluster.routers), *(one.pid for one in cluster.workers)}
+    return heard, [front, router, *workers]

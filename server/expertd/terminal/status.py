@@ -50,6 +50,8 @@ def _print(cluster: Cluster, as_json: bool) -> None:
 
 def _view(cluster: Cluster) -> Group:
     parts: list[RenderableType] = [_state("ready" if cluster.ready else f"not ready: {cluster.detail}")]
+    if cluster.arithmetic:
+        parts.append(Text(cluster.arithmetic))
     if cluster.routers:
         parts += ["", table(_ROUTERS, map(_router, cluster.routers))]
     if cluster.workers:

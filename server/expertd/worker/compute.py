@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from expertd.hardware.devices import check_device
 from expertd.weights.experts import expert_ids
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import TableMover
@@ -76,9 +77,10 @@ class ExpertExecutor:
         return all(key in self._cache for key in itertools.compress(self._keys, owned.tolist()))
 
     def wait_for_calls(self) -> None:
-        """Returns once the call that is under way, if there is one, has ended."""
+        """Returns once the call that is under way, if there is one, has ended, and the device answers."""
         with self._cache.lock:
-            pass
+            self._mover.bind_thread()
+            check_device(self.kernels)
 
     def totals(self, *, at_once: bool = False) -> tuple[int, Host]:
         """Returns the hits that only the device has counted, and each expert's rows `[layers, experts]`.

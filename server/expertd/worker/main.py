@@ -57,6 +57,7 @@ def main(config: WorkerConfig) -> None:
 
     fatal: SimpleQueue[Exception] = SimpleQueue()
     service = WorkerService(worker, None if server.address.is_wildcard else server.address.host, fatal.put)
+    worker.watch(model.stall_timeout, service.has_router)
     worker_pb2_grpc.add_WorkerServicer_to_server(service, server.grpc)
     server.grpc.start()
     host = socket.gethostname()

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import grpc
 
@@ -11,11 +12,17 @@ from expertd.links import rendezvous, store_stream
 from expertd.links.store import RendezvousStore
 from expertd.rpc import wire
 from expertd.rpc.server import peer_of
+from expertd.runtime import watchdog
 from expertd.runtime.addresses import own_host_towards
 from expertd.runtime.errors import DeviceFailed, ExpertdError
 from expertd.worker.leader import LeaderElection
 from expertd.worker.worker import Worker
 from expertd_protos import worker_pb2, worker_pb2_grpc
+
+
+class _OpenLink(NamedTuple):
+    router: str
+    thread: threading.Thread
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
@@ -28,11 +35,15 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self.routers = LeaderElection()
         self._worker, self._host, self._on_fatal = worker, host, on_fatal
         self._loading = threading.Lock()
-        self._stores: set[RendezvousStore] = set()
+        self._links: dict[RendezvousStore, _OpenLink] = {}
 
     def leave(self) -> None:
         self.leaving.set()
         self._announce()
+
+    def has_router(self, thread: threading.Thread | None) -> bool:
+        """Whether that thread serves a link that is still open."""
+        return any(link.thread is thread for link in list(self._links.values()))
 
     def OpenLink(
         self, request_iterator: Iterator[worker_pb2.Letter], context: grpc.ServicerContext
@@ -79,23 +90,33 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     ) -> worker_pb2.ExpertStats:
         return worker_pb2.ExpertStats(**vars(self._worker.experts()))
 
+    def GetActivity(
+        self, request: worker_pb2.GetActivityRequest, context: grpc.ServicerContext
+    ) -> worker_pb2.Activity:
+        threads = {link.router: link.thread for link in list(self._links.values())}  # each router's newest
+        thread = threads.get(request.router)
+        return worker_pb2.Activity(
+            **(self._worker.activity(thread) if thread else watchdog.moving())._asdict()
+        )
+
     def _announce(self) -> None:
         """Has every router ask for the statistics soon, since an idle one seldom does."""
-        for store in list(self._stores):
+        for store in list(self._links):
             store.put("news", b"")
 
     def _serve_link(self, store: RendezvousStore, host: str) -> None:
         def forget() -> None:
-            self._stores.remove(store)
+            del self._links[store]
             self.routers.remove(store)
             self._announce()
 
         try:
-            self.routers.add(store, store.get("router").decode())
-            self._stores.add(store)
+            router = store.get("router").decode()
+            self.routers.add(store, router)
+            self._links[store] = _OpenLink(router, threading.current_thread())
             store.on_close(forget)  # not when this thread ends, which gloo may keep waiting
             self._announce()
-            rendezvous.serve(store, self._worker.executor, host, lambda: len(self._stores) == 1)
+            rendezvous.serve(store, self._worker.executor, host, lambda: len(self._links) == 1)
         except ExpertdError as error:
             self._on_fatal(error)
             store.close(str(error))

@@ -1,7 +1,6 @@
 """The experts that are placed on this worker, and their loading."""
 
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from expertd.planner.slots import Slots
+from expertd.runtime.watchdog import WatchedLock
 from expertd.weights.experts import ExpertId
 from expertd.worker.idle import IdleOffloader
 from expertd.worker.offload.cache import ExpertCache
@@ -28,7 +28,7 @@ class Placement(NamedTuple):
 class ExpertShard:
     def __init__(self, cache: ExpertCache, mover: TableMover, idle: IdleOffloader) -> None:
         self.placement = Placement()
-        self.changing = threading.Lock()
+        self.changing = WatchedLock()
         self._cache, self._mover, self._idle = cache, mover, idle
         self._evict_strays_at = math.inf
 
@@ -44,10 +44,13 @@ class ExpertShard:
 
     def evict_strays(self, now: float) -> None:
         """Calls that were routed by the last placement may have loaded its experts again."""
-        if now >= self._evict_strays_at and self.changing.acquire(blocking=False):
+        if now < self._evict_strays_at or not self.changing.acquire(blocking=False):
+            return
+        try:
             with self._cache.lock:
                 self._evict_strays_at = math.inf
                 self._cache.offload(self._cache.keys() - self.placement.experts)
+        finally:
             self.changing.release()
 
     def restore(self) -> None:

@@ -1,10 +1,12 @@
 """Puts a worker together, whether it has its own process or shares the router's, and reports on its parts."""
 
+import logging
+import resource
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, cast
+from typing import NoReturn, Self, cast
 
 from expertd.hardware.gpus import usable_gpus
 from expertd.hardware.host import usable_cores
@@ -12,6 +14,8 @@ from expertd.hardware.kernel_check import bench_for
 from expertd.planner.plan import WorkerLimits, cores_for_each
 from expertd.planner.slots import ExpertSizes
 from expertd.rpc.stats import ExpertStats, WorkerStats
+from expertd.runtime import watchdog
+from expertd.runtime.watchdog import Activity, Look, WatchedLock
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, expert_ids
 from expertd.worker import benchmark
@@ -24,6 +28,7 @@ from expertd.worker.offload.policy import EvictionPolicy
 from expertd.worker.shard import ExpertShard
 from expertd_kernels import Kernels
 
+log = logging.getLogger("expertd.worker")
 _HOUSEKEEPING_SECONDS = 1.0
 
 
@@ -59,6 +64,7 @@ class Worker:
             self.executor = ExpertExecutor(kernels, cache, mover)
             self._idle = DeviceIdleOffloader(cache, mover, self.executor, limits.idle_offload)
         self._shard = ExpertShard(self._cache, self.mover, self._idle)
+        self._instruction_set = _instruction_set(kernels)
 
     @classmethod
     def start(
@@ -68,13 +74,7 @@ class Worker:
         if bench := bench_for(kernels):
             check_layers(bench, checkpoint, layers, limits.expert_memory)
         worker = cls(checkpoint, layers, kernels, limits)
-
-        def keep_house() -> None:
-            while True:
-                time.sleep(_HOUSEKEEPING_SECONDS)
-                worker.housekeeping(time.monotonic())
-
-        threading.Thread(target=keep_house, name="housekeeping", daemon=True).start()
+        threading.Thread(target=worker._keep_house, name="housekeeping", daemon=True).start()
         return worker
 
     @property
@@ -89,9 +89,52 @@ class Worker:
 
     def measure(self) -> float:
         parts = self.executor.kernels, self._cache, self.mover, self._experts
+
+        def run() -> float:
+            with self._shard.changing:
+                return benchmark.expert_seconds(*parts)
+
         # It has a thread of its own, since the CPU kernels pin their caller.
-        with self._shard.changing, ThreadPoolExecutor(1, initializer=self.mover.bind_thread) as thread:
-            return thread.submit(benchmark.expert_seconds, *parts).result()
+        with ThreadPoolExecutor(1, initializer=self.mover.bind_thread) as thread:
+            return thread.submit(run).result()
+
+    def activity(self, thread: threading.Thread | None = None) -> Activity:
+        """That of the thread, or of the one that has the cache while it waits. By default, the latter's."""
+        cache, cold, on_host = self._cache, self.mover.cold, self.executor.kernels.host_weights
+        holder = cache.lock.holder
+        if thread and thread is not holder and thread not in cache.lock.waiting:
+            return watchdog.activity_of(thread, (), on_host=on_host)
+        disk_reads = resource.getrusage(resource.RUSAGE_SELF).ru_inblock  # other threads load for it
+        counters = cache.lock.turns, cache.version, cold.bytes_computed if cold else 0, disk_reads
+        return watchdog.activity_of(holder, counters, on_host=on_host) if holder else Activity(hash(counters))
+
+    def watch(self, timeout: float, has_router: Callable[[threading.Thread | None], bool]) -> None:
+        """Ends the process if the holder of a lock stalls.
+
+        A call may be waiting for its router's GPU, so it is left to that router until their link is cut.
+        """
+
+        def watch(what: str, lock: WatchedLock) -> None:
+            def look() -> Look:
+                return {lock.turns: self.activity(holder)} if (holder := lock.holder) else {}
+
+            watchdog.watch(what, timeout, look, lambda: has_router(self._cache.lock.holder))
+
+        watch("the worker's computing", self._cache.lock)
+        watch("the worker's loading", self._shard.changing)
+
+    def _keep_house(self) -> NoReturn:
+        """A failure is logged once for as long as it repeats."""
+        failure = ""
+        while True:
+            time.sleep(_HOUSEKEEPING_SECONDS)
+            try:
+                self.housekeeping(time.monotonic())
+                failure = ""
+            except Exception as error:
+                if repr(error) != failure:
+                    log.exception("the worker's housekeeping failed, and will be tried again")
+                failure = repr(error)
 
     def housekeeping(self, now: float) -> None:
         self.mover.bind_thread()
@@ -119,6 +162,7 @@ class Worker:
             cold_bytes=cold.bytes_computed if cold else 0,
             stalled_seconds=cache.stalled_seconds + (cold.stalled_seconds if cold else 0),
             placement=self._shard.placement.version,
+            instruction_set=self._instruction_set,
         )
 
     def experts(self) -> ExpertStats:
@@ -135,6 +179,14 @@ class Worker:
             placed=[key in placed for key in keys],
             placement=version,
         )
+
+
+def _instruction_set(kernels: Kernels) -> str:
+    if not kernels.device.startswith("cuda"):
+        return str(getattr(kernels, "build", "interpreted"))  # only the CPU kernels have builds
+    import torch
+
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(kernels.device))
 
 
 def _cpu_kernels(device: str, threads: int | None) -> Kernels | None:

@@ -46,7 +46,8 @@ def status_routes(router: RouterClient, *, expert_metrics: bool) -> APIRouter:
 
     @routes.get("/v1/cluster")
     async def cluster() -> Json:
-        return _merged(await router.clusters(refresh=True))
+        state, served = _merged(await router.clusters(refresh=True)), router.model()
+        return state | {"precision": served.precision or served.identity.precision}  # a released router's
 
     @routes.get("/v1/experts")
     async def experts() -> Response:

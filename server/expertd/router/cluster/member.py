@@ -12,6 +12,7 @@ from expertd.links.base import Executor, Link
 from expertd.links.store import RendezvousStore
 from expertd.rpc.stats import ExpertStats, WorkerStats
 from expertd.runtime.errors import Superseded, Unavailable
+from expertd.runtime.watchdog import Activity
 from expertd.weights.experts import ExpertId
 from expertd_kernels import Host
 
@@ -25,6 +26,8 @@ class Control(Protocol):
 
     def experts(self) -> ExpertStats: ...
 
+    def activity(self) -> Activity: ...
+
 
 class LocalWorker(Control, Protocol):
     """A worker in the router's own process."""
@@ -35,7 +38,7 @@ class LocalWorker(Control, Protocol):
 
 @dataclass(eq=False)
 class Member:
-    """Only its own methods change it."""
+    """Only its own methods change it, but for `awaited` and `probed`."""
 
     id: str
     pid: int
@@ -55,6 +58,7 @@ class Member:
         self.round_trips = 0
         self.round_trip_seconds = 0.0
         self.in_use = threading.RLock()  # held from a post on its link until the reply has been read
+        self.awaited = self.probed = False  # whether a step, or a probe, may be waiting for it
         self._refreshing = threading.Lock()
 
     @property

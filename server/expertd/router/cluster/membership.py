@@ -24,6 +24,7 @@ class Membership:
         self.layers, self.required = layers, required
         self.started = self.closed = False
         self.failovers = 0
+        self.calls = 0  # to the experts, as a sign of a step's progress
         self.listeners: list[Callable[[], None]] = []  # hear of each change, and must not block
         self._present: tuple[Member, ...] = ()
         self._speeds: WeakKeyDictionary[Member, Speed] = WeakKeyDictionary()

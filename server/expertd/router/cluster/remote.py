@@ -12,6 +12,7 @@ from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import describe_error
 from expertd.rpc.stats import ExpertStats, WorkerStats
 from expertd.runtime.errors import Superseded, Unavailable
+from expertd.runtime.watchdog import Activity, moving
 from expertd.weights.experts import ExpertId
 from expertd_protos import worker_pb2, worker_pb2_grpc
 
@@ -45,6 +46,15 @@ class RemoteControl:
         stats = _call(self._stub.GetExpertStats, worker_pb2.GetExpertStatsRequest(), _HEARTBEAT_TIMEOUT)
         columns = list(stats.tiers), list(stats.rows), list(stats.loads), list(stats.placed)
         return ExpertStats(*columns, stats.placement)
+
+    def activity(self) -> Activity:
+        """A released worker does not tell, and a silent one is left to the heartbeat."""
+        request = worker_pb2.GetActivityRequest(router=self._router)
+        try:
+            reply = _call(self._stub.GetActivity, request, _HEARTBEAT_TIMEOUT)
+        except Unavailable:
+            return moving()
+        return Activity(reply.marks, reply.user_ticks, reply.system_ticks)
 
 
 def _call(method: Callable[..., T], request: object, timeout: float | None = None) -> T:

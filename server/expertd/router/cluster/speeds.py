@@ -86,6 +86,7 @@ def _probe(member: Member, membership: Membership, endpoint: Endpoint, rows: int
         np.array([range(rows), [-1] * rows], np.int32),
     )
     times: list[float] = []
+    member.probed = True
     try:
         while len(times) < _MIN_PROBES or (len(times) < _MAX_PROBES and sum(times) < _PROBE_SECONDS):
             with member.in_use:
@@ -96,4 +97,6 @@ def _probe(member: Member, membership: Membership, endpoint: Endpoint, rows: int
     except LinkError as error:
         membership.lose(member, error)
         raise Unavailable(str(error)) from error
+    finally:
+        member.probed = False
     return min(times)

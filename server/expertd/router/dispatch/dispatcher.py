@@ -37,6 +37,7 @@ class PendingCall:
         parts = []
         failure: Exception | None = None
         for member in self.posted:  # all of them, or a sound link would be left with an unread reply
+            member.awaited = True
             try:
                 parts.append(member.link.collect())
             except LinkError as error:
@@ -44,6 +45,7 @@ class PendingCall:
                 failure = loss_of(member)
             except Exception as error:
                 failure = error
+            member.awaited = member.link.deferred  # if so, until the step has ended
             member.count_round_trip(time.perf_counter() - self.began)
         if failure:
             raise failure
@@ -61,11 +63,13 @@ class Dispatcher:
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> PendingCall:
         members, _, owners, on_host = self.membership.table()
         shares, slots = self.kernels.split(x, ids, owners[layer], len(members), on_host)
+        self.membership.calls += 1
         posted = []
         began = time.perf_counter()
         for member, share in zip(members[::-1], shares[::-1], strict=True):
             if len(share.x):
                 posted.append(member)
+                member.awaited = True
                 member.in_use.acquire()
                 try:
                     member.link.post(layer, share)
@@ -74,6 +78,7 @@ class Dispatcher:
                 except Exception as error:  # such as a full device
                     self._abandon(posted, error)
                     raise
+                member.awaited = member.link.deferred
         # The last to be posted is likely to end last, so a router that waits for it first wakes only once.
         return PendingCall(self, posted[::-1], slots, weights, self.shapes[layer].output_size, began)
 

@@ -60,6 +60,7 @@ class Exchange:
             self._table, self._owned = table, {one: owners == n for n, one in enumerate(self._members)}
         with contextlib.ExitStack() as stack:
             for member in self._members:
+                member.awaited = True  # until the step has ended
                 stack.enter_context(member.in_use)
             if isinstance(link := self._members[0].link, LocalLink):
                 holding = cast(StepExecutor, link.executor).holding(self._owned[self._members[0]])

@@ -44,6 +44,8 @@ class Failover:
             raise
         finally:
             self._losses = carried
+            for member in self._dispatcher.membership.present():
+                member.awaited = False
 
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
         call = layer, x, ids, weights

@@ -1,9 +1,9 @@
 """Compiles llguidance's grammars for one model, off the engine's thread."""
 
-import functools
+import contextlib
 import json
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -27,42 +27,63 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None  # until the first grammar
         self._starting, self._loading = threading.Lock(), threading.Lock()
         self._turns = threading.Semaphore(_AT_ONCE)
-        self.compile = functools.lru_cache(_KEPT)(self._start)
+        self._kept: dict[str, Grammar] = {}  # the last used is last
+        self._listing = threading.Lock()
 
-    def _start(self, lark: str) -> Grammar:
-        grammar: Grammar = Future()
-        threading.Thread(target=self._take_turn, args=(lark, grammar), name="grammar", daemon=True).start()
+    def compile(self, lark: str) -> Grammar:
+        with self._listing:
+            known = self._kept.pop(lark, None)
+            grammar = self._kept[lark] = known or Future()
+            if len(self._kept) > _KEPT:
+                del self._kept[next(iter(self._kept))]
+        if known:
+            return known
+        with self._failing(grammar):
+            threading.Thread(
+                target=self._take_turn, args=(lark, grammar), name="grammar", daemon=True
+            ).start()
         return grammar
 
     def _take_turn(self, lark: str, grammar: Grammar) -> None:
         """The deep stack is a new thread's, so that its pages are given back."""
         deep = threading.Thread(target=self._settle, args=(lark, grammar), name="compiler", daemon=True)
-        with self._turns:
+        with self._failing(grammar), self._turns:
             with self._starting:
                 usual = threading.stack_size(_STACK_BYTES)
                 try:
                     deep.start()
-                except RuntimeError as error:
-                    grammar.set_exception(GrammarError("the grammar cannot be compiled", str(error)))
-                    return
                 finally:
                     threading.stack_size(usual)
             deep.join()
 
+    @contextlib.contextmanager
+    def _failing(self, grammar: Grammar) -> Iterator[None]:
+        """Any failure settles the grammar. One that may pass, such as a lack of threads, is not kept."""
+        try:
+            yield
+        except GrammarError as error:
+            grammar.set_exception(error)
+        except BaseException as error:  # a panic in Rust is no Exception
+            with self._listing:
+                self._kept = {lark: kept for lark, kept in self._kept.items() if kept is not grammar}
+            grammar.set_exception(GrammarError("the grammar cannot be compiled", str(error) or repr(error)))
+
     def _settle(self, lark: str, grammar: Grammar) -> None:
+        with self._failing(grammar):
+            grammar.set_result(self._matcher(lark))
+
+    def _matcher(self, lark: str) -> LLMatcher:
         try:
             tokenizer = self._load_tokenizer()
-        except BaseException as error:  # a panic in Rust is no Exception
-            grammar.set_exception(GrammarError("this model cannot follow a grammar", str(error)))
-            return
+        except BaseException as error:
+            raise GrammarError("this model cannot follow a grammar", str(error)) from error
         source = json.dumps({"grammars": [{"lark_grammar": lark}]})
         matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # finds a grammar that nothing satisfies
         if matcher.is_error():
             why = matcher.get_error().replace("NoExtensionBias", "no text satisfies it")
-            grammar.set_exception(GrammarError("the grammar is invalid", why))
-        else:
-            grammar.set_result(matcher)
+            raise GrammarError("the grammar is invalid", why)
+        return matcher
 
     def _load_tokenizer(self) -> LLTokenizer:
         if not self._end_tokens:

@@ -2,7 +2,6 @@
 
 import bisect
 import heapq
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple, Protocol
 
 from expertd.planner.slots import Slots
+from expertd.runtime.watchdog import WatchedLock
 from expertd.weights.experts import ExpertId
 from expertd.worker.offload.policy import EvictionPolicy
 
@@ -66,7 +66,7 @@ class ExpertCache(Mapping[ExpertId, int]):
     ) -> None:
         """`expert_bytes` has the size of an expert in each layer."""
         self.capacity = slots.capacity
-        self.lock = threading.Lock()
+        self.lock = WatchedLock()
         self.hits = self.misses = self.evictions = self.loaded_bytes = 0
         self.stalled_seconds = 0.0
         self.version = 0  # rises whenever an expert comes or goes
