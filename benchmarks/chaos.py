@@ -36,7 +36,7 @@ def run(model: Path, link: str, arguments: argparse.Namespace) -> bool:
     faults, together, flat, began = Counter[str](), Counter[int](), True, time.monotonic()
     with (
         Chaos(model, link, arguments.seed, arguments.workers, arguments.stall_timeout) as chaos,
-        traffic(chaos.server.ready().sdk, pause=0.05, tokens=TOKENS) as answered,
+        traffic(chaos.server.ready().sdk, pause=0.2, tokens=TOKENS) as answered,
     ):
         for half, (survivor, kinds) in enumerate([("router", FAULTS), ("worker", FAULTS + ROUTER_FAULTS)], 1):
             pid = chaos.server.router().pid if survivor == "router" else wait_for(chaos.whole)[0]

@@ -80,7 +80,13 @@ class Chaos(contextlib.ExitStack):
     def __enter__(self):
         super().__enter__()
         self.server = self.enter_context(Server(*self._arguments))
+        self.push(self._explain)
         return self
+
+    def _explain(self, failure, *_):
+        if failure:
+            events = [line for line in self.server.output.splitlines() if "status=200" not in line]
+            print(*events[-300:], sep="\n")
 
     def cluster(self):
         return self.server.http.get("/v1/cluster").json()
