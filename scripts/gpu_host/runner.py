@@ -19,7 +19,7 @@ _FALLBACK = "falls back to eager"
 class Stage:
     name: str
     command: Sequence[str]
-    seconds: float
+    seconds: float  # from its own start if it is timed, and otherwise from that of the whole check
     timed: bool = False  # it has the host to itself, and may report figures
     needs: tuple[str, ...] = ()  # stages that must pass first
 
@@ -88,6 +88,7 @@ def run_stages(
 ) -> Iterator[Result]:
     """Starts them in order, and yields each one's result as it ends. `deadline` is in monotonic time."""
     waiting, running, outcomes = list(stages), list[_Running](), dict[str, Outcome]()
+    began = time.monotonic()
     try:
         while waiting or running:
             results = {one: result for one in running if (result := one.result())}
@@ -96,12 +97,14 @@ def run_stages(
             stage = _startable(waiting, [one.stage for one in running], set(outcomes))
             if stage and len(running) < jobs and not ended:
                 waiting.remove(stage)
+                now = time.monotonic()
+                left = min(deadline, (now if stage.timed else began) + stage.seconds) - now
                 if unmet := [name for name in stage.needs if outcomes[name] is not Outcome.PASSED]:
                     ended.append(Result(stage.name, Outcome.SKIPPED, f"it needs {unmet[0]}"))
-                elif (left := deadline - time.monotonic()) <= 0:
+                elif left <= 0:
                     ended.append(Result(stage.name, Outcome.SKIPPED, "no time was left"))
                 else:
-                    running.append(_Running(stage, min(stage.seconds, left), folder, environment))
+                    running.append(_Running(stage, left, folder, environment))
             elif not ended:
                 time.sleep(_POLL_SECONDS)
             outcomes |= {result.name: result.outcome for result in ended}

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources
 
 from expertd.hardware.kernel_check import bench_for
 from expertd.models.gguf.source import GgufSource
@@ -19,7 +20,7 @@ from expertd.worker.expert_check import check_layers
 from expertd_kernels import Activation, Encoding, Expert, ExpertShape, Format, Share
 from expertd_kernels.on_device import DeviceKernels, PairMask
 from expertd_kernels.reference import ReferenceKernels
-from expertd_kernels.self_check import Bench, Recording, Sweep, check_experts
+from expertd_kernels.self_check import Bench, Recording, Sweep, WrongKernel, check_experts
 from expertd_kernels.triton import device
 from expertd_kernels.triton.experts import Table
 from tests.support import ggufs, models, quantised
@@ -239,6 +240,21 @@ def test_products_in_fp8_pass():
     bench, shape = Bench(kernels, SWEEP), ExpertShape(2, 128, 128, 128, True, Activation.SILU)
     check_experts(bench, shape, {1: Expert(one, one, one)}, 1)
     assert len(bench.passed) == 3
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (OutOfResources(2, 1, "shared memory"), WrongKernel),
+        (torch.OutOfMemoryError(), torch.OutOfMemoryError),
+    ],
+)
+def test_a_kernel_is_blamed_if_it_cannot_be_launched_but_not_for_a_full_card(error, raised):
+    def probe():
+        raise error
+
+    with pytest.raises(raised):
+        Bench(triton_kernels(), SWEEP).check("linear", "", probe)
 
 
 def test_only_a_gpu_is_checked():

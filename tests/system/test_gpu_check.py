@@ -71,6 +71,15 @@ def test_the_overall_limit_cuts_one_stage_short_and_skips_the_rest(run):
     assert results["long"].seconds < 10 and results["late"].detail == "no time was left"
 
 
+def test_a_shared_stage_that_starts_late_leaves_the_timed_ones_their_time(run):
+    results = run(
+        stage("build", "sleep 0.5"),
+        stage("late", "true", 0.4, needs=("build",)),
+        stage("timed", "true", timed=True),
+    )
+    assert outcomes(results) == {"build": Outcome.PASSED, "late": Outcome.SKIPPED, "timed": Outcome.PASSED}
+
+
 def test_stages_share_the_host_unless_they_are_timed(run, tmp_path):
     alone = "echo begin >> $HERE/order; sleep 0.1; echo end >> $HERE/order"
     meet = "touch $HERE/{}; until [ -e $HERE/{} ]; do sleep 0.01; done; echo met >> $HERE/order"

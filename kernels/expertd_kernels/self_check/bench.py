@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.errors import TritonError
 
 from expertd_kernels.on_device import DeviceKernels
 from expertd_kernels.self_check.host_weights import FrugalReference
@@ -28,7 +29,7 @@ class Sweep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Twin:
+class BothSides:
     """An argument that each side has made for itself."""
 
     device: Any
@@ -61,7 +62,9 @@ class Bench:
             self._random.manual_seed(0)
             try:
                 probe()
-            except (RuntimeError, IndexError) as error:  # a fault of the device, or a wild index in a result
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, TritonError, IndexError) as error:  # the last is a wild index in a result
                 raise self._wrong(f"it failed with: {error}") from error
             self.passed.add(self._subject)
 
@@ -78,8 +81,8 @@ class Bench:
         """A pool, whose rows differ in length so that a norm or a scale of the wrong row shows."""
         return self.floats(POOL, *shape) * self.gains(POOL, *[1] * len(shape))
 
-    def twin(self, make: Callable[[Any], Any]) -> Twin:
-        return Twin(make(self.kernels), make(self.reference))
+    def twin(self, make: Callable[[Any], Any]) -> BothSides:
+        return BothSides(make(self.kernels), make(self.reference))
 
     def actual(self, arguments: Mapping[str, Any]) -> Any:
         return self._call(self.kernels, "device", arguments)
@@ -120,7 +123,7 @@ class Bench:
 
     def _call(self, kernels: Any, side: str, arguments: Mapping[str, Any]) -> Any:
         def own(value: Any) -> Any:
-            if isinstance(value, Twin):
+            if isinstance(value, BothSides):
                 return getattr(value, side)
             return value.to(kernels.device, copy=True) if isinstance(value, Tensor) else value
 

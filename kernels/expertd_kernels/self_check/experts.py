@@ -11,7 +11,7 @@ from torch import Tensor
 from expertd_kernels.interface import Expert, ExpertShape, Owners, Share
 from expertd_kernels.on_device import PairMask, RowFrame, frame_parts
 from expertd_kernels.reference import Table
-from expertd_kernels.self_check.bench import POOL, Bench, Twin
+from expertd_kernels.self_check.bench import POOL, Bench, BothSides
 from expertd_kernels.self_check.host_weights import describe_weights
 from expertd_kernels.self_check.tolerance import rounding_of
 from expertd_kernels.weights import PLAIN, Format
@@ -119,7 +119,7 @@ def _pack(bench: Bench, shape: ExpertShape, top_k: int) -> None:
         sizes = _ROWS, shape.hidden_size, top_k, format
         actual = bench.kernels.frame(bench.kernels.zeros(1, sum(frame_parts(*sizes))), *sizes)
         expected = RowFrame(*(torch.empty_like(part, device="cpu") for part in actual))
-        framed: dict[str, Any] = call | {"frame": Twin(actual, expected)}
+        framed: dict[str, Any] = call | {"frame": BothSides(actual, expected)}
         bench.actual(framed)
         bench.expected(framed)
         for own, wanted in zip(actual[1:], expected[1:], strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from expertd_kernels.interface import Batch, Expert, ExpertTable, KVCache, Selection, SlotBatch
 from expertd_kernels.self_check import rows, sequences
-from expertd_kernels.self_check.bench import Bench, Twin, mapped
+from expertd_kernels.self_check.bench import Bench, BothSides, mapped
 from expertd_kernels.self_check.experts import describe_experts, reference_table
 from expertd_kernels.self_check.host_weights import HostMatrix, describe_weights
 from expertd_kernels.weights import Weight
@@ -31,7 +31,7 @@ _PROBES: dict[str, Callable[[Bench, dict[str, Any]], None]] = {
 def _describe(value: Any) -> str:
     """All that sets one kind of call apart from another. The number of rows does not."""
     match value:
-        case Twin():
+        case BothSides():
             return value.description
         case Tensor():
             return f"[{', '.join(map(str, value.shape if value.ndim == 1 else ('*', *value.shape[1:])))}]"
@@ -56,8 +56,8 @@ class Recording:
 
     def __init__(self, bench: Bench) -> None:
         self._bench, self._replaced = bench, contextlib.ExitStack()
-        self._kinds: dict[str, Twin] = {}
-        self._twins: dict[int, Twin] = {}  # by the id of each matrix and table
+        self._kinds: dict[str, BothSides] = {}
+        self._twins: dict[int, BothSides] = {}  # by the id of each matrix and table
         self._alive: list[Any] = []  # so that no id is used twice
         self._calls: dict[tuple[str, str], dict[str, Any]] = {}
 
@@ -117,7 +117,9 @@ class Recording:
 
     def _adopt(self, bound: Any, kind: str, weights: Sequence[Weight], reference: Callable[[], Any]) -> None:
         if kind not in self._kinds:
-            self._kinds[kind] = Twin(bound, reference(), tuple(weight.format for weight in weights), kind)
+            self._kinds[kind] = BothSides(
+                bound, reference(), tuple(weight.format for weight in weights), kind
+            )
         self._twins[id(bound)] = self._kinds[kind]
         self._alive.append(bound)
 

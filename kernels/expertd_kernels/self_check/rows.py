@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from expertd_kernels.reference import Dense
-from expertd_kernels.self_check.bench import POOL, Bench, Twin
+from expertd_kernels.self_check.bench import POOL, Bench, BothSides
 from expertd_kernels.self_check.tolerance import rounding_of
 from expertd_kernels.weights import Weight
 
 _NUDGES = 16  # a near tie survives each with a chance of a half
 
 
-def _laid_out(bench: Bench, values: Tensor, like: Tensor) -> Twin:
+def _laid_out(bench: Bench, values: Tensor, like: Tensor) -> BothSides:
     """On the device, with the strides of the model's own view if those leave room for more rows."""
     target = torch.empty(values.shape, dtype=like.dtype, device=bench.kernels.device)
     if like.stride(0) >= max(*like.stride(), like[0].numel()):
         target = target.new_empty_strided(values.shape, like.stride())
-    return Twin(target.copy_(values), values)
+    return BothSides(target.copy_(values), values)
 
 
 def by_rows(bench: Bench, arguments: dict[str, Any]) -> None:
     inputs = {name: like for name, like in arguments.items() if isinstance(like, Tensor) and like.is_meta}
     pool = {name: bench.rows(*like.shape[1:]).to(like.dtype) for name, like in inputs.items()}
-    formats = [format for one in arguments.values() if isinstance(one, Twin) for format in one.formats]
+    formats = [format for one in arguments.values() if isinstance(one, BothSides) for format in one.formats]
 
     def run(rows: Tensor) -> Any:
         batch = {name: _laid_out(bench, pool[name][rows], like) for name, like in inputs.items()}
@@ -35,7 +35,7 @@ def by_rows(bench: Bench, arguments: dict[str, Any]) -> None:
 
 
 def embed(bench: Bench, arguments: dict[str, Any]) -> None:
-    table: Twin = arguments["table"]
+    table: BothSides = arguments["table"]
     tokens, values = [], []
     for own, dense in table.reference.pieces():
         places = torch.linspace(0, len(own) - 1, POOL).long()
@@ -52,7 +52,7 @@ def gate(bench: Bench, arguments: dict[str, Any]) -> None:
     (format,), (experts, width) = arguments["weight"].formats, arguments["weight"].reference.shape
     bias = bench.floats(experts).numpy() if arguments["weight"].reference.has_bias else None
     weight = Weight(format.narrow((bench.floats(experts, width) / math.sqrt(width)).numpy()), format, bias)
-    matrix = Twin(bench.kernels.matrix(weight), Dense.of(weight))
+    matrix = BothSides(bench.kernels.matrix(weight), Dense.of(weight))
     arguments = arguments | {"hidden": bench.rows(width), "weight": matrix}
     x, ids, weights = bench.expected(arguments)
     typical = float(weights.mean())  # so that they count for as much as `x`

@@ -58,6 +58,7 @@ class CudaPiece:
         self._captured.clear()
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)  # noqa: SLF001
+            torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)  # noqa: SLF001
 
 
 @cache
