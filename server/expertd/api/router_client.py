@@ -9,7 +9,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import grpc
@@ -18,6 +17,7 @@ from expertd.api import metrics
 from expertd.api.connection import Connection
 from expertd.api.generation.sampling_params import defaults_of
 from expertd.api.generation.tokenizer import Tokenizer
+from expertd.api.generation_stream import GenerationStream, InFlight
 from expertd.api.http.errors import ApiError, unavailable
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import RetryLog, describe_error
@@ -52,55 +52,17 @@ class Overrides(NamedTuple):
     chat_template: str | None = None
 
 
-@dataclass(eq=False)
-class _InFlight:
-    outputs: asyncio.Queue[tuple[int, router_pb2.Output]]
-    index: int
-    generation: router_pb2.Generation  # includes the tokens generated so far
-    crashes: int = 0
-    assigned: tuple[Connection["_InFlight"], int] | None = None
-    deadline: asyncio.TimerHandle | None = None  # set while it waits for a router
-
-
-class GenerationStream:
-    """One request's generations. It yields each output with its generation's index, until all have ended."""
-
-    def __init__(
-        self, generations: Sequence[router_pb2.Generation], abort: Callable[[_InFlight], None]
-    ) -> None:
-        self._outputs: asyncio.Queue[tuple[int, router_pb2.Output]] = asyncio.Queue()
-        self.in_flight = {
-            index: _InFlight(self._outputs, index, one) for index, one in enumerate(generations)
-        }
-        self._abort = abort
-
-    def __aiter__(self) -> "GenerationStream":
-        return self
-
-    async def __anext__(self) -> tuple[int, router_pb2.Output]:
-        while self.in_flight:
-            index, output = await self._outputs.get()
-            if index in self.in_flight:
-                if output.finish:
-                    self.cancel(index)
-                return index, output
-        raise StopAsyncIteration
-
-    def cancel(self, index: int) -> None:
-        if entry := self.in_flight.pop(index, None):
-            self._abort(entry)
-
-
 class RouterClient:
     def __init__(
         self, addresses: Sequence[Address], auth: ClusterAuth, timeout: float, overrides: Overrides
     ) -> None:
         """Without a router, a generation waits `timeout` seconds for one."""
-        self.connections = [Connection[_InFlight](address, auth, self) for address in addresses]
+        self.connections = [Connection[InFlight](address, auth, self) for address in addresses]
         self._timeout, self._overrides = timeout, overrides
         self._model: model_pb2.Model | None = None
         self._served: ServedModel | None = None
-        self._waiting: dict[_InFlight, None] = {}  # an ordered set
+        self._waiting: dict[InFlight, None] = {}  # an ordered set
+        self.batches = 0
         self._infer_slots = asyncio.Semaphore(_MAX_INFERENCES)
         self._registering = asyncio.Lock()
 
@@ -148,16 +110,17 @@ class RouterClient:
         raise unavailable(f"the router was lost {_MAX_CRASHES} times during this request")
 
     @contextlib.contextmanager
-    def generate(self, generations: Sequence[router_pb2.Generation]) -> Iterator[GenerationStream]:
+    def generate(
+        self, generations: Iterator[router_pb2.Generation], count: int
+    ) -> Iterator[GenerationStream]:
         """Cancels those that are still open when the block ends."""
-        stream = GenerationStream(generations, self._abort)
-        for entry in stream.in_flight.values():
-            self._dispatch(entry)
+        stream, is_batch = GenerationStream(generations, self), count > 1
+        self.batches += int(is_batch)
         try:
             yield stream
         finally:
-            for index in list(stream.in_flight):
-                stream.cancel(index)
+            self.batches -= int(is_batch)
+            stream.close()
 
     def fail_all(self, reason: str) -> None:
         for entry in [
@@ -217,11 +180,11 @@ class RouterClient:
             model, tokenizer, [one for one in names if one != _ANY_NAME] or [model.name], defaults
         )
 
-    def on_output(self, entry: _InFlight, output: router_pb2.Output) -> None:
+    def on_output(self, entry: InFlight, output: router_pb2.Output) -> None:
         entry.generation.generated.append(output.token)
         # What is asked of the prompt comes with the first output.
         entry.generation.score_prompt = entry.generation.return_prompt_experts = False
-        entry.outputs.put_nowait((entry.index, output))
+        entry.stream.put(entry, output)
 
     def on_state(self) -> None:
         """Redispatches the generations that wait for a router, or are stuck at one that is not ready."""
@@ -229,10 +192,10 @@ class RouterClient:
         if len(stuck) == len(self._connected()):
             stuck = []
         for entry in [*self._waiting, *(entry for one in stuck for entry in one.in_flight.values())]:
-            self._abort(entry)
-            self._dispatch(entry)
+            self.abort(entry)
+            self.dispatch(entry)
 
-    def on_disconnect(self, entries: list[_InFlight], *, crashed: bool) -> None:
+    def on_disconnect(self, entries: list[InFlight], *, crashed: bool) -> None:
         metrics.ROUTER_FAILOVERS.inc(crashed)
         for entry in entries:
             entry.crashes += crashed
@@ -242,14 +205,14 @@ class RouterClient:
                 metrics.RESUMED.inc()
                 fields = {"request_id": entry.generation.request_id}
                 log.info("resuming a generation", extra={"fields": fields})
-                self._dispatch(entry)
+                self.dispatch(entry)
 
-    def _connected(self) -> list[Connection[_InFlight]]:
+    def _connected(self) -> list[Connection[InFlight]]:
         """Sorts the connected routers, best first. Ties are stable, which helps the prefix cache."""
         states = {one: one.state for one in self.connections if one.state}
         return sorted(states, key=lambda one: (not states[one].ready, states[one].router.draining, one.load))
 
-    async def _next_connection(self) -> Connection[_InFlight]:
+    async def _next_connection(self) -> Connection[InFlight]:
         deadline = time.monotonic() + self._timeout
         while not (connected := self._connected()):
             if time.monotonic() > deadline:
@@ -257,7 +220,7 @@ class RouterClient:
             await asyncio.sleep(_POLL_SECONDS)
         return connected[0]
 
-    def _dispatch(self, entry: _InFlight) -> None:
+    def dispatch(self, entry: InFlight) -> None:
         if connected := self._connected():
             entry.assigned = connected[0], connected[0].start(entry, entry.generation)
         else:
@@ -265,22 +228,22 @@ class RouterClient:
             entry.deadline = asyncio.get_running_loop().call_later(self._timeout, self._fail, entry, reason)
             self._waiting[entry] = None
 
-    def _abort(self, entry: _InFlight) -> None:
+    def abort(self, entry: InFlight) -> None:
         self._waiting.pop(entry, None)
         if entry.deadline:
             entry.deadline.cancel()
         if entry.assigned:
             entry.assigned[0].cancel(entry.assigned[1])
 
-    def _fail(self, entry: _InFlight, reason: str) -> None:
-        self._abort(entry)
+    def _fail(self, entry: InFlight, reason: str) -> None:
+        self.abort(entry)
         output = router_pb2.Output(finish=router_pb2.FINISH_UNAVAILABLE, error=reason)
-        entry.outputs.put_nowait((entry.index, output))
+        entry.stream.put(entry, output)
 
     async def _query(
         self,
-        connections: Sequence[Connection[_InFlight]],
-        query: Callable[[Connection[_InFlight]], Awaitable[T]],
+        connections: Sequence[Connection[InFlight]],
+        query: Callable[[Connection[InFlight]], Awaitable[T]],
     ) -> dict[Address, T]:
         """Raises if none answers."""
         answers = {}

@@ -11,6 +11,7 @@ from expertd.planner.plan import KVBudget
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.engine.block_pool import BlockPool
 from expertd.router.engine.core import Engine
+from expertd.router.engine.pacing import Pace
 from expertd.router.engine.runner import ModelRunner
 from expertd.router.engine.scheduler import Scheduler
 from expertd.router.engine.state_manager import StateManager
@@ -57,13 +58,13 @@ def make_engine(
         limits = StepLimits(max_batch_tokens, MAX_RUNNING, kv.max_model_len)
         state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
         scheduler = Scheduler(state, limits.tokens, limits.sequences)
-        return Engine(
-            scheduler, native_runner(model, kv.pools, limits, dispatcher, graphs=graphs), dispatcher, wake
-        )
+        runner: Runner = native_runner(model, kv.pools, limits, dispatcher, graphs=graphs)
+        return Engine(scheduler, runner, dispatcher, wake, Pace(max_batch_tokens))
     from expertd.router.engine.hf_caches import TransformersCaches  # these import torch
     from expertd.router.engine.hf_runner import TransformersRunner
 
     blocks = BlockPool(kv.pools.blocks, kv.idle_limit)
     caches = TransformersCaches(blocks, kv.pools, model.state_sizes, max_batch_tokens)
     scheduler = Scheduler(StateManager(blocks, [caches]), max_batch_tokens, _MAX_TRANSFORMERS_RUNNING)
-    return Engine(scheduler, TransformersRunner(model, caches, max_batch_tokens), dispatcher, wake)
+    runner = TransformersRunner(model, caches, max_batch_tokens)
+    return Engine(scheduler, runner, dispatcher, wake, Pace(max_batch_tokens))

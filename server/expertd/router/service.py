@@ -141,7 +141,10 @@ class RouterService(router_pb2_grpc.RouterServicer):
                     if command.HasField("cancel"):
                         language.engine.cancel(client, command.id)
                     else:
-                        language.engine.start(client, command.id, decode_generation(command.start, language))
+                        request = client.grouped(
+                            decode_generation(command.start, language), command.start.group
+                        )
+                        language.engine.start(client, command.id, request)
                 except ValueError as error:
                     client.outputs.put(
                         [EngineOutput(command.id, finish=FinishReason.INVALID, error=str(error))]

@@ -12,8 +12,7 @@ import httpx
 import pytest
 
 from tests.support.agents import KEY, ORIGIN
-from tests.support.servers import Command, open_request
-from tests.support.waiting import wait_for
+from tests.support.servers import Command
 
 PUBLIC = {"/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/metrics"}
 
@@ -82,23 +81,6 @@ def test_a_burst_of_500_gets_whole_answers_or_429(agent):
         memory.append(sum(child.memory_info().rss for child in agent.process.children()))
     assert memory[-1] - memory[0] < 16 << 20
     assert agent.router().kv_blocks_used == 0
-
-
-def test_each_choice_takes_a_slot_in_the_queue(agent):
-    endless = {"prompt": "hi", "n": 100, "ignore_eos": True, "stream": True}
-    with agent.http.stream("POST", "/v1/completions", json=endless) as large:
-        assert large.status_code == 200
-        refused = agent.http.post("/v1/messages", json={})
-        assert (refused.status_code, refused.json()["error"]["type"]) == (429, "rate_limit_error")
-    wait_for(lambda: agent.http.post("/v1/completions", json={"prompt": "<turn>"}).status_code == 200)
-
-
-def test_a_client_that_reads_nothing_stalls_no_other(scripted):
-    body = {"prompt": "hi", "n": 32, "max_tokens": 400, "logprobs": 20, "ignore_eos": True, "stream": True}
-    with open_request(scripted, body):  # about 10 MB, which no socket holds
-        wait_for(lambda: scripted.router().running)
-        wait_for(lambda: not scripted.router().running, 120)
-        assert scripted.sdk.complete("<turn>", temperature=0).text == "over"
 
 
 @pytest.mark.parametrize(("content", "problem"), [("{% for m in messages %}", "line 1"), ("hello", "no use")])

@@ -23,12 +23,12 @@ class Simulation:
         )
         self.cells, self.window_cells, self.slots = {}, {}, {-1: []}
 
-    def run(self, requests, fails=lambda step: False):
+    def run(self, requests, fails=lambda step: False, short=None):
         sequences = [Sequence(request) for request in requests]
         for sequence in sequences:
             self.scheduler.add(sequence)
         for step in range(20_000):
-            if not (chunks := self.scheduler.schedule()):
+            if not (chunks := self.scheduler.schedule(short)):
                 break
             assert sum(end - start for _, start, end in chunks) <= self.max_batch_tokens
             for compute in (self._write, self._read):
@@ -37,7 +37,7 @@ class Simulation:
             for chunk in [] if fails(step) else chunks:
                 self._commit(chunk, step)
         state = self.scheduler.state
-        assert (self.scheduler.running, self.scheduler.waiting) == ([], {})
+        assert (self.scheduler.running, self.scheduler.waiting) == ([], set())
         assert not any(pool.used for pool in (state.blocks, *(kind.pool for kind in state.others)))
         return sequences
 
@@ -81,12 +81,19 @@ class Simulation:
     st.integers(1, 50),
     st.integers(1, 60),
     st.sampled_from([2, 7, 10**6]),
+    st.tuples(st.integers(1, 12), st.none() | st.integers(1, 20)),
 )
-def test_every_sequence_ends_and_reads_only_its_own_past(requests, sizes, idle_limit, window, chunk, failing):
+def test_every_sequence_ends_and_reads_only_its_own_past(
+    requests, sizes, idle_limit, window, chunk, failing, sharing
+):
+    groups, short = sharing
     blocks, spare, slots = sizes
     pools = PoolSizes(blocks, 0 if spare is None else window_blocks_for(window, chunk) + spare, slots)
-    requests = [EngineRequest([token] * length, count) for token, length, count in requests]
-    Simulation(pools, idle_limit, window, chunk).run(requests, lambda step: step % failing == 1)
+    requests = [
+        EngineRequest([token] * length, count, group=n % groups)
+        for n, (token, length, count) in enumerate(requests)
+    ]
+    Simulation(pools, idle_limit, window, chunk).run(requests, lambda step: step % failing == 1, short)
 
 
 def test_a_long_prompt_passes_through_the_window_without_evicting_another_conversation():

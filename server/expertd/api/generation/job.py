@@ -1,35 +1,34 @@
 """Runs a request at the routers: generations out, deltas back."""
 
+import itertools
 import secrets
 import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from expertd.api import metrics
+from expertd.api.generation.answer_size import check_answer_size
 from expertd.api.generation.output_processor import FINISH_REASONS, Delta, OutputProcessor
-from expertd.api.generation.request import GenerationRequest, Prompt
+from expertd.api.generation.request import GenerationRequest
 from expertd.api.http import records
 from expertd.api.http.errors import ApiError, unavailable
-from expertd.api.http.queue import Queue
 from expertd.api.router_client import RouterClient, ServedModel
 from expertd_protos import router_pb2
+
+_GROUPS = itertools.count(1)
 
 
 class Job:
     """One running request. Its constructor may be slow, and is safe to call off the event loop."""
 
-    def __init__(
-        self, request: GenerationRequest, served: ServedModel, router: RouterClient, queue: Queue
-    ) -> None:
+    def __init__(self, request: GenerationRequest, served: ServedModel, router: RouterClient) -> None:
         request.check(served)
-        self.request, self.served, self._router, self._queue = request, served, router, queue
+        self.request, self.served, self._router = request, served, router
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in request.prompts)
         self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self._record = records.current.get()
         self._record.fields |= {"prompt_tokens": self.prompt_tokens, "choices": request.choices}
-        self._choices = [
-            OutputProcessor(served.tokenizer, request, index) for index in range(request.choices)
-        ]
-        self._generations = [self._generation(one.prompt, one.index % request.n) for one in self._choices]
+        self._group, self._first_token_time = next(_GROUPS), 0.0
 
     def new_id(self, prefix: str) -> str:
         """Makes the response's id, and adds it to the access log."""
@@ -37,23 +36,30 @@ class Job:
         return id
 
     async def run(self) -> AsyncGenerator[Delta]:
-        with (
-            self._queue.reserve_choices(len(self._choices)),
-            self._router.generate(self._generations) as stream,
-        ):
+        request, choices = self.request, dict[int, OutputProcessor]()
+        if request.echo:
+            check_answer_size(request, max(len(prompt.tokens) for prompt in request.prompts))
+        with self._router.generate(map(self._generation, range(request.choices)), request.choices) as stream:
             async for index, output in stream:
                 _raise_failure(output)
-                delta = self._choices[index].process(output)
-                self._count(self._choices[index], output)
+                if index not in choices:
+                    choices[index] = OutputProcessor(self.served.tokenizer, request, index)
+                delta = choices[index].process(output)
+                self._count(choices[index], output)
                 self.reasoning_tokens += bool(delta.reasoning)
                 if delta.finish_reason:
                     stream.cancel(index)  # the router knows nothing of stop strings
+                    del choices[index]
                 yield delta
 
     async def collect(self) -> list[Delta]:
-        choices = [Delta(choice.index) for choice in self._choices]
-        async for delta in self.run():
-            choices[delta.index].extend(delta)
+        request = self.request
+        choices = [Delta(index) for index in range(request.choices)]
+        check_answer_size(request, echoed := request.n * self.prompt_tokens if request.echo else 0)
+        async with aclosing(self.run()) as deltas:
+            async for delta in deltas:
+                choices[delta.index].extend(delta)
+                check_answer_size(request, echoed + self.completion_tokens)
         return choices
 
     def _count(self, choice: OutputProcessor, output: router_pb2.Output) -> None:
@@ -63,19 +69,30 @@ class Job:
             metrics.QUEUE.observe(output.queued_seconds)
         if first and choice.index % self.request.n == 0:  # each prompt counts once
             self.cached_tokens += output.cached_tokens
+            self._record.fields["cached_tokens"] = self.cached_tokens
             metrics.PROMPT_TOKENS.inc(len(choice.prompt.tokens))
             metrics.CACHED_TOKENS.inc(output.cached_tokens)
         if output.HasField("token"):
             self.completion_tokens += 1
-            self._record.fields["completion_tokens"] = self.completion_tokens
+            self._note_speed(now)
             metrics.GENERATED_TOKENS.inc()
             (metrics.FIRST_TOKEN if first else metrics.INTER_TOKEN).observe(
                 now - (choice.last_token_time or self._record.started)
             )
             choice.last_token_time = now
 
-    def _generation(self, prompt: Prompt, sample: int) -> router_pb2.Generation:
+    def _note_speed(self, now: float) -> None:
+        fields = self._record.fields
+        fields["completion_tokens"] = self.completion_tokens
+        if self.completion_tokens == 1:
+            self._first_token_time, fields["first_token_seconds"] = now, round(now - self._record.started, 3)
+        else:
+            seconds = now - self._first_token_time
+            fields["tokens_per_second"] = round((self.completion_tokens - 1) / seconds, 1)
+
+    def _generation(self, index: int) -> router_pb2.Generation:
         request, model = self.request, self.served.model
+        prompt, sample = request.prompts[index // request.n], index % request.n
         room = model.max_model_len - len(prompt.tokens)  # always sent, since routers' limits may differ
         sampling = {**self.served.defaults, **request.sampling}
         return router_pb2.Generation(
@@ -99,6 +116,7 @@ class Job:
             return_experts=request.return_experts,
             return_prompt_experts=request.return_experts and request.echo,
             request_id=self._record.id,
+            group=self._group,
         )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from expertd.api.generation.detokenizer import Detokenizer, StopChecker
 from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.generation.tokenizer import Tokenizer
-from expertd.api.parsers import Content, Event, Reasoning, ToolCallStart
+from expertd.api.parsers import Arguments, Content, Event, Reasoning, ToolCallStart
 from expertd_protos import router_pb2
 
 FINISH_REASONS = {router_pb2.FINISH_STOP: "stop", router_pb2.FINISH_LENGTH: "length"}
@@ -25,6 +25,8 @@ class Delta:
 
     index: int
     events: list[Event] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    # These two are filled only for a request that asks for log-probabilities or experts.
     echoed: list[Token] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     finish_reason: str | None = None  # stop, length or tool_calls
@@ -39,7 +41,13 @@ class Delta:
         return "".join(event.text for event in self.events if isinstance(event, Reasoning))
 
     def extend(self, later: "Delta") -> None:
-        self.events += later.events
+        for event in later.events:
+            last = self.events[-1] if self.events else None
+            if isinstance(event, Content | Reasoning | Arguments) and isinstance(last, type(event)):
+                self.events[-1] = type(event)(last.text + event.text)
+            else:
+                self.events.append(event)
+        self.token_ids += later.token_ids
         self.echoed += later.echoed
         self.tokens += later.tokens
         self.finish_reason, self.stop = later.finish_reason, later.stop
@@ -55,6 +63,7 @@ class OutputProcessor:
         self.last_token_time = 0.0
         self._tokenizer = tokenizer
         self._echo = request.echo
+        self._wants_details = request.logprobs is not None or request.return_experts
         self._parser = self.prompt.parser() if self.prompt.parser else None
         self._hidden = tokenizer.hidden_in_chat if self._parser else tokenizer.special
         starts_text = bool(self._parser or self.prompt.grammar)
@@ -69,11 +78,12 @@ class OutputProcessor:
         last = bool(output.finish)
         self.outputs += 1
         if self._echo and self.outputs == 1:
-            delta.events, delta.echoed = [Content(self.prompt.text)], self._echoed(output)
+            delta.events = [Content(self.prompt.text)]
+            delta.echoed = self._echoed(output) if self._wants_details else []
         if output.HasField("token"):
-            score = output.score if output.HasField("score") else None
-            route = output.route if output.HasField("route") else None
-            delta.tokens.append(Token(output.token, len(self.prompt.text) + self._text.length, score, route))
+            delta.token_ids.append(output.token)
+            if self._wants_details:
+                delta.tokens.append(self._generated(output))
             if output.finish != router_pb2.FINISH_STOP and output.token not in self._hidden:
                 piece = self._tokenizer.piece(output.token)
         text = self._text.push(piece, last=last)
@@ -87,6 +97,11 @@ class OutputProcessor:
         if delta.finish_reason == "stop" and self._called:
             delta.finish_reason = "tool_calls"
         return delta
+
+    def _generated(self, output: router_pb2.Output) -> Token:
+        score = output.score if output.HasField("score") else None
+        route = output.route if output.HasField("route") else None
+        return Token(output.token, len(self.prompt.text) + self._text.length, score, route)
 
     def _echoed(self, output: router_pb2.Output) -> list[Token]:
         prompt, count = self.prompt, len(self.prompt.tokens)

@@ -5,12 +5,14 @@ import logging
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
+from expertd.models.moe import Experts
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.dispatch.failover import Failover
+from expertd.router.engine.pacing import InterruptibleExperts, Pace, StepInterrupted
 from expertd.router.engine.routed_experts import Route
 from expertd.router.engine.scheduler import Scheduler
 from expertd.router.engine.sequence import Chunk, EngineRequest, FinishReason, Sequence
@@ -35,12 +37,25 @@ class EngineOutput:
     prompt_routes: tuple[Route, ...] = ()
 
 
+class _Prompt(list[int]):
+    """Unlike a plain list, it can have weak references."""
+
+
 class RequestStream:
     """One caller's open generations. `outputs` gets one list a step, and None once the client has left."""
 
     def __init__(self) -> None:
         self.outputs: SimpleQueue[list[EngineOutput] | None] = SimpleQueue()
         self.sequences: dict[int, Sequence] = {}
+        self._prompts = weakref.WeakValueDictionary[int, _Prompt]()  # each group's latest, while it is in use
+
+    def grouped(self, request: EngineRequest, group: int) -> EngineRequest:
+        """Puts it in one of this caller's groups, in which the choices of a prompt share one list."""
+        if not group:
+            return request
+        if (prompt := self._prompts.get(group)) is None or prompt != request.prompt:
+            prompt = self._prompts[group] = _Prompt(request.prompt)
+        return replace(request, prompt=prompt, group=(self, group))
 
 
 @dataclass
@@ -48,6 +63,10 @@ class _Step:
     chunks: list[Chunk]
     execute: PreparedStep | None = None
     is_committed: bool = False  # ahead of its results
+
+    @property
+    def tokens(self) -> int:
+        return sum(end - start for _, start, end in self.chunks)
 
 
 class Engine:
@@ -59,10 +78,13 @@ class Engine:
         runner: Runner,
         dispatcher: Dispatcher,
         wake: Callable[[], None] = lambda: None,
+        pace: Pace | None = None,
     ) -> None:
+        """Without `pace`, no step's size depends on time."""
         self.scheduler, self._runner, self._wake = scheduler, runner, wake
         self.steps = 0
-        self._failover = Failover(dispatcher)
+        self._failover, self._layers, self._pace = Failover(dispatcher), len(dispatcher.shapes), pace
+        self._arrivals: list[Hashable] = []  # the groups of the commands to start that are not applied yet
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, tuple[RequestStream, int]] = {}
         self._compiling: set[Sequence] = set()  # kept from the scheduler until their grammar is ready
@@ -83,6 +105,7 @@ class Engine:
 
     def start(self, client: RequestStream, id: int, request: EngineRequest) -> None:
         arrived = time.monotonic()
+        self._arrivals.append(request.group)
         self._later(lambda: self._start(client, id, request, arrived))
 
     def cancel(self, client: RequestStream, id: int) -> None:
@@ -114,6 +137,7 @@ class Engine:
         self._wake()
 
     def _apply_commands(self) -> None:
+        self._arrivals.clear()
         while not self._commands.empty():
             self._commands.get()()
 
@@ -122,19 +146,27 @@ class Engine:
             client.outputs.put(outputs)
         self._outputs.clear()
 
+    @property
+    def _short_step(self) -> int | None:
+        return self._pace.tokens if self._pace else None
+
     def _schedule(self) -> _Step | None:
-        chunks = self.scheduler.schedule()
+        keep_short = bool(self._pace and self._pace.was_interrupted)
+        chunks = self.scheduler.schedule(self._short_step, keep_short=keep_short)
         for sequence, _, _ in chunks:
             if sequence.queued_seconds is None:
                 sequence.queued_seconds = time.monotonic() - sequence.arrived
         return _Step(chunks) if chunks else None
 
     def _run(self, step: _Step) -> None:
-        self._next = None
+        self._next, began = None, time.perf_counter()
         try:
             with self._failover.attempt() as experts:
                 step.execute = step.execute or self._runner.prepare(step.chunks)
-                results = step.execute(experts, lambda: self._look_ahead(step))
+                results = step.execute(self._interruptible(experts, step), lambda: self._look_ahead(step))
+        except StepInterrupted:
+            assert self._pace
+            self._pace.note_interruption()
         except WorkerLost:
             self._next = step if step.is_committed else None  # or else the scheduler gives the same chunks
         except DeviceFailed:
@@ -149,9 +181,21 @@ class Engine:
             self._next = None
         else:
             self.steps += 1
+            if self._pace:
+                self._pace.note_step(step.tokens, time.perf_counter() - began)
             for chunk, result in zip(step.chunks, results, strict=True):
                 if chunk.sequence in self._owners:
                     self._commit(chunk, result, step)
+
+    def _interruptible(self, experts: Experts, step: _Step) -> Experts:
+        """A lone request takes long steps, which give way to a newcomer."""
+        pace = self._pace
+        if not pace or pace.was_interrupted or step.tokens <= 2 * pace.tokens:
+            return experts
+        if not self._runner.can_interrupt(step.chunks):
+            return experts
+        groups = {chunk.sequence.group for chunk in step.chunks}
+        return InterruptibleExperts(experts, self._layers, lambda: not groups.issuperset(self._arrivals[:]))
 
     def _look_ahead(self, step: _Step) -> None:
         """While the device works: delivers the last step's outputs, and prepares the next step.
@@ -169,7 +213,7 @@ class Engine:
                 stack.enter_context(chunk.sequence.with_next_token())
             if any(chunk.sequence.finish_reason for chunk in step.chunks):
                 return
-            if chunks := self.scheduler.schedule_decode():
+            if chunks := self.scheduler.schedule_decode(self._short_step):
                 self._next = _Step(chunks, self._runner.prepare(chunks))
 
     def _warm_up(self) -> None:

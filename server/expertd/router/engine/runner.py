@@ -28,6 +28,9 @@ class ModelRunner(Runner):
         starts = itertools.accumulate((chunk.end - chunk.start for chunk in chunks), initial=0)
         return partial(self._execute, self.buffers.gather(chunks), list(map(ChunkInput.of, chunks, starts)))
 
+    def can_interrupt(self, chunks: list[Chunk]) -> bool:
+        return True
+
     def _execute(
         self, inputs: GatheredInputs, wanted: list[ChunkInput], experts: Experts, _: Callable[[], None]
     ) -> list[ChunkOutput]:

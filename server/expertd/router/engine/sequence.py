@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -44,11 +44,13 @@ class EngineRequest:
     grammar: "Grammar | None" = None
     return_experts: bool = False
     return_prompt_experts: bool = False
+    group: Hashable = None  # equal for the choices of one request
 
 
 class Sequence:
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
+        self.group: Hashable = object() if request.group is None else request.group
         self.tokens = [*request.prompt, *request.generated]
         self.computed = 0  # tokens that are in its state, which the state manager accounts for in these:
         self.blocks: list[int] = []
@@ -63,6 +65,8 @@ class Sequence:
         self.prompt_routes: list[Route] = []
         self.constraint = Constraint(request.grammar, len(request.prompt)) if request.grammar else None
         self.cached_tokens: int | None = None  # None until it is first admitted
+        self.uncached: int | None = None  # the scheduler's estimate, while it waits
+        self.last_turn = 0
         self.arrived = 0.0
         self.queued_seconds: float | None = None  # None until its first step
         self._keys: list[bytes] = []

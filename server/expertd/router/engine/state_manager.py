@@ -196,12 +196,17 @@ class StateManager:
             others.append(RecurrentSlots(BlockPool(pools.slots)))
         return cls(BlockPool(pools.blocks, idle_limit), others)
 
+    def cached_prefix(self, sequence: Sequence) -> int:
+        """The position that it would resume from."""
+        position = self.blocks.prefix_length(sequence.reusable_keys()) * BLOCK_TOKENS
+        while not all(kind.has_prefix(sequence, position) for kind in self.others):
+            position -= BLOCK_TOKENS
+        return position
+
     def admit(self, sequence: Sequence) -> bool:
         """Starts it from its longest cached prefix, if there is room for it."""
         keys = sequence.reusable_keys()
-        shared = position = self.blocks.prefix_length(keys) * BLOCK_TOKENS
-        while not all(kind.has_prefix(sequence, position) for kind in self.others):
-            position -= BLOCK_TOKENS
+        shared, position = self.blocks.prefix_length(keys) * BLOCK_TOKENS, self.cached_prefix(sequence)
         sequence.computed, sequence.blocks = position, self.blocks.share(keys[: position // BLOCK_TOKENS])
         for kind in self.others:
             kind.resume(sequence)

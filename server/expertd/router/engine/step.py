@@ -88,6 +88,10 @@ class Runner(Protocol):
     def prepare(self, chunks: list[Chunk]) -> PreparedStep:
         """Copies all but the tokens out of the step's sequences. It disturbs no step that is running."""
 
+    def can_interrupt(self, chunks: list[Chunk]) -> bool:
+        """Whether their step may be broken off between layers, at no cost but its own work."""
+        return False
+
     @property
     def is_warm(self) -> bool:
         return True

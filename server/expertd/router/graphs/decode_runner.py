@@ -77,10 +77,11 @@ class DecodeRunner(Runner):
             else:
                 self._rehearse(shape, path)
 
+    def can_interrupt(self, chunks: list[Chunk]) -> bool:
+        return not _is_decode(chunks)
+
     def prepare(self, chunks: list[Chunk]) -> PreparedStep:
-        if any(chunk.end - chunk.start > 1 for chunk in chunks) or not (
-            shape := self._shapes.holding(chunks)
-        ):
+        if not _is_decode(chunks) or not (shape := self._shapes.holding(chunks)):
             return self._eager.prepare(chunks)
         wanted = list(map(ChunkInput.of, chunks, range(len(chunks))))
         draws = [one.sampling.how for one in wanted if one.sampling and not one.scored_rows]
@@ -202,3 +203,7 @@ def _give_up(graph: Graph, shape: StepShape, why: str) -> _Captured | None:
     graph.close()
     log.warning("the graph for %d rows and %d blocks falls back to eager: %s", *shape, why)
     return None
+
+
+def _is_decode(chunks: list[Chunk]) -> bool:
+    return all(chunk.end - chunk.start == 1 for chunk in chunks)
