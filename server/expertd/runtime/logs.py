@@ -5,6 +5,7 @@ import logging
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+REQUESTS = "expertd.requests"  # the logger with one line for each request
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
@@ -15,6 +16,8 @@ def set_up(level: str, format: str) -> None:
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("expertd").setLevel(level.upper())
+    # Those lines rank between info and warning: `serve` shows them by default, and only `error` hides them.
+    logging.getLogger(REQUESTS).setLevel(logging.ERROR if level == "error" else logging.INFO)
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

@@ -7,10 +7,11 @@ prompt are then the template's own, and the placeholders are encoded as the text
 import itertools
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from expertd.api.generation.windows import encode_windows
 from expertd.api.parsers.history import MessageDict
 from expertd.api.parsers.json_text import INVALID, dumps, loads
 from expertd.api.parsers.syntax import REASONING_MARKERS, ReasoningMarkers
@@ -87,21 +88,22 @@ class ControlTokens:
     def has_placeholders(self, text: str) -> bool:
         return bool(self._placeholder.search(text))
 
-    def encode(self, text: str) -> list[int]:
-        """Encodes a rendered prompt that has placeholders. It releases the GIL."""
+    def encode(self, text: str) -> Iterator[list[int]]:
+        """Encodes a rendered prompt that has placeholders, a part at a time. It releases the GIL."""
         encoder, original_ids = self._encoder
         text = self.unescape(self._spelling.sub(lambda found: self._aliases.get(found[0], found[0]), text))
-        (encoding,) = encoder.encode_batch([text], add_special_tokens=False)
-        tokens: list[int] = []
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in original_ids:
-                tokens.append(original_ids[token])
-            elif token in self._controls and self._controls[token] in text[start:end]:
-                # The vocabulary's own merges reached the control token.
-                tokens += [one.id for part in self._controls[token] for one in encoder.model.tokenize(part)]
-            else:
-                tokens.append(token)
-        return tokens
+        for ids, offsets, base in encode_windows(encoder, text, special_tokens=False):
+            tokens: list[int] = []
+            for token, (start, end) in zip(ids, offsets, strict=True):
+                control = self._controls.get(token)
+                if token in original_ids:
+                    tokens.append(original_ids[token])
+                elif control and control in text[base + start : base + end]:
+                    # The vocabulary's own merges reached the control token.
+                    tokens += [one.id for part in control for one in encoder.model.tokenize(part)]
+                else:
+                    tokens.append(token)
+            yield tokens
 
     def _escape_name(self, name: str) -> str:
         """A template's angle brackets around a name could complete a spelling, so placeholders part them."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from expertd.api.generation.request import Prompt, too_long
 from expertd.api.generation.tokenizer import TooLong
 from expertd.api.http.errors import invalid
+from expertd.api.http.json_limits import MAX_CHARACTERS, measure
 from expertd.api.http.transport import Json
 from expertd.api.parsers import OutputSpec, ToolSpec
 from expertd.api.router_client import ServedModel
@@ -16,6 +17,8 @@ from expertd.api.structured_output.schemas import enforceable
 from expertd.api.structured_output.validation import TooComplex
 
 _LARGEST_SCHEMA = 64 << 10
+_MAX_ARGUMENT_VALUES = 1 << 18
+_INDENT = 4
 
 
 class Function(NamedTuple):
@@ -118,10 +121,20 @@ class Conversation:
             "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
             "continue_final_message": self.continue_final_message,
         }
+        self._check_growth(variables)
         try:
             return served.tokenizer.render(self.messages, **variables)
         except ValueError as error:
             raise invalid(self.param, str(error)) from error
+
+    def _check_growth(self, variables: Json) -> None:
+        """Templates indent their variables as JSON, and get the calls' arguments parsed."""
+        if _INDENT * measure(variables).nesting > MAX_CHARACTERS:
+            param = "tools" if variables["tools"] else "chat_template_kwargs"
+            raise invalid(param, "there are too many nested values")
+        calls = (call["function"] for message in self.messages for call in message.get("tool_calls") or ())
+        if sum(call["arguments"].count(mark) for call in calls for mark in ",:[{") > _MAX_ARGUMENT_VALUES:
+            raise invalid(self.param, f"the calls' arguments have more than {_MAX_ARGUMENT_VALUES:,} values")
 
     def _encode(self, text: str, served: ServedModel, *, counting: bool) -> list[int]:
         try:

@@ -1,5 +1,6 @@
 """The validated request that every protocol's body becomes."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,12 +13,16 @@ _MAX_GENERATIONS = 4096
 
 
 class Prompt(NamedTuple):
-    tokens: list[int]
+    tokens: Sequence[int]
     # What `echo` gives back: the text, and where each token starts in it.
     text: str = ""
-    offsets: tuple[int, ...] = ()
+    offsets: Sequence[int] = ()
     grammar: str = ""  # for structured output
     parser: Callable[[], OutputParser] | None = None  # for chat, and not for text completions
+
+    def packed(self) -> "Prompt":
+        """Returns it with valid ids in four bytes each, where a list takes forty."""
+        return self._replace(tokens=array("i", self.tokens))
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,12 @@ class GenerationRequest:
         check_ids(list(self.stop_token_ids), served, "stop_token_ids")
 
 
-def check_ids(tokens: list[int], served: ServedModel, param: str) -> None:
+def check_ids(tokens: Sequence[int], served: ServedModel, param: str) -> None:
     if tokens and (min(tokens) < 0 or max(tokens) >= served.model.vocab_size):
         raise invalid(param, f"token ids must be from 0 to {served.model.vocab_size - 1}")
 
 
-def check_prompt(tokens: list[int], served: ServedModel, param: str, *, generates: bool = False) -> None:
+def check_prompt(tokens: Sequence[int], served: ServedModel, param: str, *, generates: bool = False) -> None:
     if not tokens:
         raise invalid(param, "must not be empty")
     if len(tokens) + generates > served.model.max_model_len:

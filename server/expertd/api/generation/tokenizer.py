@@ -1,16 +1,22 @@
 """Text to tokens, and each token to its bytes."""
 
+import functools
 import inspect
-import itertools
+import io
 import json
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from expertd.api.generation.control_tokens import ControlTokens
+from expertd.api.generation.detokenizer import Detokenizer
 from expertd.api.generation.renderer import ChatRenderer
+from expertd.api.generation.windows import encode_windows
+from expertd.api.http.errors import invalid
+from expertd.api.http.json_limits import MAX_CHARACTERS
 from expertd.api.parsers import detect
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.imports import torch_hidden
@@ -21,7 +27,6 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-_SLICE_CHARACTERS = 1 << 16
 MAX_COUNTED = 1 << 20  # tokens in a text that is only counted, and need not fit the context
 
 
@@ -62,11 +67,29 @@ class Tokenizer:
 
     def encode(
         self, text: str, *, special_tokens: bool = True, counting: bool = False
-    ) -> tuple[list[int], list[int]]:
+    ) -> tuple[list[int], Sequence[int]]:
         """The tokens, and where each starts in the text. It releases the GIL."""
-        self._check_length(text, self._count, counting=counting)
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=special_tokens)
-        return encoding.ids, [start for start, _ in encoding.offsets]
+        tokens, starts = list[int](), array("i")
+        for ids, offsets, base in encode_windows(self._backend, text, special_tokens=special_tokens):
+            tokens += ids
+            self._check_length(tokens, counting=counting)
+            starts.extend(base + start for start, _ in offsets)
+        return tokens, starts
+
+    def decode(self, tokens: Iterable[int], param: str = "prompt") -> tuple[str, Sequence[int]]:
+        """The text of valid ids, and where each starts in it."""
+        stream, text, starts = (
+            Detokenizer(skip_leading_space=self.adds_leading_space),
+            io.StringIO(),
+            array("i"),
+        )
+        piece = functools.cache(self.piece)
+        for token in tokens:
+            starts.append(stream.length)
+            text.write(stream.push(piece(token)))
+            if stream.length > MAX_CHARACTERS:
+                raise invalid(param, f"the text may have at most {MAX_CHARACTERS:,} characters")
+        return text.getvalue() + stream.push(b"", last=True), starts
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         """Returns a prompt for `encode_chat`. Raises ValueError if the template refuses the messages."""
@@ -76,8 +99,11 @@ class Tokenizer:
         """Encodes a rendered prompt, in which only the template's own text makes control tokens."""
         if not self._controls.has_placeholders(prompt):
             return self.encode(prompt, special_tokens=False, counting=counting)[0]
-        self._check_length(prompt, lambda part: len(self._controls.encode(part)), counting=counting)
-        return self._controls.encode(prompt)
+        tokens: list[int] = []
+        for part in self._controls.encode(prompt):
+            tokens += part
+            self._check_length(tokens, counting=counting)
+        return tokens
 
     def piece(self, token: int) -> bytes:
         """Returns a token's bytes, which may be part of a character. Padding ids have none."""
@@ -98,16 +124,10 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
-    def _count(self, text: str) -> int:
-        return len(self._backend.encode_batch_fast([text])[0])
-
-    def _check_length(self, text: str, count: Callable[[str], int], *, counting: bool) -> None:
-        """Encoding takes hundreds of bytes a token, so a long text is first counted in slices."""
-        if len(text) > _SLICE_CHARACTERS:
-            slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
-            most = max(2 * self._context, MAX_COUNTED if counting else 0)
-            if any(total > most for total in itertools.accumulate(map(count, slices))):
-                raise TooLong
+    def _check_length(self, tokens: list[int], *, counting: bool) -> None:
+        """A text that is not far too long is encoded to its end, so that the error can give its length."""
+        if len(tokens) > max(2 * self._context, MAX_COUNTED if counting else 1 << 16):
+            raise TooLong
 
 
 def import_transformers() -> Any:

@@ -9,6 +9,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from expertd.api.http import records
+from expertd.api.http.byte_budget import ByteBudget
 from expertd.api.http.errors import ApiError, unexpected
 from expertd.api.http.guards import Guards
 from expertd.api.http.queue import Queue
@@ -19,9 +21,14 @@ from expertd.api.router_client import RouterClient
 from expertd.api.routes.language import language_routes
 from expertd.api.routes.layers import layer_routes
 from expertd.api.routes.page import page_routes
+from expertd.api.routes.reference import reference_routes
 from expertd.api.routes.server_info import status_routes
 from expertd.config.groups import HttpConfig
 
+# Open requests may hold so many bytes for each place in the queue, and at least those of 1,024 places.
+_BYTES_PER_PLACE = 128 << 10
+_PARSING_BYTES = 128 << 20
+_WAIT_SECONDS, _MAX_WAITING = 60, 128  # for requests whose bodies have no room yet
 _ABSENT = dict.fromkeys(
     ("/v1/embeddings", "/embeddings", "/v1/rerank"),
     "This server only generates text. Embeddings and ranking need another kind of model, and its own server.",
@@ -29,17 +36,21 @@ _ABSENT = dict.fromkeys(
 
 
 def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
-    routes = FastAPI(title="expertd", version=version("expertd"), redoc_url=None)
+    routes = FastAPI(title="expertd", version=version("expertd"), docs_url=None, redoc_url=None)
+    routes.state.parsing = ByteBudget(_PARSING_BYTES)
     routes.state.unknown_fields = UnknownFields(strict=config.strict_requests)
     queue = Queue(config.max_queue)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         routes.add_exception_handler(kind, _respond)
-    routes.include_router(language_routes(router, queue))
+    routes.include_router(language_routes(router))
     routes.include_router(status_routes(router, expert_metrics=config.expert_metrics))
     routes.include_router(layer_routes(router))
     routes.include_router(page_routes())
+    routes.include_router(reference_routes(routes.openapi))
 
-    app: ASGIApp = Guards(routes, config.api_key, queue)
+    limit = max(config.max_queue, 1024) * _BYTES_PER_PLACE
+    budget = ByteBudget(limit, timeout=_WAIT_SECONDS, max_waiting=_MAX_WAITING)
+    app: ASGIApp = Guards(routes, config.api_key, config.cors_origin, queue, budget)
     if config.cors_origin:  # in front of the key, since a browser's preflight has none
         exposed = ["Retry-After", "X-Request-Id", "X-Ignored-Fields"]
         app = CORSMiddleware(app, config.cors_origin, ["GET", "POST"], ["*"], expose_headers=exposed)
@@ -48,10 +59,13 @@ def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
 
 async def _respond(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    if isinstance(error, HTTPException):
-        response = ApiError(error.status_code, _ABSENT.get(path, error.detail)).response(path)
-        response.headers.update(error.headers or {})
-        return response
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT)
-    return (error if isinstance(error, ApiError) else unexpected()).response(path)
+    if isinstance(error, HTTPException):
+        refusal = ApiError(error.status_code, _ABSENT.get(path, error.detail))
+    else:
+        refusal = error if isinstance(error, ApiError) else unexpected()
+    records.note_refusal(refusal)
+    response = refusal.response(path)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response

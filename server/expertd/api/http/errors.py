@@ -1,23 +1,31 @@
 """HTTP errors, and their bodies in each protocol's format."""
 
+from http import HTTPStatus
+
 from fastapi.responses import Response
 
-from expertd.api.http.transport import Json, encode, is_oip
+from expertd.api.http.transport import CLIENT_LEFT, Json, encode, is_oip
 
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_REASONS = {status.value: status.name.lower() for status in HTTPStatus} | {CLIENT_LEFT: "client_left"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, reason: str = ""
+    ) -> None:
+        """`reason` is for the log, where there is no code. Unlike the message, it never quotes the user."""
         super().__init__(message)
         self.status, self.message, self.param, self.code = status, message, param, code
+        self.reason = code or reason or _REASONS.get(status, "")
 
     @property
     def body(self) -> Json:
@@ -37,8 +45,8 @@ class ApiError(Exception):
         return Response(content, self.status, _HEADERS.get(self.status), "application/json")
 
 
-def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
-    return ApiError(400, f"{param}: {problem}", param, code)
+def invalid(param: str, problem: str, code: str | None = None, reason: str = "invalid_field") -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param, code, reason)
 
 
 def unavailable(reason: str) -> ApiError:

@@ -6,15 +6,20 @@ import secrets
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from expertd.api import metrics
+from expertd.api.http.errors import ApiError
 from expertd.api.http.transport import CLIENT_LEFT
 from expertd.runtime import logs
 
-log = logging.getLogger("expertd.api")
+log = logging.getLogger(logs.REQUESTS)
 _HEADER = b"x-request-id"
+# Probes, scrapers, browsers and the page ask for these again and again, whatever the answer.
+_POLLED = re.compile(r"(/v2)?/health.*|/v2/models/.*/ready|/metrics|/v1/(cluster|experts)|/favicon\.ico")
+_USERS_KEY = re.compile(r"(logit_bias|metadata)\..*", re.DOTALL)
 
 
 @dataclass
@@ -28,6 +33,23 @@ class Record:
 
 
 current: ContextVar[Record] = ContextVar("record")
+
+
+def refusal(error: ApiError) -> dict[str, object]:
+    """The log's fields for an error. Its message may quote the user, so that is left out."""
+    return {"reason": error.reason, "param": _plain(_USERS_KEY.sub(r"\1", error.param or ""))}
+
+
+def note_refusal(error: ApiError) -> None:
+    current.get().fields |= refusal(error)
+
+
+def log_request(fields: dict[str, object]) -> None:
+    log.info("a request ended", extra={"fields": fields})
+
+
+def _plain(text: str) -> str:
+    return quote(text[:100], "/[]:", errors="replace")
 
 
 class Recorder:
@@ -57,8 +79,17 @@ class Recorder:
         try:
             await self._app(scope, receive, marked)
         finally:
-            if scope.get("method") == "POST":
+            if scope["method"] == "POST":
                 metrics.REQUESTS.labels(record.status).inc()
+            if _is_logged(scope, record):
                 seconds = round(time.perf_counter() - record.started, 3)
-                fields = {"path": scope["path"], "status": record.status, "seconds": seconds, **record.fields}
-                log.info("a request ended", extra={"fields": fields})
+                route = {"method": _plain(scope["method"]), "path": _plain(scope["path"])}
+                log_request(route | {"status": record.status, "seconds": seconds} | record.fields)
+
+
+def _is_logged(scope: Scope, record: Record) -> bool:
+    """Every POST is, and any other request that is refused, unless it is a poll."""
+    if scope["method"] == "POST":
+        return True
+    refused = 400 <= record.status < CLIENT_LEFT or record.status == 500
+    return refused and not _POLLED.fullmatch(scope["path"])

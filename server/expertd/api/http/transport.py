@@ -2,9 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from numpy.typing import NDArray
 from starlette.exceptions import HTTPException
 from starlette.types import Receive
 
@@ -13,11 +15,63 @@ Json = dict[str, Any]
 MAX_BODY, MAX_TENSOR_BODY = 16 << 20, 64 << 20
 KEEP_ALIVE = b": keep-alive\n\n"
 CLIENT_LEFT = 499  # nginx's status for a disconnect
+PART_BYTES = 1 << 18
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 16
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A JSON array of small values, each made from an item only when it is written."""
+
+    items: Sequence[Any] | NDArray[Any]
+    convert: Callable[[Any], Any] = lambda item: item
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.convert, self.items)
 
 
 def encode(content: Any) -> bytes:
     """Writes ASCII only, because some clients split lines at U+2028 and the like."""
-    return json.dumps(content, separators=(",", ":")).encode()
+    return json.dumps(content, separators=(",", ":"), default=list).encode()
+
+
+def encode_parts(content: Any) -> Iterator[bytes]:
+    """Yields what `encode` returns, in parts. No step holds the GIL for long, or needs the whole."""
+    part = bytearray()
+    for piece in _pieces(content):
+        part += piece
+        if len(part) >= PART_BYTES:
+            yield bytes(part)
+            part.clear()
+    yield bytes(part)
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict):
+        yield b"{"
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"") + encode(str(key)) + b":"
+            yield from _pieces(item)
+        yield b"}"
+    elif isinstance(value, Rows):
+        yield b"["
+        for at in range(0, len(value.items), _BATCH_ROWS):
+            batch = Rows(value.items[at : at + _BATCH_ROWS], value.convert)
+            yield (b"," if at else b"") + encode(batch)[1:-1]
+        yield b"]"
+    elif isinstance(value, list | Iterator):
+        yield b"["
+        for index, item in enumerate(value):
+            yield b"," if index else b""
+            yield from _pieces(item)
+        yield b"]"
+    elif isinstance(value, str):
+        yield b'"'
+        for at in range(0, len(value), _BATCH_CHARACTERS):
+            yield encode(value[at : at + _BATCH_CHARACTERS])[1:-1]
+        yield b'"'
+    else:
+        yield encode(value)
 
 
 def event(content: Any) -> bytes:

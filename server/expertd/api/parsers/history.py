@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -92,19 +93,23 @@ def harmony_turns(messages: list[MessageDict], tools: Tools) -> list[MessageDict
     """
     answers = [at for at, m in enumerate(messages) if m["role"] == "assistant" and "tool_calls" not in m]
     turns: list[MessageDict] = []
-    waiting: list[MessageDict] = []  # calls whose results have not come
+    waiting = OrderedDict[int, MessageDict]()  # calls whose results have not come, by position
+    positions = defaultdict[str | None, deque[int]](deque)  # of those calls, by id
     for at, message in enumerate(messages):
         if message["role"] == "tool":
-            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
             if waiting:
-                name = message.get("tool_call_id")
-                turns.append(waiting.pop(ids.index(name) if name in ids else 0))
+                first = next(iter(waiting.values()))["tool_calls"][0]["id"]
+                turns.append(
+                    waiting.pop((positions[message.get("tool_call_id")] or positions[first]).popleft())
+                )
             turns.append(message)
             continue
-        turns += waiting
-        waiting = [
-            {"role": "assistant", "content": "", "tool_calls": [c]} for c in message.get("tool_calls", ())
-        ]
+        turns += waiting.values()
+        waiting.clear()
+        positions.clear()
+        for position, call in enumerate(message.get("tool_calls", ())):
+            waiting[position] = {"role": "assistant", "content": "", "tool_calls": [call]}
+            positions[call["id"]].append(position)
         thinking = message.get("reasoning_content", "")
         if not waiting:
             turns.append(message | {"thinking": thinking} if thinking else message)
@@ -112,7 +117,7 @@ def harmony_turns(messages: list[MessageDict], tools: Tools) -> list[MessageDict
             turns.append({"role": "assistant", "content": message["content"]})
         elif thinking := paragraphs(thinking, message["content"]):  # it refuses to take both
             waiting[0]["thinking"] = thinking
-    return turns + waiting
+    return [*turns, *waiting.values()]
 
 
 def _has_system(messages: list[MessageDict]) -> bool:

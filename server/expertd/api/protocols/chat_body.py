@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from expertd.api.generation.conversation import Conversation, tool_call
 from expertd.api.generation.request import GenerationRequest, Prompt
@@ -45,7 +45,7 @@ class ChatMessage(f.Body):
     reasoning_content: f.Text | None = None
     tool_calls: list[ChatToolCall] = Field([], fail_fast=True)
     tool_call_id: f.Text | None = None
-    images: list[Any] = Field([])  # Ollama's and LiteLLM's
+    images: Annotated[list[Any], AfterValidator(lambda given: [None] * len(given))] = Field([])  # Ollama's
 
     @model_validator(mode="after")
     def _needs_content(self) -> "ChatMessage":
@@ -76,7 +76,7 @@ class ChatTool(f.Body):
 class TemplateParams(f.Body):
     """The chat template's inputs, apart from the messages."""
 
-    tools: Annotated[list[ChatTool], Field(max_length=f.MAX_TOOLS)] = []
+    tools: Annotated[list[ChatTool], Field(max_length=f.MAX_TOOLS, fail_fast=True)] = []
     tool_choice: f.OpenAIToolChoice
     parallel_tool_calls: bool = True
     reasoning_effort: f.Effort | None = None
@@ -100,7 +100,7 @@ class TemplateParams(f.Body):
 
 ChatMessages = Annotated[
     list[ChatMessage],
-    Field(min_length=1, max_length=f.MAX_MESSAGES),
+    Field(min_length=1, max_length=f.MAX_MESSAGES, fail_fast=True),
     BeforeValidator(lambda given: refuse_new_attachments(given, "messages")),
 ]
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from expertd.api.generation.conversation import tool_call
 from expertd.api.generation.job import Job
-from expertd.api.generation.output_processor import Delta
-from expertd.api.http.transport import Json
+from expertd.api.generation.output_processor import Delta, Token
+from expertd.api.http.transport import Json, Rows
 from expertd.api.parsers import Arguments, ToolCallStart
 from expertd.api.protocols.envelope import Envelope, finite
 from expertd.api.protocols.generation_body import GenerationBody
@@ -52,13 +52,13 @@ class ChatWriter(Envelope):
     def _logprobs(self, delta: Delta) -> Json | None:
         if self._job.request.logprobs is None:
             return None
-        content = [
-            self._entry(id, score.logprob)
-            | {"top_logprobs": list(map(self._entry, score.top_tokens, score.top_logprobs))}
-            for id, _, score, _ in delta.tokens
-            if score
-        ]
-        return {"content": content, "refusal": None}
+        scored = [token for token in delta.tokens if token.score]
+        return {"content": Rows(scored, self._scores), "refusal": None}
+
+    def _scores(self, token: Token) -> Json:
+        assert token.score
+        top = map(self._entry, token.score.top_tokens, token.score.top_logprobs)
+        return self._entry(token.id, token.score.logprob) | {"top_logprobs": list(top)}
 
     def _entry(self, token: int, logprob: float) -> Json:
         label, piece = self._tokenizer.label(token), self._tokenizer.piece(token)

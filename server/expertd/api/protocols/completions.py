@@ -5,22 +5,26 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from expertd.api.generation.detokenizer import Detokenizer
 from expertd.api.generation.output_processor import Delta, Token
 from expertd.api.generation.request import GenerationRequest, Prompt, check_prompt, too_long
 from expertd.api.generation.tokenizer import Tokenizer, TooLong
-from expertd.api.http.transport import Json
+from expertd.api.http.errors import invalid
+from expertd.api.http.json_limits import MAX_CHARACTERS
+from expertd.api.http.transport import Json, Rows
 from expertd.api.parsers import OutputSpec, detect
 from expertd.api.protocols.envelope import Envelope, finite
 from expertd.api.protocols.fields import NoopValues, TopCount, as_text
 from expertd.api.protocols.generation_body import GenerationBody
 from expertd.api.router_client import ServedModel
 
-_MAX_PROMPTS = 2048
+_MAX_PROMPTS, _MAX_TOKENS = 2048, 1 << 21
 _Given = str | list[int] | list[str] | list[list[int]]
 
 
 def _prompts(value: Any) -> list[str | list[int]]:
+    if isinstance(value, list) and len(value) > _MAX_PROMPTS and type(value[0]) is not int:
+        raise ValueError(f"may be a list of at most {_MAX_PROMPTS} prompts")
+
     def is_ids(item: Any) -> bool:
         return isinstance(item, list) and all(type(token) is int for token in item)
 
@@ -54,7 +58,14 @@ class CompletionBody(GenerationBody):
             if schema
             else self.structured_outputs.grammar()
         )
-        prompts = [_prompt(given, served, self.echo)._replace(grammar=grammar) for given in self.prompt]
+        prompts, tokens, characters = [], 0, 0
+        for given in self.prompt:
+            prompts.append(prompt := _prompt(given, served, self.echo)._replace(grammar=grammar))
+            tokens += len(prompt.tokens)
+            characters += len(prompt.text)
+            if tokens > _MAX_TOKENS or characters > MAX_CHARACTERS:
+                limits = f"{_MAX_TOKENS:,} tokens and {MAX_CHARACTERS:,} characters"
+                raise invalid("prompt", f"the prompts may have at most {limits} in all")
         return replace(self._request(prompts, "prompt"), logprobs=self.logprobs, echo=self.echo)
 
 
@@ -71,21 +82,16 @@ class CompletionWriter(Envelope):
 
 
 def _prompt(given: str | list[int], served: ServedModel, echo: bool) -> Prompt:
-    if isinstance(given, str):
-        try:
-            tokens, starts = served.tokenizer.encode(given)
-        except TooLong:
-            raise too_long("prompt", served) from None
-        return Prompt(tokens, given, tuple(starts)) if echo else Prompt(tokens)
+    tokenizer = served.tokenizer
+    try:
+        tokens, starts = tokenizer.encode(given) if isinstance(given, str) else (given, ())
+    except TooLong:
+        raise too_long("prompt", served) from None
+    check_prompt(tokens, served, "prompt")
     if not echo:
-        return Prompt(given)
-    check_prompt(given, served, "prompt")
-    stream = Detokenizer(skip_leading_space=served.tokenizer.adds_leading_space)
-    parts, offsets = [], []
-    for token in given:
-        offsets.append(stream.length)
-        parts.append(stream.push(served.tokenizer.piece(token)))
-    return Prompt(given, "".join(parts) + stream.push(b"", last=True), tuple(offsets))
+        return Prompt(tokens).packed()
+    text, starts = (given, starts) if isinstance(given, str) else tokenizer.decode(given)
+    return Prompt(tokens, text, starts).packed()
 
 
 def _logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> Json:
@@ -100,8 +106,8 @@ def _logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> Json:
         return entries
 
     return {
-        "tokens": [tokenizer.label(token.id) for token in tokens],
-        "token_logprobs": [finite(token.score.logprob) if token.score else None for token in tokens],
-        "top_logprobs": [top(token) for token in tokens],
-        "text_offset": [token.offset for token in tokens],
+        "tokens": Rows(tokens, lambda token: tokenizer.label(token.id)),
+        "token_logprobs": Rows(tokens, lambda token: finite(token.score.logprob) if token.score else None),
+        "top_logprobs": Rows(tokens, top),
+        "text_offset": Rows(tokens, lambda token: token.offset),
     }

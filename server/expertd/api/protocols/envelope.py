@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from expertd.api.generation.job import Job
 from expertd.api.generation.output_processor import Delta, Token
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import KEEP_ALIVE, Json, event
+from expertd.api.http.transport import KEEP_ALIVE, Json, Rows, event
 from expertd.api.protocols.generation_body import GenerationBody
 
 
@@ -42,7 +42,7 @@ class Envelope(ABC):
     def chunk_fields(self, delta: Delta) -> Json: ...
 
     def response(self, choices: list[Delta]) -> Json:
-        listed = [self._choice(choice, self.response_fields(choice)) for choice in choices]
+        listed = (self._choice(choice, self.response_fields(choice)) for choice in choices)
         return self._head | {"choices": listed, "usage": self._usage()}
 
     def events(self, delta: Delta) -> bytes:
@@ -70,11 +70,11 @@ class Envelope(ABC):
     def _choice(self, delta: Delta, fields: Json) -> Json:
         choice = {"index": delta.index, **fields, "finish_reason": delta.finish_reason}
         if self._body.return_token_ids:
-            choice["token_ids"] = [token.id for token in delta.tokens]
+            choice["token_ids"] = Rows(delta.token_ids)
         if self._body.return_experts:
-            choice["experts"] = list(map(_experts, delta.tokens))
+            choice["experts"] = Rows(delta.tokens, _experts)
             if delta.echoed:
-                choice["prompt_experts"] = list(map(_experts, delta.echoed))
+                choice["prompt_experts"] = Rows(delta.echoed, _experts)
         return choice
 
     def _usage(self) -> Json:

@@ -1,15 +1,18 @@
 """What the protocols' bodies share. Null means unset."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from expertd.api.generation.conversation import Function, ResponseSchema, ToolChoice
+from expertd.api.http.errors import ApiError
+from expertd.api.http.json_limits import MAX_CHARACTERS, measure
 from expertd.api.http.transport import Json
 from expertd.api.protocols.parts import part_text
 
 _MAX_STOPS, _MAX_LOGPROBS = 64, 20
+_SMALL_BYTES = 1 << 20
 MAX_MESSAGES, MAX_TOOLS = 16384, 512
 NoopValues = dict[str, tuple[Any, ...]]
 
@@ -35,6 +38,13 @@ def _joined(value: Any) -> str:
 def _stops(value: Any) -> Any:
     stops = [value] if isinstance(value, str) else value
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
+def small(value: Any) -> Any:
+    """Goes before the validation of a mapping, which would make an error for every entry."""
+    if measure(value).memory > _SMALL_BYTES:
+        raise ValueError("is too large")
+    return value
 
 
 def qualified(namespace: str | None, name: str) -> str:
@@ -77,7 +87,7 @@ Parts = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | lis
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Count = Annotated[int, Field(ge=0)]
 TopCount = Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)]
-StopStrings = Annotated[list[Text], Field(max_length=_MAX_STOPS), BeforeValidator(_stops)]
+StopStrings = Annotated[list[Text], Field(max_length=_MAX_STOPS, fail_fast=True), BeforeValidator(_stops)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 OpenAIToolChoice = Annotated[
     ToolSelection,
@@ -109,6 +119,21 @@ class Body(BaseModel):
             for name, value in given.items()
             if name not in cls.ignored_fields and value not in cls.noop_values.get(name, ())
         }
+
+    @model_validator(mode="after")
+    def _drop_unknown_values(self) -> Self:
+        if self.model_extra:
+            self.model_extra.update(dict.fromkeys(self.model_extra))
+        return self
+
+    def check_size(self) -> int:
+        """Returns its memory in bytes. Raises if it has too much text, which each later step would copy."""
+        extents = {name: measure(value) for name, value in vars(self).items() if value}
+        if sum(extent.characters for extent in extents.values()) > MAX_CHARACTERS:
+            param = max(extents, key=lambda name: extents[name].characters)
+            problem = f"a request may have at most {MAX_CHARACTERS:,} characters of text"
+            raise ApiError(400, f"prompt is too long: {param}: {problem}", param, "context_length_exceeded")
+        return sum(extent.memory for extent in extents.values()) + measure(self.model_extra).memory
 
     def undeclared(self, path: str = "") -> Iterator[tuple[str, tuple[Any, ...] | None]]:
         """Yields the path of each undeclared field at any depth, and its no-op values if it is known."""

@@ -2,13 +2,21 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from expertd.api.generation.conversation import ResponseSchema
 from expertd.api.generation.request import GenerationRequest, Prompt
 from expertd.api.generation.sampling_params import SamplingParams
 from expertd.api.http.errors import invalid
-from expertd.api.protocols.fields import OPENAI_IGNORED, Body, Count, NoopValues, StopStrings, TextFormat
+from expertd.api.protocols.fields import (
+    OPENAI_IGNORED,
+    Body,
+    Count,
+    NoopValues,
+    StopStrings,
+    TextFormat,
+    small,
+)
 from expertd.api.protocols.structured_outputs import OUTER_FIELDS, StructuredOutputs
 
 _MAX_CHOICES, _MAX_BIASES = 128, 1024
@@ -50,11 +58,11 @@ class GenerationBody(Body, SamplingParams):
     model: str | None = None
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    logit_bias: Annotated[_Biases, Field(max_length=_MAX_BIASES)] = {}
+    logit_bias: Annotated[_Biases, Field(max_length=_MAX_BIASES), BeforeValidator(small)] = {}
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=_MAX_CHOICES)] = 1
     stop: StopStrings = []
-    stop_token_ids: Annotated[list[int], Field(max_length=_MAX_BIASES)] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=_MAX_BIASES, fail_fast=True)] = []
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     response_format: TextFormat = TextFormat.model_validate({"type": "text"})
     ignore_eos: bool = False

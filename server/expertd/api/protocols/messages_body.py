@@ -145,12 +145,12 @@ class MessagesBody(f.Body, SamplingParams):
     system: f.Parts = ""
     messages: Annotated[
         list[AnthropicMessage],
-        Field(min_length=1, max_length=f.MAX_MESSAGES),
+        Field(min_length=1, max_length=f.MAX_MESSAGES, fail_fast=True),
         BeforeValidator(lambda given: refuse_new_attachments(given, "messages")),
     ]
     max_tokens: f.Count | None = None
     stop_sequences: f.StopStrings = []
-    tools: Annotated[list[AnthropicTool], Field(max_length=f.MAX_TOOLS)] = []
+    tools: Annotated[list[AnthropicTool], Field(max_length=f.MAX_TOOLS, fail_fast=True)] = []
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()

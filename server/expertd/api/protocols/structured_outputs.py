@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from expertd.api.generation.conversation import ResponseSchema
 from expertd.api.http.errors import invalid
 from expertd.api.http.transport import Json
-from expertd.api.protocols.fields import Body, NoopValues, Text
+from expertd.api.protocols.fields import Body, NoopValues, Text, small
 from expertd.api.structured_output.validation import TooComplex, check_grammar
 
 _PARAM = "structured_outputs"
@@ -25,7 +25,7 @@ OUTER_FIELDS = {
 
 def _loaded(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(small(value)) if isinstance(value, str) else value
     except RecursionError:
         raise ValueError("is nested too deep") from None
 

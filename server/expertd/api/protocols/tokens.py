@@ -1,14 +1,15 @@
 """/tokenize and /detokenize, with the field names of both vLLM and llama-server."""
 
+import functools
+from array import array
 from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from expertd.api.generation.detokenizer import Detokenizer
 from expertd.api.generation.request import check_ids, too_long
 from expertd.api.generation.tokenizer import MAX_COUNTED, TooLong
 from expertd.api.http.errors import invalid
-from expertd.api.http.transport import Json
+from expertd.api.http.transport import Json, Rows
 from expertd.api.protocols.chat_body import ChatMessages, TemplateParams
 from expertd.api.protocols.fields import Body, NoopValues, Text
 from expertd.api.router_client import ServedModel
@@ -28,12 +29,14 @@ class TokenizeBody(TemplateParams):
     with_pieces: bool = False
 
     def answer(self, served: ServedModel) -> Json:
-        tokens, label = self._tokens(served), served.tokenizer.label
+        tokens, label = array("i", self._tokens(served)), functools.cache(served.tokenizer.label)
         return {
             "count": len(tokens),
             "max_model_len": served.model.max_model_len,
-            "tokens": [{"id": id, "piece": label(id)} for id in tokens] if self.with_pieces else tokens,
-            "token_strs": list(map(label, tokens)) if self.return_token_strs else None,
+            "tokens": Rows(tokens, lambda id: {"id": id, "piece": label(id)})
+            if self.with_pieces
+            else Rows(tokens),
+            "token_strs": Rows(tokens, label) if self.return_token_strs else None,
         }
 
     def _tokens(self, served: ServedModel) -> list[int]:
@@ -58,6 +61,5 @@ class DetokenizeBody(Body):
 
     def answer(self, served: ServedModel) -> Json:
         check_ids(self.tokens, served, "tokens")
-        stream = Detokenizer(skip_leading_space=served.tokenizer.adds_leading_space)
-        text = stream.push(b"".join(map(served.tokenizer.piece, self.tokens)), last=True)
+        text, _ = served.tokenizer.decode(self.tokens, "tokens")
         return {"prompt": text, "content": text}

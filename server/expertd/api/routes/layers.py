@@ -1,17 +1,24 @@
 """/v2: single layers, by the Open Inference Protocol. A layer's name may have slashes."""
 
 import asyncio
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
+from expertd.api.http.bodies import parse_on_thread, read_body
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import cancel_on_disconnect
+from expertd.api.http.guards import share_of
+from expertd.api.http.replies import PartsReply
+from expertd.api.http.transport import MAX_TENSOR_BODY, cancel_on_disconnect
 from expertd.api.router_client import RouterClient
 from expertd.api.routes import oip
 from expertd.api.routes.oip import Json
 from expertd_protos import layers_pb2
+
+_HELD_PER_BYTE = 4  # the input and the output, each as a message and on the wire
+_PARSING_PER_BYTE = 16
 
 
 def layer_routes(router: RouterClient) -> APIRouter:
@@ -52,13 +59,17 @@ def layer_routes(router: RouterClient) -> APIRouter:
 
     @routes.post("/models/{name:path}/infer")
     async def infer(name: str, request: Request) -> Response:
-        framing = request.headers.get(oip.HEADER_LENGTH), request.headers.get("Content-Encoding")
-        parsed = await asyncio.to_thread(oip.parse, find(name).name, await request.body(), *framing)
+        """Runs one layer, by the Open Inference Protocol. Tensors are JSON or binary."""
+        layer, share = find(name).name, share_of(request.scope)
+        length, encoding = request.headers.get(oip.HEADER_LENGTH), request.headers.get("Content-Encoding")
+        content = await read_body(
+            request, MAX_TENSOR_BODY, lambda size: _HELD_PER_BYTE * oip.largest_inflation(size, encoding)
+        )
+        cost = _PARSING_PER_BYTE * oip.largest_inflation(len(content), encoding)
+        parse = partial(oip.parse, layer, content, length, encoding)
+        parsed = await parse_on_thread(request, content, cost, parse)
+        share.resize(_HELD_PER_BYTE * parsed.size, force=True)
         reply = await cancel_on_disconnect(router.infer(parsed.request), request.receive)
-        head, data = await asyncio.to_thread(oip.answer, parsed, reply.output)
-        if parsed.binary:
-            headers = {oip.HEADER_LENGTH: str(len(head))}
-            return Response(head + data, headers=headers, media_type="application/octet-stream")
-        return Response(head, media_type="application/json")
+        return PartsReply(*await asyncio.to_thread(oip.answer, parsed, reply.output))
 
     return routes

@@ -107,7 +107,7 @@ class ResponsesBody(f.Body, SamplingParams):
     instructions: f.Text | None = None
     input: Annotated[
         list[Item],
-        Field(min_length=1, max_length=f.MAX_MESSAGES),
+        Field(min_length=1, max_length=f.MAX_MESSAGES, fail_fast=True),
         BeforeValidator(_items, json_schema_input_type=str | list[Item]),
     ]
     max_output_tokens: f.Count | None = None
@@ -118,7 +118,7 @@ class ResponsesBody(f.Body, SamplingParams):
     reasoning: f.ReasoningOptions = f.ReasoningOptions()
     chat_template_kwargs: Json = {}
     include: list[str] = Field([], fail_fast=True)
-    metadata: dict[str, str | float | bool | None] = {}
+    metadata: Annotated[dict[str, str | float | bool | None], BeforeValidator(f.small)] = {}
     seed: int | None = None
     store: bool = True
     stream: bool = False
@@ -133,6 +133,8 @@ class ResponsesBody(f.Body, SamplingParams):
                 if (room := room - len(stored)) < 0:
                     raise invalid("input", f"the items that it refers to exceed {MAX_BODY >> 20} MiB")
                 self.input[index] = Item.model_validate(json.loads(stored))
+        if room < MAX_BODY:
+            self.check_size()
 
     def offered_tools(self) -> list[tuple[str, str | None, CallableTool]]:
         """Returns each tool with its name for the model, and its namespace."""

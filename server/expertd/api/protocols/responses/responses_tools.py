@@ -45,7 +45,7 @@ class ResponsesTool(CallableTool):
 
 
 ResponsesTools = Annotated[
-    list[ResponsesTool], Field(max_length=f.MAX_TOOLS), BeforeValidator(_run_by_client)
+    list[ResponsesTool], Field(max_length=f.MAX_TOOLS, fail_fast=True), BeforeValidator(_run_by_client)
 ]
 
 
