@@ -174,7 +174,7 @@ REFUSED = {
     "with transforms": compressed() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}},
     "is not valid: it has no 'bits'": {"quant_method": "gptq"},
     "is not valid: missing )": compressed(targets=["re:("]),
-    "is not valid": compressed() | {"config_groups": ["W4A16"]},
+    "must be an object": compressed() | {"config_groups": ["W4A16"]},
 }
 
 

@@ -13,6 +13,7 @@ from expertd.layers.settings import SettingOverrides
 from expertd.runtime.errors import ExpertdError
 from expertd.weights import derived
 from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.validation import in_one_line
 
 log = logging.getLogger("expertd")
 _leases: list[derived.Lease] = []  # for the life of the process
@@ -45,6 +46,7 @@ def settled(folder: Path, given: SettingOverrides) -> list[Entry]:
     return resolved
 
 
+@in_one_line()
 def convert(files: Files, output: Path, given: SettingOverrides) -> list[Entry]:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ExpertdError(f"{output} exists already; give a new folder")

@@ -15,6 +15,7 @@ from expertd.layers.settings import Settings
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, INDEX, Checkpoint, read_json
 from expertd.weights.experts import ExpertLayer, ExpertRegions
+from expertd.weights.validation import require_types
 from expertd_kernels import Activation, Format, Host
 
 MANIFEST, FORMAT, VERSION = "expertd.json", "expertd-layers", 1
@@ -67,25 +68,26 @@ def read_manifest(folder: Path) -> list[Entry]:
     path = folder / MANIFEST
     content = read_json(path)
     if content.get("format") != FORMAT:
-        raise ExpertdError(f"{path} was not written by `expertd convert`")
+        raise ExpertdError(f"{path} was not written by `expertd convert`, whose format is {FORMAT}")
     if content.get("version") != VERSION:
         raise ExpertdError(
             f"{path} has format version {content.get('version')!r}; this expertd reads {VERSION}"
         )
+    require_types(content, {"layers": [{"name": str, "kind": str, "settings": dict}]}, path)
     try:
         entries = [
             Entry(
-                str(one["name"]),
+                one["name"],
                 Kind(one["kind"]),
-                {k: settings.parse(k, v) for k, v in one["settings"].items()},
+                {k: settings.parse(k, v) for k, v in (one["settings"] or {}).items()},
             )
-            for one in content["layers"]
+            for one in content["layers"] or ()
         ]
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
-        problem = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+    except (KeyError, ValueError) as error:
+        problem = error if isinstance(error, ValueError) else f"it has no {error}"
         raise ExpertdError(f"{path} is damaged: {problem}") from error
     if not entries or any(entry.kind is Kind.BLOCK for entry in entries):
-        raise ExpertdError(f"{path} is damaged: it lists no layer that can be served")
+        raise ExpertdError(f"{path} is damaged: none of its layers can be served")
     return entries
 
 

@@ -20,12 +20,14 @@ from expertd.weights.checkpoint import INDEX, SINGLE_FILE, read_json
 from expertd.weights.gguf.container import choose_in, first_part, ggufs_in, is_gguf
 from expertd.weights.gguf.download import locate_in
 from expertd.weights.gguf.file_names import has_gguf_suffix, models_among
+from expertd.weights.validation import in_one_line
 from expertd_kernels import Format
 
 _CHECKPOINT_SUFFIXES = ".pt", ".pth", ".ckpt", ".npz", ".safetensors"
 _ADAPTER = "adapter_config.json"
 
 
+@in_one_line()
 def open_source(path: Path, config: ModelConfig, *, has_weights: bool = True) -> ModelSource:
     overrides = SettingOverrides.parse(config.set, config.preset)
     if is_converted(path):
@@ -54,6 +56,7 @@ def open_source(path: Path, config: ModelConfig, *, has_weights: bool = True) ->
     return TransformersSource(path, has_weights=has_weights)
 
 
+@in_one_line()
 def locate(config: ModelConfig, *, weights: bool = True) -> Path:
     """Finds the folder or GGUF file to serve. A hub model is refused, if need be, before its download."""
     model, wanted = _split_quant(config.model)

@@ -71,7 +71,8 @@ def rope_of(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
         return Rope.of(frequencies)
     if kind not in _SCALED_TYPES:
         raise NotNative(
-            f"cannot serve RoPE type {kind}; the types are default, proportional, {', '.join(_SCALED_TYPES)}"
+            f"cannot serve RoPE type {kind}; "
+            f"rope_type may be default, proportional, {', '.join(_SCALED_TYPES)}"
         )
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

@@ -1,10 +1,12 @@
 """A model's sizes and constants, read from its configuration alone."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from expertd.models.config_checks import CheckedConfig, check_expert_count, check_limits, naming_a_field
 from expertd.models.families import family_of
 from expertd.models.families.family import Family, Scales, Sublayer
 from expertd.models.mixers.attention import Attention
@@ -14,19 +16,13 @@ from expertd.models.state import BatchKey, StateSizes
 from expertd.models.sublayers.body import BodySpec
 from expertd.models.sublayers.feed_forward import Moe
 from expertd.models.sublayers.residual import HyperConnection, ResidualSpec
-from expertd.runtime.errors import ExpertdError
+from expertd.runtime.errors import ExpertdError, NotNative
 from expertd.runtime.imports import torch_hidden
 from expertd.weights.checkpoint import read_json
 from expertd.weights.quantization import Quantization, quantization_of
+from expertd.weights.validation import bad_value, require_types
 from expertd_kernels import PLAIN, ExpertShape, Format
 
-_POSITIVE = """
-    hidden_size intermediate_size moe_intermediate_size vocab_size head_dim num_hidden_layers
-    num_attention_heads num_key_value_heads max_position_embeddings logits_scaling rope_theta factor
-    partial_rotary_factor decoder_sparse_step n_group topk_group swiglu_limit clip_qkv
-    kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim final_logit_softcapping
-    hc_lowrank ple_conv_kernel_size moe_latent_size
-""".split()  # noqa: SIM905
 # Some tools that save a fine-tune repeat the text model's prefix.
 _OTHER_ROOTS = tuple("model." + "language_model." * count for count in range(4))
 
@@ -81,15 +77,31 @@ def spec_of(
     more_end_tokens: frozenset[int] = frozenset(),
 ) -> ModelSpec:
     """`content` is that of a config.json, and `origin` is what errors call it."""
-    whole = _parse_config(content | {"model_type": family.config_type or content["model_type"]}, origin)
-    config = whole.get_text_config()
-    _check_sizes(config, origin)
+
+    def build(content: dict[str, Any]) -> ModelSpec:
+        return _build(family, content, origin, quantization, more_end_tokens)
+
+    check_limits(content, origin)
     try:
-        sublayers, scales = _sublayers(family, config, origin), family.scales(config)
-    except (TypeError, LookupError) as error:
-        raise ExpertdError(
-            f"{origin} is not valid: a setting is null, missing or too short ({error!r})"
-        ) from error
+        return build(content)
+    except NotNative:
+        raise
+    except Exception as error:  # transformers' validators raise several unrelated types
+        reason = str(error) if isinstance(error, ExpertdError) else f"{origin} is not valid: {error}"
+        raise ExpertdError(naming_a_field(reason, content, build)) from error
+
+
+def _build(
+    family: Family,
+    content: dict[str, Any],
+    origin: str,
+    quantization: Quantization | None,
+    more_end_tokens: frozenset[int],
+) -> ModelSpec:
+    whole = _parse_config(content | {"model_type": family.config_type or content["model_type"]})
+    text = whole.get_text_config()
+    config = CheckedConfig(text, origin)
+    sublayers = _sublayers(family, config, origin)
     spec = ModelSpec(
         family=family,
         format=_format(config.dtype or whole.dtype, quantised=quantization is not None),
@@ -100,15 +112,16 @@ def spec_of(
         final=family.final(config),
         norm_eps=getattr(config, family.norm_eps),
         norm_offset=family.norm_offset,
-        scales=scales,
+        scales=family.scales(config),
         tied_head=whole.tie_word_embeddings,
-        roots=(family.root if whole is config else family.multimodal_root, *_OTHER_ROOTS),
+        roots=(family.root if whole is text else family.multimodal_root, *_OTHER_ROOTS),
         quantization=quantization,
         end_tokens=frozenset(id for id in more_end_tokens if id < config.vocab_size)
-        | _token_set(config.eos_token_id, content.get("eos_token_id")),
+        | _token_set(origin, config.eos_token_id, content.get("eos_token_id")),
     )
     if not any(shape.experts for shape in spec.experts):
         raise ExpertdError(f"{origin} makes every layer dense; expertd serves only models with experts")
+    check_expert_count(sum(shape.experts for shape in spec.experts), origin)
     return spec
 
 
@@ -126,24 +139,21 @@ def _format(dtype: object, *, quantised: bool) -> Format:
     return next((format for format in PLAIN if format == declared), usual)
 
 
-def _check_sizes(config: Any, origin: str) -> None:
-    for part in config.per_layer_config if config.is_heterogeneous else [config]:
-        for name in _POSITIVE:
-            value = (getattr(part, "rope_parameters", None) or {}).get(name, getattr(part, name, None))
-            if value is not None and not (isinstance(value, int | float) and value > 0):
-                raise ExpertdError(f"{name} in {origin} must be a positive number, not {value!r}")
-
-
 def _check_body(body: BodySpec, origin: str) -> None:
     match body:
         case Attention(kv=kv) if kv.window is not None and kv.window < 1:
             raise ExpertdError(f"sliding_window in {origin} must be a positive number, not {kv.window}")
-        case Recurrence(shape=scan, taps=taps) if min(*scan[:4], taps) < 1 or scan.heads % scan.key_heads:
+        case Attention(heads=heads, kv=kv) if heads % kv.kv_heads:
+            raise ExpertdError(f"num_key_value_heads in {origin} must divide num_attention_heads")
+        case Attention(kv=kv, rope=rope) if not 0 < 2 * rope.frequencies.size <= kv.head_dim:
             raise ExpertdError(
-                f"the recurrent layers in {origin} need positive sizes, and groups that divide their heads"
+                f"the heads in {origin} have {kv.head_dim} dimensions, which RoPE cannot rotate"
             )
-        case Moe(shape=shape) if not shape.intermediate_size:
-            raise ExpertdError(f"{origin} gives its experts no size")
+        case Recurrence(shape=scan) if scan.heads % scan.key_heads:
+            raise ExpertdError(
+                f"the recurrent layers in {origin} have {scan.heads} heads, "
+                f"which their {scan.key_heads} groups or key heads do not divide"
+            )
         case Moe(shape=shape, scoring=scoring, top_k=top_k) if shape.experts:
             size, rest = divmod(shape.experts, scoring.groups)
             if (
@@ -160,14 +170,11 @@ def _check_body(body: BodySpec, origin: str) -> None:
                 )
 
 
-def _parse_config(content: dict[str, Any], origin: str) -> Any:
+def _parse_config(content: dict[str, Any]) -> Any:
     """transformers supplies each family's defaults, and reads the spellings of its older versions."""
     with contextlib.nullcontext() if may_be_scaled(content) else torch_hidden():
         from transformers import AutoConfig
-    try:
-        return AutoConfig.for_model(**_with_infinities(content))
-    except Exception as error:  # its validators raise several unrelated types
-        raise ExpertdError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
+    return AutoConfig.for_model(**_with_infinities(content))
 
 
 def _with_infinities(value: Any) -> Any:
@@ -185,8 +192,9 @@ def _with_infinities(value: Any) -> Any:
 
 def end_tokens(folder: Path, *configured: Any) -> frozenset[int]:
     """Joins the other files' end tokens to the config's own, each an id, a list of ids, or None."""
-    generation = _read_if_present(folder / "generation_config.json")
-    return _token_set(*configured, generation.get("eos_token_id"), _tokenizer_end(folder))
+    generation = _read_if_present(path := folder / "generation_config.json")
+    declared = _token_set("config.json", *configured) | _token_set(path.name, generation.get("eos_token_id"))
+    return declared | _token_set("tokenizer.json", _tokenizer_end(folder))
 
 
 def _tokenizer_end(folder: Path) -> int | None:
@@ -195,15 +203,26 @@ def _tokenizer_end(folder: Path) -> int | None:
     end = config.get("eos_token")
     if not (text := end.get("content") if isinstance(end, dict) else end):
         return None
+    require_types(config, {"added_tokens_decoder": {...: dict}}, "tokenizer_config.json")
     added = [token | {"id": id} for id, token in (config.get("added_tokens_decoder") or {}).items()]
-    added = added or _read_if_present(folder / "tokenizer.json").get("added_tokens", [])
-    return next((int(token["id"]) for token in added if token.get("content") == text), None)
+    if not added:
+        tokenizer = _read_if_present(folder / "tokenizer.json")
+        require_types(tokenizer, {"added_tokens": [dict]}, "tokenizer.json")
+        added = tokenizer.get("added_tokens") or []
+    ids = (str(token.get("id")) for token in added if token.get("content") == text)
+    return next((int(id) for id in ids if re.fullmatch("[0-9]{1,9}", id)), None)
 
 
 def _read_if_present(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _token_set(*declared: Any) -> frozenset[int]:
-    lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]
-    return frozenset(token for ids in lists for token in ids)
+def _token_set(origin: str, *declared: Any) -> frozenset[int]:
+    """Some configs have -1 for none."""
+    tokens = set[int]()
+    for given in declared:
+        ids = [id for id in (given if isinstance(given, list) else [given]) if id is not None]
+        if not all(type(id) is int and id < 2**31 for id in ids):
+            raise bad_value("eos_token_id", origin, "a token's id or a list of them", given)
+        tokens.update(id for id in ids if id >= 0)
+    return frozenset(tokens)

@@ -12,13 +12,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.layouts import LAYOUTS
 from expertd.weights.regions import Region
+from expertd.weights.validation import bad_value, is_name
 from expertd_kernels import Format, Host
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -41,7 +42,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ExpertdError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ExpertdError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ExpertdError(f"{path} does not hold a JSON object")
@@ -55,7 +56,10 @@ def weight_files(folder: Path) -> list[str]:
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ExpertdError(f"{folder / INDEX} has no weight_map")
-    return sorted(set(map(str, shards.values())))
+    for name in shards.values():
+        if not is_name(name):
+            raise bad_value("each value of weight_map", folder / INDEX, "a file's name", name)
+    return sorted(set(shards.values()))
 
 
 def has_weight_files(folder: Path) -> bool:
@@ -110,21 +114,45 @@ class Shard:
             pointer = prefix.tobytes() == _LFS_POINTER
             what = "a Git LFS pointer; run `git lfs pull`" if pointer else "not a safetensors file"
             raise ExpertdError(f"{self.path} is {what}")
+        if start > self._opened.st_size:
+            raise ExpertdError(f"{self.path} is truncated; download it again")
         header = np.empty(start - 8, np.uint8)
         self.read(8, header)
-        entries = {}
         try:
-            for name, tensor in json.loads(header.tobytes()).items():
-                if name != "__metadata__":
-                    begin, end = tensor["data_offsets"]
-                    entries[name] = TensorEntry(
-                        file, start + begin, end - begin, tensor["dtype"], tuple(tensor["shape"])
-                    )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            tensors = json.loads(str(header.data, "utf-8")).items()
+        except (ValueError, AttributeError, RecursionError) as error:
             raise ExpertdError(f"{self.path} has a damaged header; download it again") from error
+        entries = {
+            name: self._entry(name, one, file, start) for name, one in tensors if name != "__metadata__"
+        }
         if any(entry.offset + entry.nbytes > self._opened.st_size for entry in entries.values()):
             raise ExpertdError(f"{self.path} is truncated; download it again")
         return entries
+
+    def _entry(self, name: str, tensor: Any, file: int, start: int) -> TensorEntry:
+        fields = tensor if isinstance(tensor, dict) else {}
+        dtype, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+        if not is_name(name):
+            field = "name"
+        elif not is_name(dtype):
+            field = "dtype"
+        elif not _are_sizes(shape):
+            field = "shape"
+        elif not _are_sizes(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
+            field = "data_offsets"
+        else:
+            return TensorEntry(file, start + offsets[0], offsets[1] - offsets[0], dtype, tuple(shape))
+        raise ExpertdError(
+            f"{self.path} has a damaged header, in the {field} of {name!r:.200}; download it again"
+        )
+
+
+def _are_sizes(values: Any) -> TypeGuard[list[int]]:
+    return (
+        isinstance(values, list)
+        and len(values) <= 64
+        and all(type(n) is int and 0 <= n < 2**63 for n in values)
+    )
 
 
 class Checkpoint:
@@ -157,6 +185,8 @@ class Checkpoint:
     def whole(self, name: str, dimensions: int | None = None) -> Region:
         """The tensor of that name, whatever its sizes."""
         shape = self._entries[name].shape if name in self else ()
+        if name in self and (not all(shape) or len(shape) < (dimensions or 0)):
+            raise ExpertdError(f"{name} in {self.path} cannot have shape {list(shape)}")
         return self.region(name, *shape[:dimensions])
 
     def check_unchanged(self) -> None:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from expertd.runtime.errors import ExpertdError
 from expertd_kernels import Format
-from tests.support import ggufs, models, quantised
+from tests.support import damage, ggufs, models, quantised
 from tests.support.engines import Parts
 from tests.support.kernels import REFERENCE
 
@@ -194,3 +194,10 @@ def test_deepseek_v2s_gate_is_refused(converted, tmp_path):
     path = ggufs.write(tmp_path / "v2.gguf", metadata | {"deepseek2.expert_gating_func": 1}, tensors)
     with pytest.raises(ExpertdError, match="whose gate is not DeepSeek-V3's"):
         Parts(path)
+
+
+@pytest.mark.timeout(240 * damage.SCALE)
+@pytest.mark.parametrize("family", STORABLE)
+def test_damaged_metadata_is_read_or_refused_in_one_line(family, converted, tmp_path):
+    with damage.Trial(f"GGUF metadata of {family}") as trial:
+        damage.fuzz_gguf_metadata(trial, tmp_path / "m.gguf", ggufs.read(converted[family][0]), 8)

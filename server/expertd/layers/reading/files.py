@@ -1,8 +1,9 @@
 """Opens a torch, safetensors or NumPy file, detected by its content."""
 
+import math
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from expertd.layers.reading import torch_files
 from expertd.layers.reading.stored import BFLOAT16, StateDict
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Shard
+from expertd_kernels import Host
 
 _DTYPES: dict[str, Any] = {
     "F64": "<f8",
@@ -37,7 +39,7 @@ def read_file(path: Path) -> list[StateDict]:
     except ExpertdError:
         raise
     except Exception as error:  # a damaged pickle or archive can raise nearly anything
-        raise ExpertdError(f"{path} is damaged or cut short: {error or type(error).__name__}") from error
+        raise ExpertdError(f"{path} is damaged or cut short: {str(error) or type(error).__name__}") from error
     if head.startswith(b"\x93NUMPY"):
         raise ExpertdError(f"{path} holds one NumPy array; save the named parameters with numpy.savez")
     raise ExpertdError(f"{path} is not a torch, safetensors or NumPy (.npz) file")
@@ -49,16 +51,37 @@ def _read_zip(path: Path) -> list[StateDict]:
         if any(name.endswith("/constants.pkl") for name in names):
             raise ExpertdError(f"{path} is a TorchScript program; save the model's state_dict()")
         if pickled := next((name for name in names if name.endswith("/data.pkl")), None):
+            _check_members(archive)
             return torch_files.read_zipped(path, archive, pickled)
         tensors = {}
         for name in (name for name in names if name.endswith(".npy")):
             with archive.open(name) as file:
-                if b"|O" in file.read(128):  # a pickle, such as a config
-                    continue
-                file.seek(0)
-                values = np.lib.format.read_array(file, allow_pickle=False)
-            tensors[name.removesuffix(".npy")] = values.view(BFLOAT16) if values.dtype == "V2" else values
+                if (values := _read_array(file, archive.getinfo(name))) is not None:
+                    tensors[name.removesuffix(".npy")] = values
     return [StateDict("", tensors)]
+
+
+def _check_members(archive: zipfile.ZipFile) -> None:
+    """Tensors are mapped, so nothing else would compare their checksums. torch can be told to write none."""
+    if not any(member.CRC for member in archive.infolist()):
+        for member in archive.infolist():
+            del member.CRC
+    elif damaged := archive.testzip():
+        raise ValueError(f"{damaged} does not match its CRC or its header")
+
+
+def _read_array(file: IO[bytes], member: zipfile.ZipInfo) -> Host | None:
+    """None for a pickle, such as a config. NumPy allocates whatever a header says, so it is checked."""
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        return None
+    if file.tell() + math.prod(shape) * dtype.itemsize != member.file_size:
+        raise ValueError(f"the shape of {member.filename} does not match its size")
+    file.seek(0)
+    values: Host = npy.read_array(file, allow_pickle=False)
+    return values.view(BFLOAT16) if dtype == "V2" else values
 
 
 def _read_safetensors(path: Path) -> list[StateDict]:

@@ -4,14 +4,18 @@ torch's own safe loader refuses a file with a config object in it, and its other
 Here a pickle can name only dicts and tensors. Any other class or function becomes an inert `Opaque`.
 """
 
+import io
+import math
+import mmap
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -34,6 +38,7 @@ _STORAGES: dict[str, Any] = {
     "ComplexDoubleStorage": "<c16",
 }
 _MAX_DEPTH = 64
+_MAX_EXPANDED = 1 << 22  # values, in a tensor that has more of them than its storage
 
 
 class Opaque:
@@ -74,11 +79,23 @@ class _Tensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def view(self) -> Host:
-        """NumPy checks that it lies within its storage."""
+    def view(self) -> Host | None:
+        """None for a large tensor that repeats its values, as no weight does."""
         dtype, data = self.storage.dtype, self.storage.data
         if data is None:
             raise ValueError("a tensor's bytes are missing")
+        if not all(
+            type(number) is int and number >= 0 for number in (self.offset, *self.shape, *self.strides)
+        ):
+            raise ValueError("a tensor's sizes are not whole numbers")
+        count, stored = math.prod(self.shape), len(data) // dtype.itemsize
+        last = self.offset + sum(
+            (size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)
+        )
+        if count and last >= stored:
+            raise ValueError("a tensor reaches beyond its bytes")
+        if count > max(stored, _MAX_EXPANDED):
+            return None
         strides = [stride * dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, dtype, data, self.offset * dtype.itemsize, strides)
 
@@ -111,10 +128,20 @@ class _Unpickler(pickle.Unpickler):
         return self._storages.setdefault(str(id[2]), _Storage(np.dtype(_STORAGES.get(id[1], "u1"))))
 
 
+def _load(file: io.BytesIO | mmap.mmap, storages: dict[str, _Storage]) -> Any:
+    """The next pickle. The unpickler allocates whatever a length or a memo index says, so a scan is first."""
+    start = file.tell()
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(cast(IO[bytes], file))):
+        if opcode.name.endswith("PUT") and cast(int, argument) > count:
+            raise ValueError(f"its pickle has a memo index of {argument}, after only {count} operations")
+    size = file.tell() - start
+    file.seek(start)
+    return _Unpickler(io.BytesIO(file.read(size)), storages).load()
+
+
 def read_zipped(path: Path, archive: zipfile.ZipFile, pickled: str) -> list[StateDict]:
     storages: dict[str, _Storage] = {}
-    with archive.open(pickled) as file:
-        root = _Unpickler(file, storages).load()
+    root = _load(io.BytesIO(archive.read(pickled)), storages)
     memory = np.memmap(path, np.uint8, "r")
     for key, storage in storages.items():
         member = archive.getinfo(f"{pickled.removesuffix('.pkl')}/{key}")
@@ -131,9 +158,9 @@ def read_legacy(path: Path) -> list[StateDict]:
     """Reads the format from before torch 1.6: five pickles, and then each storage's length and bytes."""
     storages: dict[str, _Storage] = {}
     with path.open("rb") as file:
-        *_, root, keys = [_Unpickler(file, storages).load() for _ in range(5)]
-        at = file.tell()
-        memory = np.memmap(path, np.uint8, "r")
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    *_, root, keys = [_load(mapped, storages) for _ in range(5)]
+    at, memory = mapped.tell(), np.frombuffer(mapped, np.uint8)
     for storage in (storages[key] for key in keys):
         size = struct.unpack_from("<q", memory.data, at)[0] * storage.dtype.itemsize
         storage.data = memory[at + 8 : at + 8 + size]
@@ -149,16 +176,21 @@ def _state_dicts(node: object, entry: str, seen: set[int], depth: int = 0) -> It
     if not isinstance(items, dict) or id(node) in seen or depth > _MAX_DEPTH:
         return
     seen.add(id(node))
-    named = dict(_module_tensors(items, "", _MAX_DEPTH)) if "_modules" in items else items
-    if tensors := {str(key): value.view() for key, value in named.items() if isinstance(value, _Tensor)}:
+    named = dict(_module_tensors(items, "", ())) if "_modules" in items else items
+    views = {str(key): value.view() for key, value in named.items() if isinstance(value, _Tensor)}
+    if tensors := {key: view for key, view in views.items() if view is not None}:
         yield StateDict(entry, tensors)
     for key, value in named.items():
         yield from _state_dicts(value, f"{entry}.{key}".lstrip("."), seen, depth + 1)
 
 
-def _module_tensors(module: dict[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
+def _module_tensors(
+    module: dict[Any, Any], prefix: str, parents: tuple[int, ...]
+) -> Iterator[tuple[str, object]]:
+    """A module may hold one of its own `parents`."""
+    parents = *parents, id(module)
     for kind in ("_parameters", "_buffers"):
         yield from ((prefix + name, value) for name, value in module.get(kind, {}).items())
-    for name, child in module.get("_modules", {}).items() if depth else ():
-        if isinstance(child, Opaque):
-            yield from _module_tensors(child.contents, f"{prefix}{name}.", depth - 1)
+    for name, child in module.get("_modules", {}).items() if len(parents) <= _MAX_DEPTH else ():
+        if isinstance(child, Opaque) and id(child.contents) not in parents:
+            yield from _module_tensors(child.contents, f"{prefix}{name}.", parents)

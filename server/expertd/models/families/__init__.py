@@ -24,6 +24,8 @@ def family_of(folder: Path) -> Family:
     """Needs only config.json, so a model can be refused before its weights are downloaded."""
     model_type = read_json(folder / "config.json").get("model_type")
     if not (family := family_named(model_type)):
-        raise ExpertdError(f"cannot serve a model of type {model_type}; the types are {', '.join(FAMILIES)}")
+        raise ExpertdError(
+            f"cannot serve a model of type {model_type}; model_type may be {', '.join(FAMILIES)}"
+        )
     quantization_of(folder)
     return family

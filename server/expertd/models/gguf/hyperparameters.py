@@ -1,11 +1,24 @@
 """Reads the sizes and constants in a GGUF file's metadata."""
 
+import re
 from typing import Any
 
+from expertd.models.config_checks import MAX_LAYERS
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.gguf.header import GgufHeader
+from expertd.weights.validation import shown
 
 _REQUIRED = object()
+# The other numbers are whole.
+_REAL = re.compile(r"epsilon|scale|factor|freq_base|beta_|multiplier|softcapping")
+
+
+def _is_sound(key: str, value: Any, default: Any) -> bool:
+    if isinstance(default, str):
+        return isinstance(value, str)
+    if _REAL.search(key):
+        return isinstance(value, int | float) and abs(value) < 1e30
+    return isinstance(value, int) and 0 <= value <= (MAX_LAYERS if key == "block_count" else 2**32)
 
 
 class Hyperparameters:
@@ -20,8 +33,8 @@ class Hyperparameters:
         value = self._stored(key, default)
         if isinstance(value, list):
             value = self.uniform(key, [one for one in value if one] or [0])
-        if isinstance(value, str) != isinstance(default, str):
-            raise ExpertdError(f"{self.name} has {value!r} for its {key}; convert the model again")
+        if value is not default and not _is_sound(key, value, default):
+            raise ExpertdError(f"{self.name} has {shown(value)} for its {key}; convert the model again")
         return value
 
     def uniform(self, key: str, values: list[Any]) -> Any:
@@ -33,7 +46,10 @@ class Hyperparameters:
     @property
     def layers(self) -> int:
         """Without those that predict ahead."""
-        return int(self.get("block_count") - self.get("nextn_predict_layers", 0))
+        layers: int = self.get("block_count") - self.get("nextn_predict_layers", 0)
+        if layers < 1:
+            raise ExpertdError(f"the block_count and nextn_predict_layers of {self.name} leave it no layer")
+        return layers
 
     def per_layer(self, key: str) -> list[int]:
         count = self.get("block_count")
@@ -42,7 +58,9 @@ class Hyperparameters:
 
     def integers(self, key: str, count: int | None = None, default: Any = _REQUIRED) -> list[int]:
         values = self._stored(key, default)
-        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
+        if not isinstance(values, list) or not all(
+            isinstance(value, int) and 0 <= value < 2**63 for value in values
+        ):
             raise ExpertdError(f"the {key} of {self.name} is not a list of integers; convert the model again")
         if count not in (None, len(values)):
             raise ExpertdError(f"the {key} of {self.name} has {len(values)} values, and not {count}")

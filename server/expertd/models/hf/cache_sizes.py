@@ -12,28 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from expertd.models.config_checks import naming_a_field
 from expertd.models.hf.dense_layout import holdable_weights
 from expertd.models.hf.meta_model import MetaModel
 from expertd.models.hf.sequence_cache import CachedForward, SequenceCache, tensors_in
 from expertd.models.hf.stored_weight import ZeroWeight
 from expertd.models.state import StateSizes
 from expertd.runtime.errors import ExpertdError
+from expertd.weights.validation import in_one_line
 
 
+@in_one_line()
 def measure_cache(meta: MetaModel) -> StateSizes:
     """It uses the meta model up."""
-    _fill_with_zeros(meta)
-    forward, cache = CachedForward(meta.model, "cpu"), SequenceCache()
     try:
+        _fill_with_zeros(meta)
+        forward, cache = CachedForward(meta.model, "cpu"), SequenceCache()
         forward([0], cache, 1)
         layers = [_LayerProbe(layer) for layer in cache.state.layers]
         before = _other_bytes(cache, layers)
         forward([0], cache, 1)
     except Exception as error:  # each family's code has its own ways to fail
-        reason = " ".join(str(error).split())
-        raise ExpertdError(
-            f"cannot serve this {meta.model_type} model: transformers cannot run it: {reason}"
-        ) from error
+        reason = f"cannot serve this {meta.model_type} model: transformers cannot run it: {error}"
+        raise ExpertdError(naming_a_field(reason, meta.content)) from error
     growth = max(_other_bytes(cache, layers) - before, 0)
     return sum((layer.sizes() for layer in layers), StateSizes(full=growth, recurrent=before - growth))
 

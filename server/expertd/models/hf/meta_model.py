@@ -1,5 +1,6 @@
 """transformers' model without any weights, from config.json alone."""
 
+import copy
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, g
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from expertd.models.config_checks import check_expert_count, check_limits, check_value, naming_a_field
 from expertd.models.hf import transformers_private
 from expertd.models.hf.activation import ExpertFunction, identify_function
 from expertd.models.spec import end_tokens
@@ -21,6 +23,7 @@ from expertd_kernels import ExpertShape, Format
 
 _IMPLEMENTATION = "expertd"
 _EXPERT_TENSORS = [name + end for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias")]
+_OWN_FIELDS = "vocab_size", "hidden_size", "max_position_embeddings", "num_experts_per_tok", "rms_norm_eps"
 # transformers has no name for MiniMax-M3 without its vision tower. Its text model computes only this variant.
 _MINIMAX_M3_TEXT = "minimax_m3_vl_text"
 _MINIMAX_M3_VARIANT = {
@@ -54,7 +57,8 @@ class MetaModel:
     """Raises for a model that cannot be served, so that happens before its weights are downloaded."""
 
     def __init__(self, folder: Path) -> None:
-        content = read_json(folder / "config.json")
+        self.content = content = read_json(folder / "config.json")
+        check_limits(content, "config.json")
         self.model_type = str(content.get("model_type"))
         self.has_text_config = "text_config" in content
         self.quantization = quantization_of(folder)
@@ -71,6 +75,10 @@ class MetaModel:
                 raise ExpertdError("its attention depends on where a prefill ends, and prompts go in chunks")
         except ExpertdError as error:
             raise ExpertdError(f"cannot serve this {self.model_type} model: {error}") from error
+        check_expert_count(sum(block.shape.experts for block in self.blocks), "config.json")
+        for name in _OWN_FIELDS:
+            for value in self._values(name):
+                check_value(name, value, "config.json")
         declared = str(content.get("dtype") or content.get("torch_dtype") or text.dtype)
         self.format = next((f for f in Format if declared.removeprefix("torch.") == f), Format.FLOAT32)
         head = self.model.get_output_embeddings()
@@ -99,42 +107,58 @@ class MetaModel:
 
     def largest(self, name: str) -> int:
         """A size's largest value in any layer, or 0 if the config has none."""
+        return int(max(self._values(name), default=0))
+
+    def _values(self, name: str) -> list[Any]:
         configs = self._text.per_layer_config if self._text.is_heterogeneous else [self._text]
-        values = [getattr(config, name, None) or 0 for config in configs]
-        return int(max(max(value) if isinstance(value, list) else value for value in values))
+        given = (getattr(config, name, None) for config in configs)
+        return [
+            one
+            for value in given
+            for one in (value if isinstance(value, list) else [value])
+            if one is not None
+        ]
 
 
 def _build(folder: Path, content: dict[str, Any]) -> Any:
-    is_minimax_m3 = content.get("model_type") == "minimax_m3"
-    if not is_minimax_m3 and content.get("model_type") not in transformers.CONFIG_MAPPING:
+    model_type = str(content.get("model_type"))
+    if model_type != "minimax_m3" and model_type not in transformers.CONFIG_MAPPING:
         raise ExpertdError(
-            f"transformers {transformers.__version__} does not know it, and a repository's own code is never "
-            "run; try a newer transformers"
+            f"transformers {transformers.__version__} does not know that model_type, and a repository's own "
+            "code is never run; try a newer transformers"
         )
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+    def attempt(changed: dict[str, Any]) -> Any:
+        return _on_meta_device(transformers.AutoConfig.for_model(**copy.deepcopy(changed)))
+
     try:
-        if is_minimax_m3:
-            config = _minimax_m3_config(content)
+        if model_type == "minimax_m3":
+            model = _on_meta_device(_minimax_m3_config(content))
         else:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        auto = auto_class(config)
-        with torch.device("meta"):
-            # The attention is never the config's choice, which may name a kernel on the hub.
-            model = auto.from_config(
-                config,
-                dtype=torch.float32,
-                attn_implementation=None,
-                experts_implementation="eager",
-                trust_remote_code=False,
-            )
+            model = _on_meta_device(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
     except ExpertdError:
         raise
     except Exception as error:  # its validators raise several unrelated types
-        raise ExpertdError(f"transformers cannot build it: {' '.join(str(error).split())}") from error
+        reason = f"transformers cannot build it: {error}"
+        raise ExpertdError(naming_a_field(reason, content, attempt)) from error
     for module in filter(transformers_private.is_experts_module, model.modules()):
         transformers_private.set_experts_implementation(module, _IMPLEMENTATION)
     return model.eval().requires_grad_(False)
+
+
+def _on_meta_device(config: Any) -> Any:
+    auto = auto_class(config)
+    with torch.device("meta"):
+        # The attention is never the config's choice, which may name a kernel on the hub.
+        return auto.from_config(
+            config,
+            dtype=torch.float32,
+            attn_implementation=None,
+            experts_implementation="eager",
+            trust_remote_code=False,
+        )
 
 
 def _minimax_m3_config(content: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, TensorEntry
+from expertd.weights.validation import is_name, require_types
 from expertd_kernels import Format
 
 MAGIC = b"GGUF"
@@ -18,7 +19,10 @@ TYPES = FORMATS | {format.traits.gguf: format for format in Format if format.tra
 _VERSIONS = 2, 3  # the third differs only in allowing big-endian files
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_MAX_LENGTH = 1 << 26  # of a string or an array
+_MAX_STRING, _MAX_ITEMS = 1 << 26, 1 << 21  # the largest vocabulary has a quarter as many merges
+_MAX_TEXT = 1 << 22  # a longer string, such as a whole tokenizer.json, is of no use to us
+_MAX_NAMES = 1 << 17  # of keys, and of tensors
+_SCHEMA = dict.fromkeys(("general.alignment", "split.no", "split.count", "split.tensors.count"), int)
 _DEFAULT_ALIGNMENT = 32
 
 
@@ -32,15 +36,16 @@ def read_header(stream: BinaryIO, name: str, file: int = 0, *, vocabulary: bool 
     parser = _Parser(stream, name)
     try:
         parser.check_version()
-        tensor_count, key_count = parser.length(), parser.length()
+        tensor_count, key_count = parser.length(_MAX_NAMES), parser.length(_MAX_NAMES)
         metadata = {}
         for _ in range(key_count):
-            key, (kind,) = parser.string(), parser.numbers("I")
+            key, (kind,) = parser.name(), parser.numbers("I")
             if vocabulary or kind != _ARRAY or not key.startswith("tokenizer."):
                 metadata[key] = parser.value(kind)
             else:
                 parser.skip_array()
         tensors = dict(parser.tensor(file) for _ in range(tensor_count))
+        require_types(metadata, _SCHEMA, name)
         alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
         start = stream.tell() + -stream.tell() % alignment
         _check_packed(tensors.values(), alignment)
@@ -81,35 +86,42 @@ class _Parser:
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         return struct.unpack(layout := f"<{count}{code}", self._read(struct.calcsize(layout)))
 
-    def length(self) -> int:
+    def length(self, limit: int) -> int:
         length: int = struct.unpack("<Q", self._read(8))[0]
-        if length > _MAX_LENGTH:
+        if length > limit:
             raise ValueError(length)
         return length
 
     def string(self) -> str:
-        return self._read(self.length()).decode(errors="replace")
+        content = self._read(self.length(_MAX_STRING))
+        return content.decode(errors="replace") if len(content) <= _MAX_TEXT else ""
+
+    def name(self) -> str:
+        content = self._read(length := self.length(_MAX_TEXT))
+        if not is_name(name := struct.unpack(f"{length}s", content)[0].decode()) or not name:
+            raise ValueError(length)
+        return name
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
             return self.numbers(_NUMBERS[kind])[0]
-        (kind,), count = self.numbers("I"), self.length()
+        (kind,), count = self.numbers("I"), self.length(_MAX_ITEMS)
         if kind in _NUMBERS:
             return list(self.numbers(_NUMBERS[kind], count))
         return [self.value(kind) for _ in range(count)]
 
     def skip_array(self) -> None:
-        (kind,), count = self.numbers("I"), self.length()
+        (kind,), count = self.numbers("I"), self.length(_MAX_ITEMS)
         if kind != _STRING:
             self._read(count * struct.calcsize(_NUMBERS[kind]))
             return
         for _ in range(count):
-            self._read(self.length())
+            self._read(self.length(_MAX_STRING))
 
     def tensor(self, file: int) -> tuple[str, TensorEntry]:
-        name, (dimensions,) = self.string(), self.numbers("I")
+        name, (dimensions,) = self.name(), self.numbers("I")
         if not 1 <= dimensions <= 4:
             raise ValueError(dimensions)
         columns, *rows = self.numbers("Q", dimensions)

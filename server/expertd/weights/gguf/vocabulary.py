@@ -10,6 +10,7 @@ from gguf import TokenType
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.gguf.pre_tokenizers import PRE_TOKENIZERS
+from expertd.weights.validation import require_types
 
 _Json = dict[str, Any]
 
@@ -30,6 +31,19 @@ _END_TEXTS = frozenset(
 )
 # The converter makes a control token of whatever looks like one. DeepSeek and Kimi leave these visible.
 _VISIBLE = re.compile(r"<\uff5ctool\u2581.+\uff5c>|<\|tool_call(s_section|_argument)?_(begin|end)\|>")
+_SCHEMA = {
+    f"tokenizer.ggml.{key}": kind
+    for key, kind in {
+        **dict.fromkeys(("model", "pre"), str),
+        "tokens": [str],
+        "merges": [str],
+        "token_type": [int],
+        "scores": [float],
+        **{f"{role}_token_id": int for role in (*_ROLES, *_END_ROLES)},
+        **dict.fromkeys(("add_bos_token", "add_eos_token", "add_space_prefix"), int),
+    }.items()
+}
+_LONGEST_MERGED = 1024  # finding a token's merges takes the square of its length
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,8 @@ def end_tokens(metadata: Mapping[str, Any]) -> frozenset[int]:
 
 
 def _vocabulary(metadata: Mapping[str, Any]) -> _Vocabulary:
+    templates = {key: str for key in metadata if key.startswith(_TEMPLATE) and key != f"{_TEMPLATE}s"}
+    require_types(dict(metadata), _SCHEMA | templates, "the GGUF file")
     tokens = metadata.get("tokenizer.ggml.tokens", [])
     types = _per_token(metadata, "token_type", TokenType.NORMAL)
     defaults = _SENTENCEPIECE_IDS if metadata.get("tokenizer.ggml.model") == "llama" else {}
@@ -96,7 +112,7 @@ def _vocabulary(metadata: Mapping[str, Any]) -> _Vocabulary:
     for role in (*_ROLES, *_END_ROLES):
         id = metadata.get(f"tokenizer.ggml.{role}_token_id", defaults.get(role, -1))
         if id in range(len(tokens)):
-            roles[role] = id
+            roles[role] = int(id)
     # The converter pads the vocabulary to the embedding's rows. Older ones gave that padding other types.
     size = len(tokens)
     while size - 1 not in roles.values() and size and tokens[size - 1] == f"[PAD{size - 1}]":
@@ -209,6 +225,7 @@ def _merges(metadata: Mapping[str, Any], vocabulary: _Vocabulary) -> Sequence[st
     return [
         (token[:cut], token[cut:])
         for token in ranked
+        if len(token) <= _LONGEST_MERGED
         for cut in range(len(token) - 1, 0, -1)
         if token[cut:] in known and token[:cut] in known
     ]

@@ -9,6 +9,7 @@ from typing import Any
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import read_json
 from expertd.weights.quantization.schemes import Block, Modules, Quantization, Rule, Scheme
+from expertd.weights.validation import require_types
 from expertd_kernels import PLAIN, WHOLE, Format
 
 Config = dict[str, Any]
@@ -22,6 +23,15 @@ _CLASSES = {"Linear": _LINEAR, "Embedding": Modules.named(["embed_tokens"])}
 _COMPRESSED_FORMATS = {
     "mixed-precision",
     *(f"{kind}-quantized" for kind in ("naive", "int", "float", "pack", "nvfp4-pack", "mxfp4-pack")),
+}
+_NAMES = [str]
+_SCHEMA: dict[Any, Any] = {
+    **dict.fromkeys(("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore"), _NAMES),
+    **dict.fromkeys(("fmt", "quant_algo", "format", "checkpoint_format"), str),
+    **dict.fromkeys(("sparsity_config", "meta"), dict),
+    "modules_in_block_to_quantize": [_NAMES],
+    "quantized_layers": {...: {"quant_algo": str}},
+    "config_groups": {...: {"format": str, "targets": _NAMES, "weights": dict}},
 }
 
 
@@ -71,6 +81,9 @@ def quantization_of(folder: Path) -> Quantization | None:
             f"cannot serve a checkpoint quantised by {method}; "
             "use one in GGUF, NVFP4, FP8, W4A16, W8A16, AWQ or GPTQ, or the unquantised one"
         )
+    origin = f"the {method} quantisation config in {folder}"
+    require_types(given, _SCHEMA | ({"version": str} if method == "awq" else {}), origin)
+    require_types(config, {"text_config": dict}, "config.json")
     try:
         rules = tuple(_METHODS[method](given))
         if method == "fp8" and (config | (config.get("text_config") or {})).get("expert_dtype") == "fp4":
@@ -83,9 +96,11 @@ def quantization_of(folder: Path) -> Quantization | None:
         raise ExpertdError(
             f"cannot serve a checkpoint quantised by {method} with {variant}; use another quantisation of it"
         ) from None
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+    except re.error as error:
+        raise ExpertdError(f"{origin} is not valid: {error} of {error.pattern!r}") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ExpertdError(f"the {method} quantisation config in {folder} is not valid: {reason}") from error
+        raise ExpertdError(f"{origin} is not valid: {reason}") from error
     layout = _gptq_format(given) if method == "gptq" else method
     quantization = Quantization(layout, rules, transposed_stacks=is_gpt_oss and method == "modelopt")
     return quantization if quantization.schemes else None
@@ -98,17 +113,25 @@ def _keeps_interleaved_experts(method: str, rules: tuple[Rule, ...]) -> bool:
     return method in ("mxfp4", "fp8")
 
 
+def _stated(given: Config, key: str) -> Any:
+    if given.get(key) is None:
+        raise KeyError(key)
+    return given[key]
+
+
 def _group(size: int | None) -> Block:
     if size in (None, -1):
         return 1, WHOLE
-    if not isinstance(size, int) or size <= 0 or size % 32:
+    if not isinstance(size, int) or not 0 < size <= WHOLE or size % 32:
         raise _Unsupported(f"groups of {size!r}, which 32 does not divide")
     return 1, size
 
 
 def _block(sides: list[int], multiple: int = 16) -> Block:
     match sides:
-        case [int(rows), int(columns)] if min(rows, columns) > 0 and columns % multiple == 0:
+        case [int(rows), int(columns)] if (
+            min(rows, columns) > 0 and max(rows, columns) <= WHOLE and columns % multiple == 0
+        ):
             return rows, columns
     raise _Unsupported(f"blocks of {sides!r}, whose columns {multiple} does not divide")
 
@@ -139,7 +162,9 @@ def _modelopt(given: Config) -> list[Rule]:
     if given["quant_algo"] != "MIXED_PRECISION":
         return [_left_plain(given), (_LINEAR, _modelopt_scheme(given))]
     modules = defaultdict(list)
-    for module, details in given["quantized_layers"].items():
+    for module, details in _stated(given, "quantized_layers").items():
+        if "quant_algo" not in details:
+            raise KeyError(f"quant_algo for {module}")
         if details["quant_algo"]:
             modules[_modelopt_scheme(details)].append(module)
     return [(Modules.named(names), scheme) for scheme, names in modules.items()]
@@ -173,7 +198,7 @@ def _compressed_tensors(given: Config) -> list[Rule]:
     for group in (given.get("config_groups") or {}).values():
         format = group.get("format") or given.get("format") or "naive-quantized"
         if group.get("weights") and format != "dense":
-            targets[_compressed_scheme(group["weights"], format)] += group["targets"]
+            targets[_compressed_scheme(group["weights"], format)] += _stated(group, "targets")
     ignored = [(modules, None) for modules in _targets(given.get("ignore") or [])]
     kinds = zip(*map(_targets, targets.values()), strict=True)
     return [*ignored, *(rule for kind in kinds for rule in zip(kind, targets, strict=True))]
@@ -250,7 +275,11 @@ def _gptq(given: Config) -> list[Rule]:
     if given.get("rotation") or (given.get("meta") or {}).get("rotation"):
         raise _Unsupported("a rotation")
     rules = [_left_plain(given)]
-    for pattern, changes in (given.get("dynamic") or {}).items():
+    if not isinstance(dynamic := given.get("dynamic") or {}, dict):
+        raise ValueError("dynamic must be an object")
+    for pattern, changes in dynamic.items():
+        if not (pattern.startswith("-:") or isinstance(changes, dict)):
+            raise ValueError(f"dynamic must have an object for {pattern}")
         scheme = None if pattern.startswith("-:") else _gptq_scheme(given | changes)
         rules.append((Modules.matching(re.sub("^[+-]:", "", pattern)), scheme))
     if listed := given.get("modules_in_block_to_quantize"):
