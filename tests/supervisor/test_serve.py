@@ -1,8 +1,11 @@
+import errno
 import re
 import shutil
 import socket
 from pathlib import Path
 
+import httpx
+import psutil
 import pytest
 
 from tests.support.networks import Network, require_namespaces
@@ -90,3 +93,28 @@ def test_off_loopback_a_router_needs_a_token_and_serve_makes_one(tiny, tmp_path)
             with Command(*arguments.split(), env={variable: token}, prefix=there.prefix) as worker:
                 wait_for(lambda: "over gloo" in worker.output)
             assert not any(token in " ".join(process.cmdline()) for process in server.process.children())
+
+
+def test_a_front_end_is_replaced_behind_an_open_port_which_sigterm_closes(tiny):
+    def is_refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
+
+    port = free_port()
+    with Server(tiny, "--workers=0", port=port) as server:
+        router, front = server.ready().router().pid, server.front
+        front.kill()
+        wait_for(lambda: not alive([front]))
+        assert httpx.get(f"{server.url}/health/live", timeout=120, trust_env=False).status_code == 200
+        wait_for(lambda: server.http.get("/health").status_code == 200)
+        assert server.router().pid == router
+
+        stream = server.sdk.complete_stream("a", ignore_eos=True, max_tokens=200)
+        next(stream)
+        psutil.Process(router).suspend()  # so that the drain lasts
+        server.process.terminate()
+        wait_for(is_refused)
+        assert server.process.poll() is None
+        psutil.Process(router).resume()
+        assert list(stream)[-1].usage.completion_tokens == 200
+        assert server.process.wait(20) == 0

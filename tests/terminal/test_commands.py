@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from expertd.terminal.load import Run, Trace, prompts
+from expertd_kernels.cpu import CpuKernels
 from tests.support.agents import KEY
 from tests.support.servers import EXPERTD, Command, free_port
 from tests.support.waiting import wait_for
@@ -69,6 +70,9 @@ def test_a_conversation_in_a_terminal_keeps_its_turns_and_outlasts_an_error(agen
 def test_status_shows_each_worker(agent, expertd):
     shown = expertd("status")
     assert shown.returncode == 0 and shown.stdout.startswith("ready")
+    arithmetic = f"{agent.sdk.cluster().precision}, {CpuKernels().build}"
+    assert arithmetic.startswith("float32, ") and shown.stdout.splitlines()[1] == arithmetic
+    assert f", {arithmetic}, 2 cpu workers over shm, " in agent.output
     assert [line.split()[:5] for line in shown.stdout.splitlines()[-2:]] == [
         [worker.id, "cpu", "shm", "ready", "8/8"] for worker in agent.sdk.cluster().workers
     ]

@@ -151,3 +151,21 @@ def test_what_a_late_call_loads_after_a_move_is_dropped_again(tiny):
     assert worker.stats().resident_experts == 2
     worker.housekeeping(time.monotonic() + 2)
     assert worker.stats().resident_experts == 1
+
+
+def test_a_failure_in_housekeeping_holds_no_lock_and_is_tried_again(tiny, monkeypatch, caplog):
+    def evict(keys):
+        rounds.append(keys)
+        worker._shard._evict_strays_at = 0
+        raise OSError("the device is busy") if len(rounds) < 3 else KeyboardInterrupt
+
+    worker, rounds = Parts(tiny).workers[0], []
+    worker._shard._evict_strays_at = 0
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("expertd.worker.worker._HOUSEKEEPING_SECONDS", 0)
+        patch.setattr(worker._cache, "offload", evict)
+        patch.setattr(worker._idle, "run", lambda now: pytest.fail("a lock is still held"))
+        worker._keep_house()
+    assert caplog.text.count("housekeeping failed") == 1
+    worker.load([(0, 0)])
+    assert worker.stats().resident_experts == 1

@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+import threading
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -165,3 +166,25 @@ def test_a_model_that_cannot_follow_a_grammar_says_what_it_lacks(folder):
     ]:
         with pytest.raises(GrammarError, match=re.escape(reason)):
             grammars.compile(JSON).result()
+
+
+@pytest.mark.parametrize("failing", ["LLMatcher", "the first thread", "the second thread"])
+def test_a_failure_in_compiling_settles_the_grammar_and_is_not_kept(folder, monkeypatch, failing):
+    def fail(*_, **__):
+        raise MemoryError
+
+    def start(thread, start=threading.Thread.start):
+        name = "grammar" if failing == "the first thread" else "compiler"
+        return fail() if thread.name == name else start(thread)
+
+    grammars = Grammars(read_tokenizer_files(folder), ENDS)
+    with monkeypatch.context() as patch:
+        if failing == "LLMatcher":
+            patch.setattr("expertd.router.sampling.grammars.LLMatcher", fail)
+        else:
+            patch.setattr(threading.Thread, "start", start)
+        for _ in range(3):  # more than compile at once
+            with pytest.raises(GrammarError, match="cannot be compiled: MemoryError"):
+                grammars.compile(JSON).result(60)
+    assert not grammars.compile(JSON).result(60).is_error()
+    assert grammars.compile(JSON) is grammars.compile(JSON)
