@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from expertd.links import torch_private
 from expertd.models.hf import transformers_private
@@ -71,3 +72,10 @@ def test_uvicorn_runs_the_main_loop_that_the_front_end_overrides():
     server = uvicorn.Server(config := uvicorn.Config(lambda *_: None, log_config=None))
     config.load()
     assert asyncio.run(server.on_tick(0)) is False and server.server_state.default_headers
+
+
+def test_uvicorns_protocol_has_the_hooks_that_the_front_end_overrides():
+    protocol = H11Protocol
+    events = inspect.getsource(protocol.handle_events)
+    assert "self.send_400_response(" in events.partition("except h11.RemoteProtocolError")[2]
+    assert "self.on_response_complete" in events and "self.cycle.body +=" in events

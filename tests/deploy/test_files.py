@@ -12,14 +12,16 @@ import yaml
 
 from expertd.cli import app
 from expertd.hardware import gpus
+from expertd.runtime.process import DRAIN_SECONDS
 from tests.support.deploy import DEPLOY, compose_services
+from tests.support.servers import EXPERTD
 
 VARIABLES = {"EXPERTD_CLUSTER_TOKEN": "sesame"}
 
 
 def run(tool, *arguments, env=VARIABLES):
     if not (found := shutil.which(tool)):
-        pytest.skip(f"{tool} is not installed; `make deploy-tools` gets it")
+        pytest.skip(f"{tool} is not installed; `make deploy-tools` gets all but systemd")
     return subprocess.run([found, *arguments], cwd=DEPLOY, env=env, capture_output=True, text=True)
 
 
@@ -104,6 +106,21 @@ def test_the_gpu_image_looks_for_a_mounted_driver_and_keeps_compiled_kernels_on_
     assert variables["LD_LIBRARY_PATH"] == str(gpus._MOUNTED_DRIVER)
     assert variables["TRITON_CACHE_DIR"].startswith("/models/")
     assert "NVIDIA_DRIVER_CAPABILITIES" in variables  # without it a missing driver is not logged
+
+
+def test_systemd_takes_the_unit_whose_command_parses_with_the_manuals_file(tmp_path, monkeypatch):
+    unit = (DEPLOY / "expertd.service").read_text()
+    settings = dict(re.findall(r"(?m)^(\w+)=(.*)", unit))
+    program, *arguments, file = settings["ExecStart"].split()
+    manual = (DEPLOY.parent / "docs/deploy.md").read_text()
+    assert file in manual and int(settings["TimeoutStopSec"]) > DRAIN_SECONDS + 10
+    (tmp_path / "a.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", manual)[1])
+    assert parse([*arguments, str(tmp_path / "a.toml")], {}, monkeypatch)["host"] == "0.0.0.0"
+    monkeypatch.undo()
+
+    (tmp_path / "expertd.service").write_text(unit.replace(program, EXPERTD))
+    verdict = run("systemd-analyze", "verify", tmp_path / "expertd.service")
+    assert verdict.returncode == 0 and "expertd.service" not in verdict.stderr, verdict.stderr
 
 
 def test_prometheus_takes_its_settings_the_alerts_and_the_dashboards_queries(tmp_path):

@@ -4,6 +4,7 @@ import shutil
 import socket
 from pathlib import Path
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -100,14 +101,16 @@ def test_a_front_end_is_replaced_behind_an_open_port_which_sigterm_closes(tiny):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
 
-    port = free_port()
-    with Server(tiny, "--workers=0", port=port) as server:
+    port, grpc_port = free_port(), free_port()
+    with Server(tiny, "--workers=0", f"--grpc-port={grpc_port}", port=port) as server:
         router, front = server.ready().router().pid, server.front
         front.kill()
         wait_for(lambda: not alive([front]))
         assert httpx.get(f"{server.url}/health/live", timeout=120, trust_env=False).status_code == 200
         wait_for(lambda: server.http.get("/health").status_code == 200)
         assert server.router().pid == router
+        with grpc.insecure_channel(f"127.0.0.1:{grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            assert channel.unary_unary("/inference.GRPCInferenceService/ServerLive")(b"", timeout=60)
 
         stream = server.sdk.complete_stream("a", ignore_eos=True, max_tokens=200)
         next(stream)

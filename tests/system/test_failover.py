@@ -48,7 +48,8 @@ def test_with_nothing_left_a_request_waits_and_then_gets_503(tiny):
         with pytest.raises(expertd_client.Unavailable, match="stopping"):
             list(stream)
         assert server.process.wait(20) == 0
-        assert server.output == before and before.count("is ready at") == 1
+        (ended,) = server.output.removeprefix(before).splitlines()
+        assert "status=503" in ended and before.count("is ready at") == 1
         assert len(children) == 3 and not alive(children)
 
 

@@ -30,6 +30,8 @@ NOT_RUN = {
     "some/gated-model|swin_moe_small|some/repo-GGUF|granite-Q4_K_M": "the user's own model",
     "^lm_eval ": "the user's own task; test_clients.py has one",
     r"python benchmarks/": "takes minutes",
+    "^sudo ": "changes the host; tests/deploy checks the unit",
+    "^make wheel|dist/expertd-|download.pytorch.org": "compiles or downloads for minutes",
     r"^pip install \./client": "tests/sdk does, in a venv of its own",
 }
 
@@ -52,7 +54,7 @@ class MakeServe(Server):
         through_make = [
             "sh",
             "-c",
-            f"exec make -C {ROOT} -o install serve",
+            f"exec make -C {ROOT} -o .venv/serving serve",
             "sh",
         ]  # no new install under other tests
         super().__init__("", prefix=through_make, env={"EXPERTD_PORT": "0", "MAKEFLAGS": "", "ARGS": ""})
@@ -99,13 +101,19 @@ def test_each_example_runs(page, granite, tiny, tmp_path, monkeypatch, request):
 def test_every_option_that_the_manual_names_exists():
     commands = typer.main.get_command(app).commands
     options = {
-        name: {flag for one in command.params for flag in one.opts} for name, command in commands.items()
+        name: {
+            flag
+            for part in (command, *getattr(command, "commands", {}).values())
+            for one in part.params
+            for flag in one.opts
+        }
+        for name, command in commands.items()
     }
     written = [text for page in PAGES for language, text in examples(page) if language == "sh"]
     called = [found for text in written if (found := re.search(r"\bexpertd ([a-z]+)\b([^#]*)", text))]
     assert len(called) > 20
     for found in called:
-        if not found.string.startswith("kubectl"):
+        if not found.string.startswith(("kubectl", "sudo")):
             assert set(re.findall(r"--[\w-]+", found[2])) <= options[found[1]], found.string
     public = {
         flag for command in commands.values() for one in command.params if not one.hidden for flag in one.opts

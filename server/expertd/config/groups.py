@@ -261,7 +261,7 @@ class AuthConfig(CertificateConfig):
     cluster_key: Annotated[Path | None, Option("The key of --cluster-cert.", limits=_FILE)] = None
 
 
-LogLevelOption = Annotated[LogLevel, Option("The least severe message to log.")]
+LogLevelOption = Annotated[LogLevel, Option("The least severe message to log. Only error hides requests.")]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,9 +79,12 @@ def spec_of(
     """`content` is that of a config.json, and `origin` is what errors call it."""
 
     def build(content: dict[str, Any]) -> ModelSpec:
-        return _build(family, content, origin, quantization, more_end_tokens)
+        typed = content | {"model_type": family.config_type or content["model_type"]}
+        whole = auto_config.for_model(**_with_infinities(typed))
+        return _build(family, content, whole, origin, quantization, more_end_tokens)
 
     check_limits(content, origin)
+    auto_config = _auto_config(content)
     try:
         return build(content)
     except NotNative:
@@ -94,11 +97,11 @@ def spec_of(
 def _build(
     family: Family,
     content: dict[str, Any],
+    whole: Any,
     origin: str,
     quantization: Quantization | None,
     more_end_tokens: frozenset[int],
 ) -> ModelSpec:
-    whole = _parse_config(content | {"model_type": family.config_type or content["model_type"]})
     text = whole.get_text_config()
     config = CheckedConfig(text, origin)
     sublayers = _sublayers(family, config, origin)
@@ -170,11 +173,11 @@ def _check_body(body: BodySpec, origin: str) -> None:
                 )
 
 
-def _parse_config(content: dict[str, Any]) -> Any:
+def _auto_config(content: dict[str, Any]) -> Any:
     """transformers supplies each family's defaults, and reads the spellings of its older versions."""
     with contextlib.nullcontext() if may_be_scaled(content) else torch_hidden():
         from transformers import AutoConfig
-    return AutoConfig.for_model(**_with_infinities(content))
+    return AutoConfig
 
 
 def _with_infinities(value: Any) -> Any:

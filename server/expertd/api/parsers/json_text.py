@@ -11,6 +11,7 @@ _IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
 _BETWEEN = re.compile(r'[^"{}\[\]<`]*')
 _SCALAR = re.compile(r"[\w.+-]*")
 _CLOSERS = {"{": "}", "[": "]"}
+_LONGEST_LITERAL = 1 << 15  # Python's parser takes 500 bytes for a character
 INVALID: Any = object()
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them in a history
 
@@ -27,10 +28,12 @@ def loads(text: str) -> Any:
 
 def loads_python(text: str) -> Any:
     """The list or dict that Python writes so, or INVALID."""
+    if len(text) > _LONGEST_LITERAL:
+        return INVALID
     try:
         value = ast.literal_eval(text.strip())
         return loads(dumps(value)) if isinstance(value, list | dict) else INVALID
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+    except (ValueError, TypeError, SyntaxError, MemoryError, OverflowError, RecursionError):
         return INVALID
 
 
