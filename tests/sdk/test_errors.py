@@ -1,7 +1,9 @@
+import contextlib
 import pickle
 import socket
 from email.utils import formatdate
 
+import httpx
 import pytest
 
 from expertd_client import (
@@ -71,16 +73,24 @@ def test_bad_settings_get_one_line(connect):
 def test_a_full_queue_is_waited_out(connect, agent, backoff):
     def drain():
         crowd.close()
-        wait_for(lambda: agent.router().running == 0)
+        wait_for(lambda: not is_full())
+
+    def is_full():
+        return agent.http.post("/tokenize", json={"prompt": "hi"}).status_code == 429
+
+    def add_unfinished_request():
+        connection = crowd.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(agent.url).port)))
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n")
+        connection.sendall(f"X-Api-Key: {KEY}\r\n\r\n".encode())
 
     backoff.wait = drain
-    with agent.sdk.complete_stream("hi", n=100, ignore_eos=True) as crowd:
+    with contextlib.ExitStack() as crowd:
+        wait_for(lambda: add_unfinished_request() or is_full())
         with pytest.raises(RateLimited) as caught:
             connect(agent.url, api_key=KEY, retries=0).chat("<turn>")
         assert pickle.loads(pickle.dumps(caught.value)).retry_after == 1
         assert connect(agent.url, api_key=KEY, retries=4).chat("<turn>").text == "over"
         assert backoff.delays
-    wait_for(lambda: agent.router().running == 0)
 
 
 def test_a_stream_is_retried_until_it_begins_and_never_after(connect, stub, backoff):

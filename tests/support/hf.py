@@ -137,7 +137,7 @@ class TransformersParts(Loaded):
     def engine(self, blocks=256, max_batch_tokens=512, slots=64):
         """Its budget is that of so many blocks in every layer, and of `slots` recurrent states."""
         kv = KVBudget(PoolSizes(blocks, blocks, slots), blocks, blocks * BLOCK_TOKENS)
-        return make_engine(self.model, self.dispatcher, kv, max_batch_tokens, lambda: None)
+        return make_engine(self.model, self.dispatcher, kv, max_batch_tokens, lambda: None, paced=False)
 
 
 def logit_error(model, folder, kernels=None):

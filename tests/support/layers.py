@@ -13,7 +13,7 @@ from expertd.layers.reading.finding import find_layers
 from expertd.layers.reading.ranks import Files
 from expertd.layers.settings import SettingOverrides
 from expertd.models.single_layers import LayersSource
-from expertd.router.engine.layer_batcher import LayerBatcher
+from expertd.router.layer_batcher import LayerBatcher
 from tests.support.engines import Loaded
 
 DATA = Path(__file__).parent.parent / "data/layers"

@@ -83,6 +83,12 @@ class Server(Command):
         keyed = [f"--api-key={key}"] if key else []
         super().__init__("serve", model, f"--port={port}", *keyed, *arguments, **options)
         self.model, self.key = str(model), key
+        self._clients = []
+
+    def __exit__(self, *failure):
+        for client in self._clients:
+            client.close()
+        super().__exit__(*failure)
 
     def ready(self):
         def announced():
@@ -97,6 +103,7 @@ class Server(Command):
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key or "unused", max_retries=0, timeout=120
         )
+        self._clients += self.http, self.sdk, self.openai
         return self
 
     @property

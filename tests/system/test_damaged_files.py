@@ -183,7 +183,9 @@ def test_a_quantisation_config(layout, tmp_path):
         place for place in damage.places_in(json.loads(path.read_text())) if "quant" in str(place[-1])
     )
     with Trial(f"quantisation config of {layout}") as trial:
-        fuzz_json(trial, path, read, 12, within=within, misfit=f"{MISFIT}|cannot serve")
+        fuzz_json(
+            trial, path, read, 12, within=within, misfit=f"{MISFIT}|cannot serve|that the config declares"
+        )
 
 
 def test_a_safetensors_header(folder):

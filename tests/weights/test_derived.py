@@ -71,6 +71,19 @@ def test_flipped_bits_are_noticed_and_the_copy_is_written_again(kind, count, tin
     assert caplog.text.count("is damaged, and will be written again") == 1
 
 
+def test_a_damaged_copy_that_cannot_be_removed_is_not_served(tiny, monkeypatch):
+    def refuse(folder, **options):
+        if Path(folder) == file.parent:
+            raise PermissionError(13, "Permission denied")
+        remove(folder, **options)
+
+    file, remove = quantized(tiny).shards[0].path, shutil.rmtree
+    flip_bits(file, 20)
+    monkeypatch.setattr(shutil, "rmtree", refuse)
+    with pytest.raises(ExpertdError, match=r"cannot replace .*: Permission denied"):
+        quantized(tiny)
+
+
 def test_a_copy_is_read_whole_only_after_a_write_or_a_week(tiny, checked, monkeypatch):
     def reads_at(seconds):
         checked.clear()

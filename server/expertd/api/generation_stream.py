@@ -38,7 +38,7 @@ class Routers(Protocol):
 
 
 class _Unread(NamedTuple):
-    index: int
+    choice: int
     output: router_pb2.Output
     nbytes: int
     arrived: float

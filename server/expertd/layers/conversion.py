@@ -13,7 +13,7 @@ from expertd.layers.settings import SettingOverrides
 from expertd.runtime.errors import ExpertdError
 from expertd.weights import derived
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.validation import in_one_line
+from expertd.weights.field_checks import in_one_line
 
 log = logging.getLogger("expertd")
 _leases: list[derived.Lease] = []  # for the life of the process

@@ -15,7 +15,7 @@ from expertd.layers.settings import Settings
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, INDEX, Checkpoint, read_json
 from expertd.weights.experts import ExpertLayer, ExpertRegions
-from expertd.weights.validation import require_types
+from expertd.weights.field_checks import require_types
 from expertd_kernels import Activation, Format, Host
 
 MANIFEST, FORMAT, VERSION = "expertd.json", "expertd-layers", 1

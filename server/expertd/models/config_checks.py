@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.validation import bad_value, shown
+from expertd.weights.field_checks import bad_value, shown
 
 _Json = dict[str, Any]
 _Place = tuple[str, ...]

@@ -17,10 +17,10 @@ from expertd.models.source import ModelSource
 from expertd.runtime.errors import ExpertdError, NotNative
 from expertd.weights import hub
 from expertd.weights.checkpoint import INDEX, SINGLE_FILE, read_json
+from expertd.weights.field_checks import in_one_line
 from expertd.weights.gguf.container import choose_in, first_part, ggufs_in, is_gguf
 from expertd.weights.gguf.download import locate_in
 from expertd.weights.gguf.file_names import has_gguf_suffix, models_among
-from expertd.weights.validation import in_one_line
 from expertd_kernels import Format
 
 _CHECKPOINT_SUFFIXES = ".pt", ".pth", ".ckpt", ".npz", ".safetensors"

@@ -19,8 +19,8 @@ from expertd.models.sublayers.residual import HyperConnection, ResidualSpec
 from expertd.runtime.errors import ExpertdError, NotNative
 from expertd.runtime.imports import torch_hidden
 from expertd.weights.checkpoint import read_json
+from expertd.weights.field_checks import bad_value, require_types
 from expertd.weights.quantization import Quantization, quantization_of
-from expertd.weights.validation import bad_value, require_types
 from expertd_kernels import PLAIN, ExpertShape, Format
 
 # Some tools that save a fine-tune repeat the text model's prefix.

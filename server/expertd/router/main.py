@@ -27,7 +27,7 @@ from expertd.router.cluster.placer import Placer, PlacerConfig
 from expertd.router.cluster.stalls import Stalls
 from expertd.router.codec import encode_layer
 from expertd.router.dispatch.dispatcher import Dispatcher
-from expertd.router.engine.layer_batcher import LayerBatcher
+from expertd.router.layer_batcher import LayerBatcher
 from expertd.router.loop import EngineLoop
 from expertd.router.sampling.grammars import Grammars
 from expertd.router.self_check import load_model

@@ -52,14 +52,16 @@ def make_engine(
     wake: Callable[[], None],
     *,
     graphs: bool = True,
+    paced: bool = True,
 ) -> Engine:
+    pace = Pace(max_batch_tokens) if paced else None
     if isinstance(model, Decoder):
         warm_up(model, kv.max_model_len)
         limits = StepLimits(max_batch_tokens, MAX_RUNNING, kv.max_model_len)
         state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
         scheduler = Scheduler(state, limits.tokens, limits.sequences)
         runner: Runner = native_runner(model, kv.pools, limits, dispatcher, graphs=graphs)
-        return Engine(scheduler, runner, dispatcher, wake, Pace(max_batch_tokens))
+        return Engine(scheduler, runner, dispatcher, wake, pace)
     from expertd.router.engine.hf_caches import TransformersCaches  # these import torch
     from expertd.router.engine.hf_runner import TransformersRunner
 
@@ -67,4 +69,4 @@ def make_engine(
     caches = TransformersCaches(blocks, kv.pools, model.state_sizes, max_batch_tokens)
     scheduler = Scheduler(StateManager(blocks, [caches]), max_batch_tokens, _MAX_TRANSFORMERS_RUNNING)
     runner = TransformersRunner(model, caches, max_batch_tokens)
-    return Engine(scheduler, runner, dispatcher, wake, Pace(max_batch_tokens))
+    return Engine(scheduler, runner, dispatcher, wake, pace)

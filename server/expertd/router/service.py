@@ -19,8 +19,8 @@ from expertd.router.cluster.membership import Membership
 from expertd.router.cluster.placer import Placer
 from expertd.router.codec import decode_generation, decode_inference, encode_member, encode_output
 from expertd.router.engine.core import EngineOutput, RequestStream
-from expertd.router.engine.layer_batcher import LayerBatcher
 from expertd.router.engine.sequence import FinishReason
+from expertd.router.layer_batcher import LayerBatcher
 from expertd.router.loop import EngineLoop
 from expertd.router.served import ServedLanguageModel
 from expertd.rpc import tensors

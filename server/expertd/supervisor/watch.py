@@ -28,10 +28,8 @@ def watch(client: expertd_client.Client, front: Child, router: Child, workers: S
     """Replaces each that ends, and kills each that has stopped answering."""
     children = [front, router, *workers]
     silence = Counter({child.pid: 0 for child in children})  # of those that have once answered
-    introduced, excuses = (
-        front.pid,
-        0,
-    )  # the last front end that has found a router, and its successor's tries
+    introduced = front.pid  # the last front end that has found a router
+    excuses = 0  # its successor's tries so far
     while True:
         for _ in range(_POLLS_A_CHECK if silence.total() else _POLLS_AFTER_A_GOOD_CHECK):
             time.sleep(POLL_SECONDS)

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from expertd.runtime.errors import ExpertdError
+from expertd.weights.field_checks import bad_value, is_name
 from expertd.weights.layouts import LAYOUTS
 from expertd.weights.regions import Region
-from expertd.weights.validation import bad_value, is_name
 from expertd_kernels import Format, Host
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"

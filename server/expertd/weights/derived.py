@@ -83,7 +83,7 @@ def obtain(
             elif any(folder.iterdir()) and (is_in_use(folder) or not os.access(folder.parent, os.W_OK)):
                 log.warning("%s has no checksums, and cannot be replaced now; it is not checked", folder)
                 return Lease(folder)
-            shutil.rmtree(folder)
+            _remove_unsound(folder)
         for earlier in (*family.glob("*"), *family.parent.glob(f"{family.name}-*")):
             remove_unless_in_use(earlier)
         states = {str(path.absolute()): state_of(path) for path in files}
@@ -93,6 +93,13 @@ def obtain(
             record = Provenance(str(source.absolute()), states, checksums)
             (new / RECORD).write_text(json.dumps(record._asdict(), indent=2) + "\n")
             return Lease(new)
+
+
+def _remove_unsound(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except OSError as error:
+        raise ExpertdError(f"cannot replace {folder}: {error.strerror}; XDG_CACHE_HOME moves it") from error
 
 
 def _is_sound(folder: Path) -> bool:

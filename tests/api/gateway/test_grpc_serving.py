@@ -227,13 +227,16 @@ def test_three_messages_are_read_at_a_time(client, channel):
     def silent_call():
         return channel.stream_unary(INFER).future(iter(done.wait, True), metadata=METADATA)
 
+    def has_to_wait():
+        error = infer.future(message, metadata=METADATA, timeout=0.5).exception()
+        return error and error.code() == Code.DEADLINE_EXCEEDED
+
     try:
         silent = [silent_call(), silent_call()]
         infer(message, metadata=METADATA)
         silent.append(silent_call())
+        wait_for(has_to_wait)
         assert client.is_server_ready()
-        with fails(Code.DEADLINE_EXCEEDED, "Deadline"):
-            infer(message, metadata=METADATA, timeout=0.5)
         silent.pop().cancel()
         client.infer(SOFT, given, headers=HEADERS)
     finally:

@@ -6,8 +6,12 @@ import gzip
 import json
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.support.layers import CASES
+from tests.support.servers import Server
 
 MIB = 1 << 20
 JSON = {"Content-Type": "application/json"}
@@ -32,17 +36,41 @@ def compact(value):
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
 
 
-@contextlib.contextmanager
-def growth_under(process, limit):
-    """Fails if the process's resident memory was ever `limit` bytes above what it was at the start."""
+def growth_gauge(process):
+    """Returns a function that tells how far the peak of its resident memory is above what it has now."""
 
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
 
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
     before = peak()
+    return lambda: peak() - before
+
+
+@contextlib.contextmanager
+def growth_under(process, limit):
+    growth = growth_gauge(process)
     yield
-    assert (peak() - before) // MIB < limit // MIB
+    assert growth() // MIB < limit // MIB
+
+
+def layer_server():
+    case = CASES["scattermoe-mlp"]
+    settings = [f"--set={setting}" for setting in case.settings]
+    return Server(*case.files, *settings, "--workers=0", "--threads=1")
+
+
+def together(server, count, path, content, headers):
+    """Posts it so many times at once, and returns the statuses. The answers are not kept."""
+
+    def post(_):
+        with server.http.stream("POST", path, content=content, headers=headers) as response:
+            for _ in response.iter_raw():
+                pass
+        return response.status_code
+
+    with ThreadPoolExecutor(count) as threads:
+        return set(threads.map(post, range(count)))
 
 
 def wide(characters):

@@ -4,17 +4,24 @@ import contextlib
 import json
 import select
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
 import pytest
 
-from expertd.api.http.transport import Rows, encode, encode_parts
+from expertd.api.http.transport import LazyArray, encode, encode_parts
 from tests.api.http import loads
-from tests.api.http.loads import CHAT, COMPLETIONS, INFER, JSON, LANGUAGE, MIB, TENSORS, growth_under
-from tests.support.layers import CASES
-from tests.support.servers import Server
+from tests.api.http.loads import (
+    CHAT,
+    COMPLETIONS,
+    INFER,
+    JSON,
+    LANGUAGE,
+    MIB,
+    TENSORS,
+    growth_under,
+    together,
+)
 from tests.support.waiting import wait_for
 
 LIMIT = 200 * MIB
@@ -22,9 +29,7 @@ LIMIT = 200 * MIB
 
 @pytest.fixture(scope="module")
 def layer():
-    case = CASES["scattermoe-mlp"]
-    settings = [f"--set={setting}" for setting in case.settings]
-    with Server(*case.files, *settings, "--workers=0", "--threads=1") as server:
+    with loads.layer_server() as server:
         yield server.ready()
 
 
@@ -34,14 +39,6 @@ def check(server, load):
         response = server.http.post(load.path, content=content, headers=JSON)
     assert response.status_code == load.status, response.text[:300]
     assert load.cause in response.text[:300]
-
-
-def together(server, count, path, content, headers):
-    with ThreadPoolExecutor(count) as threads:
-        posts = [
-            threads.submit(server.http.post, path, content=content, headers=headers) for _ in range(count)
-        ]
-    return {post.result().status_code for post in posts}
 
 
 @pytest.mark.slow
@@ -117,11 +114,11 @@ def test_json_in_parts_is_the_same_json():
     text = '\N{FOX FACE}"\\' * 50_000
 
     def content():
-        rows = Rows(range(1000), lambda n: {"n": [n]})
+        rows = LazyArray(range(1000), lambda n: {"n": [n]})
         return {
             "text": text,
             "rows": rows,
-            "none": Rows([]),
+            "none": LazyArray([]),
             "lazy": ({"a": n} for n in (None, 0.5)),
             "": [{}],
         }

@@ -28,12 +28,28 @@ def test_large_shares_take_turns_and_small_ones_pass_them():
             assert [wait.done() for wait in waits] == [False, False]
             first.resize(0)
             await settle()
-            assert [wait.done() for wait in waits] == [True, False] and budget.used == 13 * MIB
+            assert [wait.done() for wait in waits] == [True, True] and budget.used == 11 * MIB
+            small.resize(2 * MIB)
             with pytest.raises(ApiError, match="memory for requests is full"):
-                small.resize(2 * MIB)
-            oversize.resize(4 * MIB)
-            await waits[1]
+                small.resize(3 * MIB)
         assert budget.used == 0
+
+    asyncio.run(run())
+
+
+def test_a_small_share_that_had_to_wait_passes_a_large_one_too():
+    async def run():
+        budget = ByteBudget(4 * MIB)
+        with contextlib.ExitStack() as stack:
+            *holders, large, small = (stack.enter_context(budget.share()) for _ in range(5))
+            for share, size in zip(holders, (2, 1, 1), strict=True):
+                share.resize(size * MIB)
+            waits = [asyncio.create_task(large.acquire(2 * MIB)), asyncio.create_task(small.acquire(MIB))]
+            await settle()
+            holders[2].resize(0)
+            await settle()
+            assert [wait.done() for wait in waits] == [False, True]
+            waits[0].cancel()
 
     asyncio.run(run())
 
@@ -45,8 +61,8 @@ def test_a_share_that_cannot_wait_gets_a_429(options):
         with budget.share() as first, budget.share() as second:
             await first.acquire(12 * MIB)
             with pytest.raises(ApiError) as refusal:
-                await second.acquire(2 * MIB)
-            assert (refusal.value.status, budget.used) == (429, 12 * MIB)
+                await second.acquire(5 * MIB)
+            assert (refusal.value.status, budget.used) == (429, 8 * MIB)
 
     asyncio.run(run())
 

@@ -1,6 +1,8 @@
 """Requests with many choices, and answers that are not read."""
 
+import contextlib
 import json
+import select
 import socket
 import time
 
@@ -53,6 +55,21 @@ def test_an_answer_that_is_too_large_for_one_piece_is_refused(scripted):
     body = {"prompt": [[5] * 400] * 4, "n": 128, "echo": True, "logprobs": 5, "max_tokens": 1}
     refused = scripted.http.post(COMPLETIONS, json=body)
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "answer_too_large")
+
+
+@pytest.mark.slow
+def test_answers_that_are_sent_in_one_piece_share_a_budget(scripted):
+    # Each is charged 123 MiB before it starts.
+    body = {"prompt": [5] * 100, "n": 127, "echo": True, "logprobs": 20, "max_tokens": 1}
+    with contextlib.ExitStack() as stack:
+        (router,) = (child for child in scripted.process.children() if "router" in child.cmdline())
+        router.suspend()
+        stack.callback(router.resume)
+        unread = [stack.enter_context(open_request(scripted, body)) for _ in range(7)]
+        (refused,), _, _ = select.select(unread, [], [], 60)
+        assert b" 429 " in refused.recv(99)
+    wait_for(lambda: not (router := scripted.router()).running + router.waiting)
+    assert scripted.http.post(COMPLETIONS, json=body | {"n": 16}).status_code == 200
 
 
 @pytest.mark.slow

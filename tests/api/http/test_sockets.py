@@ -64,6 +64,7 @@ def test_without_a_key_only_the_servers_own_page_may_call(scripted, agent):
         (None, "evil.example", True),
         (f"http://127.0.0.1:{port}", None, True),
         *((f"http://{name}:{port}", f"{name}:{port}", True) for name in ("localhost", "[::1]")),
+        *((f"http://{name}", name, True) for name in ("192.168.1.9", "desktop", "desktop.local")),
         ("https://evil.example", None, False),
         ("http://127.0.0.1:1", None, False),
         *((f"http://{name}", name, False) for name in ("evil.example", "localhost.evil.example", "[")),
@@ -105,6 +106,7 @@ def test_silent_connections_lock_nobody_out_and_a_named_origin_needs_no_key():
         with growth_under(front.process, 50 * MIB), contextlib.ExitStack() as stack:
             silent = [stack.enter_context(connect(url)) for _ in range(1100)]
             wait_for(answers, 60)
+            assert any(map(is_open, silent[:1000]))  # so it did not wait for their timeouts
             wait_for(lambda: not any(map(is_open, silent)), 90)
 
 

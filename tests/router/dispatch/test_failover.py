@@ -15,8 +15,8 @@ from expertd.router.cluster.member import Member
 from expertd.router.cluster.membership import Membership
 from expertd.router.dispatch.dispatcher import Dispatcher
 from expertd.router.dispatch.failover import MAX_LOSSES, Failover
-from expertd.router.engine.layer_batcher import LayerBatcher
 from expertd.router.engine.sequence import EngineRequest, FinishReason
+from expertd.router.layer_batcher import LayerBatcher
 from expertd.runtime.errors import Unavailable, WorkerLost
 from tests.support.engines import Parts, bits, generate
 

@@ -117,6 +117,23 @@ def test_a_prompt_that_needs_the_whole_cache_is_passed_for_a_while_and_then_fits
     assert 10 < sum(bool(one.finish_reason) for one in passing) < 100
 
 
+def test_nobody_waits_behind_a_prompt_that_an_older_stream_keeps_out():
+    batch = Batch(blocks=100)
+    (stream,) = batch.ask(400, max_tokens=300)
+    batch.step()
+    (long,) = batch.ask(1500)
+    batch.step()
+    assert all(len(batch.until_answered(*batch.ask(20))) == 1 for _ in range(200))
+    batch.until_answered(long, lambda: batch.ask(3, max_tokens=5))
+    assert stream.finish_reason
+
+
+def test_the_choices_of_a_prompt_share_one_list():
+    client = RequestStream()
+    first, second, other = (client.grouped(EngineRequest([5, last], 1), 7) for last in (6, 6, 7))
+    assert first.prompt is second.prompt and other.prompt == [5, 7] and first.group == other.group
+
+
 @pytest.mark.parametrize("together", ["choices", "requests"])
 def test_a_shared_prompt_is_computed_once(together):
     batch = Batch()

@@ -8,8 +8,8 @@ _MAX_BYTES = 150 << 20
 _TOKEN_BYTES, _LOGPROB_BYTES, _ROUTE_BYTES = 48, 480, 4096
 
 
-def check_answer_size(request: GenerationRequest, tokens: int) -> None:
-    """`tokens` counts those that are echoed too."""
+def check_answer_size(request: GenerationRequest, tokens: int) -> int:
+    """Returns it in bytes. `tokens` counts those that are echoed too."""
     logprobs = 0 if request.logprobs is None else 1 + request.logprobs
     each = _TOKEN_BYTES + logprobs * _LOGPROB_BYTES + (_ROUTE_BYTES if request.return_experts else 0)
     if tokens * each > _MAX_BYTES:
@@ -18,3 +18,4 @@ def check_answer_size(request: GenerationRequest, tokens: int) -> None:
             "Ask for fewer tokens, choices or top log-probabilities, or stream the answer."
         )
         raise ApiError(400, message, code="answer_too_large")
+    return tokens * each

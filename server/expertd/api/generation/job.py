@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from expertd.api import metrics
@@ -52,14 +52,16 @@ class Job:
                     del choices[index]
                 yield delta
 
-    async def collect(self) -> list[Delta]:
+    async def collect(self, hold: Callable[[int], None]) -> list[Delta]:
+        """`hold` is told the size of the answer so far, and raises if there is no room for it."""
         request = self.request
         choices = [Delta(index) for index in range(request.choices)]
-        check_answer_size(request, echoed := request.n * self.prompt_tokens if request.echo else 0)
+        echoed = request.n * self.prompt_tokens if request.echo else 0
+        hold(check_answer_size(request, echoed))
         async with aclosing(self.run()) as deltas:
             async for delta in deltas:
                 choices[delta.index].extend(delta)
-                check_answer_size(request, echoed + self.completion_tokens)
+                hold(check_answer_size(request, echoed + self.completion_tokens))
         return choices
 
     def _count(self, choice: OutputProcessor, output: router_pb2.Output) -> None:

@@ -16,7 +16,7 @@ _WINDOW, _MARGIN = 1 << 15, 1 << 10  # in characters
 _WIDEST = 1 << 19  # in bytes
 
 
-class Encoded(NamedTuple):
+class EncodedPart(NamedTuple):
     ids: list[int]
     offsets: list[tuple[int, int]]  # where each token starts and ends, counted from `base`
     base: int
@@ -42,11 +42,11 @@ class _Window:
         indices = range(self.index(start), self.index(end))
         return [(self._ids[at], self.start + self._starts[at]) for at in indices]
 
-    def part(self, first: int, last: int | None) -> Encoded:
-        return Encoded(self._ids[first:last], self._offsets[first:last], self.start)
+    def part(self, first: int, last: int | None) -> EncodedPart:
+        return EncodedPart(self._ids[first:last], self._offsets[first:last], self.start)
 
 
-def encode_windows(backend: Any, text: str, *, special_tokens: bool) -> Iterator[Encoded]:
+def encode_windows(backend: Any, text: str, *, special_tokens: bool) -> Iterator[EncodedPart]:
     """Yields the text's tokens in order. It releases the GIL, and reads no further than its caller does."""
     window, first = _Window(backend, text, 0, _WINDOW, special_tokens), 0
     while window.end < len(text):

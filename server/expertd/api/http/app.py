@@ -27,7 +27,8 @@ from expertd.config.groups import HttpConfig
 
 # Open requests may hold so many bytes for each place in the queue, and at least those of 1,024 places.
 _BYTES_PER_PLACE = 128 << 10
-_PARSING_BYTES = 128 << 20
+_ANSWER_BYTES_PER_PLACE = 1 << 20  # for answers that are sent in one piece, and so cannot pause
+_PARSING_BYTES, _QUICK_PARSE_BYTES = 128 << 20, 16 << 20
 _WAIT_SECONDS, _MAX_WAITING = 60, 128  # for requests whose bodies have no room yet
 _ABSENT = dict.fromkeys(
     ("/v1/embeddings", "/embeddings", "/v1/rerank"),
@@ -37,7 +38,9 @@ _ABSENT = dict.fromkeys(
 
 def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
     routes = FastAPI(title="expertd", version=version("expertd"), docs_url=None, redoc_url=None)
-    routes.state.parsing = ByteBudget(_PARSING_BYTES)
+    places = max(config.max_queue, 1024)
+    routes.state.parsing = ByteBudget(_PARSING_BYTES, small=_QUICK_PARSE_BYTES)
+    routes.state.answers = ByteBudget(places * _ANSWER_BYTES_PER_PLACE)
     routes.state.unknown_fields = UnknownFields(strict=config.strict_requests)
     queue = Queue(config.max_queue)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
@@ -48,8 +51,7 @@ def create_app(router: RouterClient, config: HttpConfig) -> ASGIApp:
     routes.include_router(page_routes())
     routes.include_router(reference_routes(routes.openapi))
 
-    limit = max(config.max_queue, 1024) * _BYTES_PER_PLACE
-    budget = ByteBudget(limit, timeout=_WAIT_SECONDS, max_waiting=_MAX_WAITING)
+    budget = ByteBudget(places * _BYTES_PER_PLACE, timeout=_WAIT_SECONDS, max_waiting=_MAX_WAITING)
     app: ASGIApp = Guards(routes, config.api_key, config.cors_origin, queue, budget)
     if config.cors_origin:  # in front of the key, since a browser's preflight has none
         exposed = ["Retry-After", "X-Request-Id", "X-Ignored-Fields"]

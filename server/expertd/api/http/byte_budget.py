@@ -2,18 +2,15 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Iterator
 
 from expertd.api.http.errors import ApiError
-
-_SMALL = 1 << 20
 
 
 class ByteBudget:
     """Large shares get their turns in order. A quarter is kept for small ones, which may pass them.
 
-    A share that needs more than the other three quarters is charged just that, and so runs alone.
+    No share is charged more than half. So the very largest run one at a time, and leave room for others.
 
         with budget.share() as share:
             await share.acquire(estimate)
@@ -21,12 +18,19 @@ class ByteBudget:
             share.resize(measured)
     """
 
-    def __init__(self, limit: int, *, timeout: float | None = None, max_waiting: int | None = None) -> None:
+    def __init__(
+        self,
+        limit: int,
+        *,
+        small: int = 1 << 20,
+        timeout: float | None = None,
+        max_waiting: int | None = None,
+    ) -> None:
         """A request gets a 429 after `timeout` seconds of waiting, or if `max_waiting` others wait."""
         self.limit, self._timeout, self._max_waiting = limit, timeout, max_waiting
-        self._reserve = limit // 4
+        self._largest_small = small
         self._small = self._large = 0
-        self._waiting = deque[tuple["BudgetShare", int, asyncio.Future[None]]]()
+        self._waiting = list[tuple["BudgetShare", int, asyncio.Future[None]]]()
 
     @property
     def used(self) -> int:
@@ -43,7 +47,7 @@ class ByteBudget:
 
     async def acquire(self, share: "BudgetShare", size: int) -> None:
         self.resize(share, 0)  # one that held bytes while it waited could deadlock with another
-        if (size <= _SMALL or not self._waiting) and self._try(share, size):
+        if self._try_in_turn(share, size):
             return
         if self._max_waiting is not None and len(self._waiting) >= self._max_waiting:
             raise _exhausted()
@@ -66,28 +70,32 @@ class ByteBudget:
         if shrinks:
             self._wake()
 
+    def _try_in_turn(self, share: "BudgetShare", size: int) -> bool:
+        return (size <= self._largest_small or not self._waiting) and self._try(share, size)
+
     def _try(self, share: "BudgetShare", size: int, *, force: bool = False) -> bool:
-        room = self.limit - self._reserve
-        size = min(size, room)
+        size = min(size, self.limit // 2)
         small, large = self._small, self._large
         for change, held in ((-share.size, share.size), (size, size)):
-            if held <= _SMALL:
+            if held <= self._largest_small:
                 small += change
             else:
                 large += change
-        if not force and (small + large > self.limit or (size > _SMALL and large > room)):
+        takes_reserve = size > self._largest_small and large > self.limit * 3 // 4
+        if not force and (small + large > self.limit or takes_reserve):
             return False
         self._small, self._large, share.size = small, large, size
         return True
 
     def _wake(self) -> None:
-        while self._waiting:
-            share, size, turn = self._waiting[0]
-            if not turn.done():
-                if not self._try(share, size):
-                    return
+        waiting, self._waiting = self._waiting, []
+        for share, size, turn in waiting:
+            if turn.done():
+                continue
+            if self._try_in_turn(share, size):
                 turn.set_result(None)
-            self._waiting.popleft()
+            else:
+                self._waiting.append((share, size, turn))
 
 
 class BudgetShare:

@@ -6,7 +6,9 @@ import fcntl
 import sys
 import termios
 import time
+from collections.abc import Callable
 from http import HTTPStatus
+from typing import Any
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -27,10 +29,17 @@ class ClientSocket(H11Protocol):
     _unsent, _last_progress = 0, 0.0
     _head_deadline = 0.0
 
+    def __init__(
+        self, *arguments: Any, on_connect: Callable[[], None] = lambda: None, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self._on_connect = on_connect
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.idle_since = time.monotonic()
         self._head_deadline = self.idle_since + HEAD_SECONDS
+        self._on_connect()
 
     @property
     def idle(self) -> bool:

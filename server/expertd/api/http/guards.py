@@ -22,6 +22,7 @@ from expertd.api.routes.page import is_page
 
 _BODY_TIMEOUT = 30  # seconds without a byte of an unfinished body
 _SLOWEST_BODY = 32 << 10  # bytes a second, on average, after that time
+_PRIVATE_DOMAINS = (".localhost", ".local", ".lan", ".internal", ".home.arpa")
 _PUBLIC = frozenset({"/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/metrics"})
 
 
@@ -29,7 +30,7 @@ class Guards:
     def __init__(
         self, app: ASGIApp, key: str | None, origins: Sequence[str], queue: Queue, budget: ByteBudget
     ) -> None:
-        """`budget` is for what open requests hold: their bodies, and then their prompts and answers."""
+        """`budget` is for what open requests hold: their bodies, and then their prompts or tensors."""
         self._app, self._origins, self._budget = app, origins, budget
         self._key = _digest(key) if key else None
         self._queue = queue
@@ -65,7 +66,7 @@ class Guards:
         origin = headers.get("origin")
         if origin is None or origin in self._origins or "*" in self._origins:
             return
-        if not _is_own_page(origin, headers.get("host", ""), scope["server"][0]):
+        if not _is_own_page(origin, headers.get("host", "")):
             message = (
                 "Pages of this origin may not call the server. Name it with --cors-origin, or set a key."
             )
@@ -78,15 +79,14 @@ def share_of(scope: Scope) -> BudgetShare:
     return share
 
 
-def _is_own_page(origin: str, host: str, local_address: str) -> bool:
-    """Anyone's DNS can point a name at loopback, so there only an address or `localhost` proves anything."""
+def _is_own_page(origin: str, host: str) -> bool:
+    """Anyone can point a public name at this host, so only an address or a private name proves anything."""
     try:
         page = urlsplit(origin)
         if page.scheme not in ("http", "https") or page.netloc != host.lower():
             return False
-        local = ipaddress.ip_address(local_address.removeprefix("::ffff:"))
         name = page.hostname or ""
-        if local.is_loopback and name.rpartition(".")[2] != "localhost":
+        if "." in name and not name.endswith(_PRIVATE_DOMAINS):
             ipaddress.ip_address(name)
     except ValueError:
         return False

@@ -7,6 +7,7 @@ import heapq
 import resource
 import signal
 import time
+from functools import partial
 from types import FrameType
 from typing import cast
 
@@ -32,7 +33,7 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             lifespan="off",
             ws="none",
-            http=ClientSocket,
+            http=cast(type[ClientSocket], partial(ClientSocket, on_connect=self._keep_descriptors_free)),
             h11_max_incomplete_event_size=MAX_HEAD,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
@@ -53,11 +54,24 @@ class HttpServer(uvicorn.Server):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), 1)
 
+    @property
+    def _connections(self) -> list[ClientSocket]:
+        return cast(list[ClientSocket], list(self.server_state.connections))
+
     def _close_stale_connections(self) -> None:
-        """Where there are too many, the longest idle go early, so that silent ones cannot lock others out."""
-        now, connections = time.monotonic(), cast(list[ClientSocket], list(self.server_state.connections))
-        for connection in connections:
+        now = time.monotonic()
+        for connection in self._connections:
             connection.enforce_deadlines(now)
+        self._close_excess_connections()
+
+    def _keep_descriptors_free(self) -> None:
+        """A burst would otherwise take them all before the next tick."""
+        if len(self.server_state.connections) > self._max_connections:
+            self._close_excess_connections()
+
+    def _close_excess_connections(self) -> None:
+        """The longest idle go early, so that silent ones cannot lock others out."""
+        connections = self._connections
         idle = [connection for connection in connections if connection.idle]
         excess = max(len(idle) - _MAX_IDLE, len(connections) - self._max_connections)
         for connection in heapq.nsmallest(excess, idle, key=lambda one: one.idle_since):

@@ -14,14 +14,13 @@ from starlette.types import Receive, Scope, Send
 from expertd.api.generation.job import Job
 from expertd.api.generation.output_processor import Delta
 from expertd.api.http import records
+from expertd.api.http.byte_budget import ByteBudget
 from expertd.api.http.errors import ApiError
-from expertd.api.http.guards import share_of
 from expertd.api.http.json_limits import measure
 from expertd.api.http.transport import Json, encode_parts, run_until_disconnect
 
 _KEEP_ALIVE_SECONDS = 5.0
 _BYTES_PER_CHOICE, _BYTES_PER_TOKEN = 2048, 16  # a prompt is kept as an array and as messages to a router
-_BYTES_PER_DETAIL = 512
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -88,11 +87,11 @@ class _JobReply(Reply):
 
 class JsonReply(_JobReply):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if finished := await run_until_disconnect(self._job.collect(), receive):
-            share, details = share_of(scope), sum(len(one.tokens) + len(one.echoed) for one in finished[0])
-            share.resize(share.size + _BYTES_PER_DETAIL * details, force=True)
-            parts = self._parts(finished[0])
-            await PartsReply(parts, {"content-type": "application/json"})(scope, receive, send)
+        answers: ByteBudget = scope["app"].state.answers
+        with answers.share() as share:
+            if finished := await run_until_disconnect(self._job.collect(share.resize), receive):
+                parts = self._parts(finished[0])
+                await PartsReply(parts, {"content-type": "application/json"})(scope, receive, send)
 
     def _parts(self, choices: list[Delta]) -> Iterator[bytes]:
         yield from encode_parts(self._writer.response(choices))

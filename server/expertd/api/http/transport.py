@@ -20,7 +20,7 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 16
 
 
 @dataclass(frozen=True)
-class Rows:
+class LazyArray:
     """A JSON array of small values, each made from an item only when it is written."""
 
     items: Sequence[Any] | NDArray[Any]
@@ -53,10 +53,10 @@ def _pieces(value: Any) -> Iterator[bytes]:
             yield (b"," if index else b"") + encode(str(key)) + b":"
             yield from _pieces(item)
         yield b"}"
-    elif isinstance(value, Rows):
+    elif isinstance(value, LazyArray):
         yield b"["
         for at in range(0, len(value.items), _BATCH_ROWS):
-            batch = Rows(value.items[at : at + _BATCH_ROWS], value.convert)
+            batch = LazyArray(value.items[at : at + _BATCH_ROWS], value.convert)
             yield (b"," if at else b"") + encode(batch)[1:-1]
         yield b"]"
     elif isinstance(value, list | Iterator):

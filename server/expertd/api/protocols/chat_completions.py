@@ -5,7 +5,7 @@ from collections import Counter
 from expertd.api.generation.conversation import tool_call
 from expertd.api.generation.job import Job
 from expertd.api.generation.output_processor import Delta, Token
-from expertd.api.http.transport import Json, Rows
+from expertd.api.http.transport import Json, LazyArray
 from expertd.api.parsers import Arguments, ToolCallStart
 from expertd.api.protocols.envelope import Envelope, finite
 from expertd.api.protocols.generation_body import GenerationBody
@@ -53,7 +53,7 @@ class ChatWriter(Envelope):
         if self._job.request.logprobs is None:
             return None
         scored = [token for token in delta.tokens if token.score]
-        return {"content": Rows(scored, self._scores), "refusal": None}
+        return {"content": LazyArray(scored, self._scores), "refusal": None}
 
     def _scores(self, token: Token) -> Json:
         assert token.score

@@ -10,7 +10,7 @@ from expertd.api.generation.request import GenerationRequest, Prompt, check_prom
 from expertd.api.generation.tokenizer import Tokenizer, TooLong
 from expertd.api.http.errors import invalid
 from expertd.api.http.json_limits import MAX_CHARACTERS
-from expertd.api.http.transport import Json, Rows
+from expertd.api.http.transport import Json, LazyArray
 from expertd.api.parsers import OutputSpec, detect
 from expertd.api.protocols.envelope import Envelope, finite
 from expertd.api.protocols.fields import NoopValues, TopCount, as_text
@@ -106,8 +106,10 @@ def _logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> Json:
         return entries
 
     return {
-        "tokens": Rows(tokens, lambda token: tokenizer.label(token.id)),
-        "token_logprobs": Rows(tokens, lambda token: finite(token.score.logprob) if token.score else None),
-        "top_logprobs": Rows(tokens, top),
-        "text_offset": Rows(tokens, lambda token: token.offset),
+        "tokens": LazyArray(tokens, lambda token: tokenizer.label(token.id)),
+        "token_logprobs": LazyArray(
+            tokens, lambda token: finite(token.score.logprob) if token.score else None
+        ),
+        "top_logprobs": LazyArray(tokens, top),
+        "text_offset": LazyArray(tokens, lambda token: token.offset),
     }

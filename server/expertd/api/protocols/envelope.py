@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from expertd.api.generation.job import Job
 from expertd.api.generation.output_processor import Delta, Token
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import KEEP_ALIVE, Json, Rows, event
+from expertd.api.http.transport import KEEP_ALIVE, Json, LazyArray, event
 from expertd.api.protocols.generation_body import GenerationBody
 
 
@@ -70,11 +70,11 @@ class Envelope(ABC):
     def _choice(self, delta: Delta, fields: Json) -> Json:
         choice = {"index": delta.index, **fields, "finish_reason": delta.finish_reason}
         if self._body.return_token_ids:
-            choice["token_ids"] = Rows(delta.token_ids)
+            choice["token_ids"] = LazyArray(delta.token_ids)
         if self._body.return_experts:
-            choice["experts"] = Rows(delta.tokens, _experts)
+            choice["experts"] = LazyArray(delta.tokens, _experts)
             if delta.echoed:
-                choice["prompt_experts"] = Rows(delta.echoed, _experts)
+                choice["prompt_experts"] = LazyArray(delta.echoed, _experts)
         return choice
 
     def _usage(self) -> Json:

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field
 from expertd.api.generation.request import check_ids, too_long
 from expertd.api.generation.tokenizer import MAX_COUNTED, TooLong
 from expertd.api.http.errors import invalid
-from expertd.api.http.transport import Json, Rows
+from expertd.api.http.transport import Json, LazyArray
 from expertd.api.protocols.chat_body import ChatMessages, TemplateParams
 from expertd.api.protocols.fields import Body, NoopValues, Text
 from expertd.api.router_client import ServedModel
@@ -33,10 +33,10 @@ class TokenizeBody(TemplateParams):
         return {
             "count": len(tokens),
             "max_model_len": served.model.max_model_len,
-            "tokens": Rows(tokens, lambda id: {"id": id, "piece": label(id)})
+            "tokens": LazyArray(tokens, lambda id: {"id": id, "piece": label(id)})
             if self.with_pieces
-            else Rows(tokens),
-            "token_strs": Rows(tokens, label) if self.return_token_strs else None,
+            else LazyArray(tokens),
+            "token_strs": LazyArray(tokens, label) if self.return_token_strs else None,
         }
 
     def _tokens(self, served: ServedModel) -> list[int]:

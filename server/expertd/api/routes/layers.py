@@ -11,10 +11,9 @@ from expertd.api.http.bodies import parse_on_thread, read_body
 from expertd.api.http.errors import ApiError
 from expertd.api.http.guards import share_of
 from expertd.api.http.replies import PartsReply
-from expertd.api.http.transport import MAX_TENSOR_BODY, cancel_on_disconnect
+from expertd.api.http.transport import MAX_TENSOR_BODY, Json, cancel_on_disconnect
 from expertd.api.router_client import RouterClient
 from expertd.api.routes import oip
-from expertd.api.routes.oip import Json
 from expertd_protos import layers_pb2
 
 _HELD_PER_BYTE = 4  # the input and the output, each as a message and on the wire

@@ -11,7 +11,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from expertd.api.http.errors import ApiError
-from expertd.api.http.transport import MAX_BODY, MAX_TENSOR_BODY, PART_BYTES, Rows, encode, encode_parts
+from expertd.api.http.transport import (
+    MAX_BODY,
+    MAX_TENSOR_BODY,
+    PART_BYTES,
+    Json,
+    LazyArray,
+    encode,
+    encode_parts,
+)
 from expertd.api.routes.tensor_json import MAX_INPUTS, cut_arrays, read_array
 from expertd.rpc import tensors
 from expertd_protos import layers_pb2
@@ -21,8 +29,6 @@ HEADER_LENGTH = "Inference-Header-Content-Length"
 _IGNORED = {"binary_data_output", "priority", "timeout"}
 _MAX_HEAD = 256 << 10  # bytes of JSON, apart from the numbers in `data`
 _MAX_INFLATION = 1032  # deflate's
-
-Json = dict[str, Any]
 
 
 class _Named(BaseModel):
@@ -102,7 +108,7 @@ def answer(parsed: OipRequest, tensor: layers_pb2.Tensor) -> tuple[Iterator[byte
     content: Json = {"model_name": parsed.request.layer, "model_version": "1"}
     content |= ({} if parsed.id is None else {"id": parsed.id}) | {"outputs": [output]}
     if not parsed.binary:
-        output["data"] = Rows(tensors.decode(tensor).ravel(), float)
+        output["data"] = LazyArray(tensors.decode(tensor).ravel(), float)
         return encode_parts(content), {"content-type": "application/json"}
     data = tensor.data
     output["parameters"] = {"binary_data_size": len(data)}

@@ -5,8 +5,8 @@ from typing import Any
 
 from expertd.models.config_checks import MAX_LAYERS
 from expertd.runtime.errors import ExpertdError
+from expertd.weights.field_checks import shown
 from expertd.weights.gguf.header import GgufHeader
-from expertd.weights.validation import shown
 
 _REQUIRED = object()
 # The other numbers are whole.

@@ -19,7 +19,7 @@ from expertd.models.hf.sequence_cache import CachedForward, SequenceCache, tenso
 from expertd.models.hf.stored_weight import ZeroWeight
 from expertd.models.state import StateSizes
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.validation import in_one_line
+from expertd.weights.field_checks import in_one_line
 
 
 @in_one_line()

@@ -30,7 +30,8 @@ class Stalls:
             if last.get(thread, own).marks != own.marks:
                 last.clear()
             # A worker that has been cut off keeps its entry, since its going is no progress.
-            last.update({thread: own, **{one: one.control.activity() for one in self._awaited()}})
+            last[thread] = own
+            last.update((one, one.control.activity()) for one in self._awaited())
             return dict(last)
 
         watchdog.watch("the router's step", self._timeout, look, lambda: self._cut(self._awaited()))

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
 
+from expertd.models.state import blocks_for
 from expertd.router.engine.sequence import Chunk, Sequence
 from expertd.router.engine.state_manager import StateManager
 from expertd_kernels import BLOCK_TOKENS
 
-# So many short prompts may pass one that is waiting for memory. Then all wait until it has fitted.
+# So many short prompts may pass one that only they keep waiting for memory. Then all wait until it fits.
 _MAX_OVERTAKES = 64
 # The prefix cache may leave this much of a prompt to be computed again.
 _UNCACHED_TAIL = 2 * BLOCK_TOKENS
@@ -30,6 +31,7 @@ class Scheduler:
         self._queues: dict[Hashable, dict[Sequence, None]] = {}  # who is waiting, by group; both in order
         self._places = Counter[Hashable]()  # how many of each group are running
         self._overtakes: int | None = None  # None unless the next in turn is waiting for memory or a place
+        self._elders: list[Sequence] = []  # those that were running when that wait began
         self._turns = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
@@ -123,11 +125,18 @@ class Scheduler:
     def _admit_early(self, sequence: Sequence, counts: Counter[Sequence]) -> bool:
         if self._overtakes is None:
             return self._admit(sequence, counts)
-        if sequence.group in self._places or self._overtakes >= _MAX_OVERTAKES:
+        if sequence.group in self._places:
             return False
-        if is_admitted := self._admit(sequence, counts):
+        if self._is_kept_out_by_elders():
+            return self._admit(sequence, counts)
+        if is_admitted := self._overtakes < _MAX_OVERTAKES and self._admit(sequence, counts):
             self._overtakes += 1
         return is_admitted
+
+    def _is_kept_out_by_elders(self) -> bool:
+        """Holding others back would then gain the next in turn nothing."""
+        needed = blocks_for(len(self._next_in_turn(self._queues).tokens))
+        return needed + sum(len(one.blocks) for one in self._elders) > self.state.blocks.count
 
     def _admit_next(self, counts: Counter[Sequence]) -> Sequence | None:
         """A choice waits while its prompt is being computed for another, and then finds it in the cache."""
@@ -136,9 +145,10 @@ class Scheduler:
         if not groups:
             return None
         if self._admit(sequence := self._next_in_turn(groups), counts):
-            self._overtakes = None
+            self._overtakes, self._elders = None, []
             return sequence
-        self._overtakes = self._overtakes or 0
+        if self._overtakes is None:
+            self._overtakes, self._elders = 0, self.running.copy()
         return None
 
     def _admit(self, sequence: Sequence, counts: Counter[Sequence]) -> bool:
@@ -185,7 +195,7 @@ class Scheduler:
         if not self._queues[sequence.group]:
             del self._queues[sequence.group]
         if not self._queues:
-            self._overtakes = None
+            self._overtakes, self._elders = None, []
 
     def _heads(self) -> list[Sequence]:
         return [next(iter(queue)) for queue in self._queues.values()]

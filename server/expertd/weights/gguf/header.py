@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import FORMATS, TensorEntry
-from expertd.weights.validation import is_name, require_types
+from expertd.weights.field_checks import is_name, require_types
 from expertd_kernels import Format
 
 MAGIC = b"GGUF"

@@ -9,8 +9,8 @@ from typing import Any
 from gguf import TokenType
 
 from expertd.runtime.errors import ExpertdError
+from expertd.weights.field_checks import require_types
 from expertd.weights.gguf.pre_tokenizers import PRE_TOKENIZERS
-from expertd.weights.validation import require_types
 
 _Json = dict[str, Any]
 

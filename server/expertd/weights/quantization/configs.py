@@ -8,8 +8,8 @@ from typing import Any
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import read_json
+from expertd.weights.field_checks import require_types
 from expertd.weights.quantization.schemes import Block, Modules, Quantization, Rule, Scheme
-from expertd.weights.validation import require_types
 from expertd_kernels import PLAIN, WHOLE, Format
 
 Config = dict[str, Any]

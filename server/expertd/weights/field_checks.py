@@ -34,7 +34,8 @@ def require_types(value: Any, schema: Any, origin: object, name: str = "") -> No
     A key may be absent or null, but for `...`. `float` takes whole numbers too, and `int` true and false.
     """
     kind = schema if isinstance(schema, type) else type(schema)
-    if not isinstance(value, int | float if kind is float else kind):
+    accepted: Any = int | float if kind is float else kind
+    if not isinstance(value, accepted):
         raise bad_value(name, origin, _TYPE_NAMES[kind], value)
     if isinstance(schema, list):
         (item,) = schema
