@@ -85,6 +85,13 @@ def test_a_short_request_is_answered_at_once_and_then_in_every_step(load, sizes)
     assert chat.finish_reason and max(step.total() for step in steps) <= SHORT
 
 
+def test_a_newcomer_passes_the_prompts_that_a_broken_off_step_admitted():
+    batch = Batch()
+    batch.ask(16, max_tokens=16, prompts=1000)
+    assert len(batch.scheduler.schedule(SHORT)) == 32
+    assert len(batch.until_answered(*batch.ask(40))) == 1
+
+
 def test_a_long_prompt_that_is_mostly_cached_counts_as_short():
     batch = Batch()
     (first,) = batch.ask(9000)

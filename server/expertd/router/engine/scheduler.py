@@ -90,7 +90,7 @@ class Scheduler:
         return any(self._remaining(one) <= 4 * short for one in (*self.running, *self._heads()))
 
     def _share_prompts(self, room: int, may_admit: bool) -> Counter[Sequence]:
-        """Prompts at most half as long as the first in line pass it, but leave it a quarter of the room."""
+        """Some prompts pass the first in line, but leave it a quarter of the room."""
         counts = Counter[Sequence]()
 
         def take(sequence: Sequence, limit: int) -> None:
@@ -114,13 +114,17 @@ class Scheduler:
         return counts
 
     def _passing(self, started: list[Sequence]) -> list[Sequence]:
-        """The shortest first. A like prompt stays behind, since it may find its start in the cache then."""
+        """Those at most half as long, and those of a group with far fewer running; the shortest first.
+
+        A like prompt stays behind, since it may find its start in the cache then.
+        """
         if not (started or self._queues):
             return []
         first = started[0] if started else self._next_in_turn(self._queues)
         others = (one for one in (*started, *self._heads()) if one.group != first.group)
-        half = self._remaining(first) // 2
-        return sorted((one for one in others if self._remaining(one) <= half), key=self._remaining)
+        half, fewer = self._remaining(first) // 2, self._places[first.group] - 2
+        passing = (one for one in others if self._remaining(one) <= half or self._places[one.group] <= fewer)
+        return sorted(passing, key=self._remaining)
 
     def _admit_early(self, sequence: Sequence, counts: Counter[Sequence]) -> bool:
         if self._overtakes is None:
