@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Generic, NoReturn, Protocol, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import grpc
 
@@ -78,7 +78,7 @@ class Connection(Generic[T]):
     async def census(self) -> router_pb2.Census:
         return await self._stub.GetCensus(router_pb2.GetCensusRequest(), timeout=_RPC_TIMEOUT)
 
-    async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
+    async def infer(self, request: bytes) -> layers_pb2.InferReply:
         """Raises ConnectionError if the router is lost meanwhile."""
         self._infer_calls = self._infer_calls + 1
         self._next_idle_poll = 0.0
@@ -100,7 +100,7 @@ class Connection(Generic[T]):
         """Each attempt has a new channel, so that the router's name is resolved afresh."""
         while True:
             async with open_async_channel(self.address, self._auth) as channel:
-                self._stub = self._auth.sign(router_pb2_grpc.RouterStub(channel))
+                self._stub = self._auth.sign(_router_stub(channel))
                 try:
                     await self._run_session(retry_log)
                     self._disconnect(crashed=False)
@@ -162,3 +162,11 @@ class Connection(Generic[T]):
             entries = list(self.in_flight.values())
             self.state, self.in_flight = None, {}
             self._listener.on_disconnect(entries, crashed=crashed)
+
+
+def _router_stub(channel: grpc.aio.Channel) -> Any:
+    """Its `Infer` takes a serialised request, so that a large one need not also be kept as a message."""
+    stub: Any = router_pb2_grpc.RouterStub(channel)
+    parse = layers_pb2.InferReply.FromString
+    stub.Infer = channel.unary_unary("/expertd.v1.Router/Infer", response_deserializer=parse)
+    return stub

@@ -86,11 +86,12 @@ class RouterClient:
             raise ApiError(404, message, "model", "model_not_found")
         return served
 
-    async def infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
+    async def infer(self, request: bytes) -> layers_pb2.InferReply:
+        """`request` is a serialised InferRequest."""
         async with self._infer_slots:
             return await self._infer(request)
 
-    async def _infer(self, request: layers_pb2.InferRequest) -> layers_pb2.InferReply:
+    async def _infer(self, request: bytes) -> layers_pb2.InferReply:
         """The call is stateless, so it is retried if the router is lost."""
         identity = self.model().identity
         for _ in range(_MAX_CRASHES):

@@ -59,8 +59,10 @@ def count_one_step(folder, remotes, monkeypatch):
         for _ in range(2):
             counts.clear()
             engine.step()
+            of_router = counts["MainThread"].copy()  # the waits that follow are the test's own
             for worker in parts.workers:
                 worker.executor.wait_for_calls()
+            counts["MainThread"] = of_router
         frames = {remote.router_group.sent[-1] for remote in others}
     return counts, frames
 

@@ -68,7 +68,10 @@ def layer_routes(router: RouterClient) -> APIRouter:
         parse = partial(oip.parse, layer, content, length, encoding)
         parsed = await parse_on_thread(request, content, cost, parse)
         share.resize(_HELD_PER_BYTE * parsed.size, force=True)
-        reply = await cancel_on_disconnect(router.infer(parsed.request), request.receive)
+        message = parsed.request.SerializeToString()
+        parsed = parsed._replace(request=layers_pb2.InferRequest(layer=layer))  # which frees the inputs
+        reply = await cancel_on_disconnect(router.infer(message), request.receive)
+        del message
         return PartsReply(*await asyncio.to_thread(oip.answer, parsed, reply.output))
 
     return routes

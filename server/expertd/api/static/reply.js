@@ -68,6 +68,6 @@ export class Reply {
   fail(message, ...remedies) {
     const problem = element("div", "problem", element("p", "error", message), ...remedies);
     problem.setAttribute("role", "alert");
-    this.root.appendChild(problem).scrollIntoView({ block: "nearest" });
+    this.root.appendChild(problem).scrollIntoView({ block: "center" });
   }
 }
