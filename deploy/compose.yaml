@@ -41,7 +41,7 @@ services:
     depends_on: [router, worker]
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      test: [CMD, expertd, status] # podman 4 splits an argument that has a space
 
   router:
     <<: *process

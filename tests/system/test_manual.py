@@ -29,6 +29,7 @@ NOT_RUN = {
     "nccl": "needs GPUs",
     "some/gated-model|swin_moe_small|some/repo-GGUF|granite-Q4_K_M": "the user's own model",
     "^lm_eval ": "the user's own task; test_clients.py has one",
+    "^make gpu-|scripts/gpu_check.py": "needs a GPU or gigabytes; test_gpu_check.py runs its stages",
     r"python benchmarks/": "takes minutes",
     "^sudo ": "changes the host; tests/deploy checks the unit",
     "^make wheel|dist/expertd-|download.pytorch.org": "compiles or downloads for minutes",
