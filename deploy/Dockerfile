@@ -9,6 +9,7 @@ FROM ${BASE} AS venv
 RUN python -m venv /opt/expertd
 ENV PATH=/opt/expertd/bin:$PATH
 
+# Later stages copy the wheel, since podman 4 mounts a cached stage as empty.
 FROM venv AS wheel
 RUN apt-get update && apt-get install -y --no-install-recommends g++ make ccache
 COPY . /source
@@ -30,7 +31,8 @@ FROM runtime AS gpu
 # Triton compiles a launcher for each kernel.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN python requirements.py > requirements.txt && pip install --no-cache-dir -c constraints.txt -r requirements.txt
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-deps /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-cache-dir --no-deps /wheel/*.whl && rm -r /wheel
 # GKE mounts the driver under /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     TRITON_CACHE_DIR=/models/cache/triton
@@ -41,6 +43,7 @@ FROM runtime AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir -c constraints.txt --no-deps --index-url "$TORCH_INDEX" torch
 RUN python requirements.py > requirements.txt && pip install --no-cache-dir -c constraints.txt -r requirements.txt
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-deps /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-cache-dir --no-deps /wheel/*.whl && rm -r /wheel
 WORKDIR /models
 USER 10001

@@ -94,10 +94,13 @@ def test_compose_chats_scales_up_and_loses_no_request_to_a_kill(engine, stack):
         workers = found.workers if (found := cluster()) else []
         return sorted(worker.experts for worker in workers if worker.state == "ready")
 
+    def is_whole(workers):
+        """Shares follow measured speeds, so on a busy host they may be far from even."""
+        return len(held := shares()) == workers and sum(held) == 16
+
     def settle(answered):
-        wait_for(lambda: shares() == [5, 5, 6], START_SECONDS)
-        count = len(answered)
-        wait_for(lambda: len(answered) > count + 3)
+        wait_for(lambda: is_whole(3), START_SECONDS)
+        answered.catch_up()
 
     def restarts():
         return {
@@ -112,13 +115,14 @@ def test_compose_chats_scales_up_and_loses_no_request_to_a_kill(engine, stack):
         wait_for(lambda: process.host in restarts())
 
     def scenario():
-        wait_for(lambda: shares() == [8, 8], START_SECONDS)
+        wait_for(lambda: is_whole(2), START_SECONDS)
         assert sdk.chat("hello", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
         wait_for(stack.is_healthy)
         with traffic(sdk) as answered:
-            stack.compose("up", "--detach", "--no-build", "--scale=worker=3")
+            stack.compose("up", "--detach", "--no-build", "--no-recreate", "--scale=worker=3")
             settle(answered)
-            crash(worker := sdk.cluster().workers[0])
+            wait_for(lambda: all(one.rows for one in sdk.cluster().workers), START_SECONDS)
+            crash(worker := max(sdk.cluster().workers, key=lambda one: one.experts))
             wait_for(lambda: sdk.cluster().routers[0].worker_failovers)
             wait_for(lambda: worker.id not in [one.id for one in sdk.cluster().workers])
             settle(answered)

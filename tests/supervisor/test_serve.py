@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import re
 import shutil
@@ -9,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.freezing import frozen
 from tests.support.networks import Network, require_namespaces
 from tests.support.servers import Command, Server, alive, free_port
 from tests.support.waiting import wait_for
@@ -121,3 +123,20 @@ def test_a_front_end_is_replaced_behind_an_open_port_which_sigterm_closes(tiny):
         psutil.Process(router).resume()
         assert list(stream)[-1].usage.completion_tokens == 200
         assert server.process.wait(20) == 0
+
+
+def test_a_router_that_freezes_before_its_first_health_check_is_replaced(tiny):
+    with Server(tiny, "--workers=0") as server, contextlib.ExitStack() as stack:
+        before = set(server.ready().process.children())
+        child(server, "router").kill()
+        (second,) = wait_for(lambda: set(server.process.children()) - before)
+        wait_for(lambda: "router" in second.cmdline())
+        server.process.suspend()
+        stack.callback(server.process.resume)
+        assert server.sdk.complete("a", max_tokens=1).usage.completion_tokens == 1
+        for thread in second.threads():  # as when one freezes with the interpreter's lock
+            with contextlib.suppress(ProcessLookupError):
+                stack.enter_context(frozen(thread.id))
+        server.process.resume()
+        assert server.sdk.complete("a", max_tokens=1).usage.completion_tokens == 1
+        assert f"the router (pid {second.pid}) has stopped answering" in server.output

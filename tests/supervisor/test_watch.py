@@ -19,6 +19,9 @@ class FakeChild:
     def restart_if_ended(self):
         pass
 
+    def has_answered(self):
+        return True
+
     def is_stopped(self):
         return False
 

@@ -16,7 +16,7 @@ from expertd.api.router_client import Overrides, RouterClient
 from expertd.config.commands import ApiConfig
 from expertd.rpc.auth import ClusterAuth
 from expertd.runtime.addresses import Address
-from expertd.runtime.process import DRAIN_SECONDS
+from expertd.runtime.process import DRAIN_SECONDS, announce_answering
 
 log = logging.getLogger("expertd.api")
 
@@ -62,6 +62,7 @@ async def _serve(listener: socket.socket, config: ApiConfig, overrides: Override
 
     async def connect() -> None:
         await asyncio.to_thread(import_transformers)  # takes seconds, so not after the router has started
+        announce_answering()
         await router.stay_connected()
 
     connection = asyncio.create_task(connect())

@@ -25,6 +25,7 @@ from expertd.router.loop import EngineLoop
 from expertd.router.served import ServedLanguageModel
 from expertd.rpc import tensors
 from expertd.runtime.errors import DeviceFailed, ExpertdError, Unavailable
+from expertd.runtime.process import announce_answering
 from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 # How long `GetCluster` waits for a worker's figures before it gives the last ones.
@@ -59,6 +60,7 @@ class RouterService(router_pb2_grpc.RouterServicer):
         return self.experts
 
     def GetCluster(self, request: router_pb2.GetClusterRequest, context: Context) -> router_pb2.Cluster:
+        announce_answering()
         unready_reason = self.membership.unready_reason()
         cluster = router_pb2.Cluster(ready=not unready_reason, detail=unready_reason, router=self._state())
         if request.refresh and (members := self.membership.present()):

@@ -14,6 +14,8 @@ from expertd.runtime.errors import ExpertdError
 log = logging.getLogger("expertd")
 # Set by the supervisor to its own pid.
 SUPERVISOR_VARIABLE = "EXPERTD_SUPERVISOR_PID"
+# An eventfd of the supervisor's, for `announce_answering`.
+ANSWERING_VARIABLE = "EXPERTD_ANSWERING_FD"
 # The longest that SIGTERM waits for open requests.
 DRAIN_SECONDS = 25
 _PR_SET_PDEATHSIG = 1
@@ -51,6 +53,12 @@ def run(main: Callable[[], None], log_level: str, log_format: str = "text") -> N
         sys.stderr.flush()
         # A thread that returns from C++ while the interpreter is being torn down aborts the process.
         os._exit(status)
+
+
+def announce_answering() -> None:
+    """Tells the supervisor, if there is one, that silence no longer means that this process is starting."""
+    if (descriptor := os.environ.get(ANSWERING_VARIABLE)) is not None:
+        os.eventfd_write(int(descriptor), 1)
 
 
 def _die_with_supervisor() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from expertd.config.option import command_line
-from expertd.runtime.process import SUPERVISOR_VARIABLE
+from expertd.runtime.process import ANSWERING_VARIABLE, SUPERVISOR_VARIABLE
 
 log = logging.getLogger("expertd.serve")
 _STOP_SECONDS = 5.0
@@ -27,25 +28,32 @@ class Child:
         self.name, self._command, self._config, self._fds = name, command, config, fds
         self._backoff = 0.0
         self._restart_at = math.inf
+        self._answering = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.start()
 
     def start(self) -> None:
         # The supervisor has read EXPERTD_* itself, and passes each child what is meant for it.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("EXPERTD_")}
         environment[SUPERVISOR_VARIABLE] = str(os.getpid())
+        environment[ANSWERING_VARIABLE] = str(self._answering)
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._answering)  # which clears what its predecessor wrote
         arguments, secrets = command_line(self._config)
         self._started = time.monotonic()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "expertd", self._command, *arguments],
             env=environment | secrets,
             stdin=subprocess.DEVNULL,
-            pass_fds=self._fds,
+            pass_fds=(*self._fds, self._answering),
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops them in order
         )
 
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    def has_answered(self) -> bool:
+        return bool(select.select([self._answering], [], [], 0)[0])
 
     def is_stopped(self) -> bool:
         with contextlib.suppress(OSError):

@@ -27,7 +27,7 @@ def require_alive(children: Sequence[Child]) -> None:
 def watch(client: expertd_client.Client, front: Child, router: Child, workers: Sequence[Child]) -> NoReturn:
     """Replaces each that ends, and kills each that has stopped answering."""
     children = [front, router, *workers]
-    silence = Counter({child.pid: 0 for child in children})  # of those that have once answered
+    silence = Counter[int]()  # missed checks, by pid
     introduced = front.pid  # the last front end that has found a router
     excuses = 0  # its successor's tries so far
     while True:
@@ -43,12 +43,12 @@ def watch(client: expertd_client.Client, front: Child, router: Child, workers: S
         for child in expected:
             if child.pid in heard:
                 silence[child.pid] = 0
-            elif child.pid in silence or child.is_stopped():
+            elif child.has_answered() or child.is_stopped():
                 silence[child.pid] += 1
             if silence[child.pid] == _MAX_MISSED_CHECKS:
                 log.warning("%s (pid %d) has stopped answering, so it is killed", child.name, child.pid)
                 child.kill()
-        silence = Counter({child.pid: silence[child.pid] for child in children if child.pid in silence})
+        silence = Counter({child.pid: silence[child.pid] for child in children})
 
 
 def _check_health(

@@ -12,6 +12,7 @@ import grpc
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import RetryLog, describe_error, open_channel
 from expertd.runtime.addresses import Address
+from expertd.runtime.process import announce_answering
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc
 
 log = logging.getLogger("expertd.worker")
@@ -57,6 +58,7 @@ def stay_member(
                 for membership in router.Join(asked):
                     joined = True
                     waiting.reached(address)
+                    announce_answering()
                     message = "joined %s as %s, over %s; listening on %s"
                     log.info(message, address, membership.id, membership.link, asked.address)
             except grpc.RpcError as error:
