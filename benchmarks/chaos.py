@@ -54,6 +54,11 @@ def run(model: Path, link: str, arguments: argparse.Namespace) -> bool:
                 )
                 print(f"{link}: {progress}: {' + '.join(struck)}", flush=True)
             for name, pid in watched.items():
+                if not psutil.pid_exists(pid):
+                    causes = [line for line in chaos.server.output.splitlines() if f"(pid {pid})" in line]
+                    print(f"{link}, {name}: it was spared, and ended all the same", *causes[-5:], sep="\n")
+                    flat = False
+                    continue
                 (mib, fds), (mib_after, fds_after) = before[name], footprint(chaos, pid)
                 print(f"{link}, {name}: {mib:.0f} to {mib_after:.0f} MiB, {fds} to {fds_after} fds")
                 flat &= mib_after <= mib + MAX_MIB and fds_after <= fds + MAX_DESCRIPTORS
@@ -78,7 +83,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = models.save(models.build("granitemoe"), Path(folder))
         flat = [run(model, link, arguments) for link in arguments.links]
-    sys.exit(None if all(flat) else "memory or descriptors grew")
+    sys.exit(None if all(flat) else "a spared process grew or ended")
 
 
 if __name__ == "__main__":
