@@ -17,6 +17,7 @@ from timing import DEVICE, REHEARSAL, report, wall_seconds
 from expertd.links import rendezvous
 from expertd.links.store import RendezvousStore
 from expertd.router.cluster.member import Member
+from expertd.router.cluster.placer import Placer
 from expertd.router.engine.core import RequestStream
 from expertd.router.engine.sequence import EngineRequest
 from expertd.worker.worker import Worker
@@ -26,7 +27,6 @@ from tests.support.engines import Parts, assert_same_answers, generate
 from tests.support.exchange import join
 from tests.support.kernels import REFERENCE
 from tests.support.nccl import GlooAsNccl
-from tests.support.waiting import wait_for
 
 TOKENS, STEPS = (4, 2) if REHEARSAL else (40, 200)
 REQUESTS = [EngineRequest(models.random_tokens(0, 5), TOKENS, logprobs=3)]
@@ -121,7 +121,7 @@ def exercise(parts: Parts, children: list, pipes: list) -> None:
         first, failovers, engine.step = engine.steps, parts.membership.failovers, step
         assert_same_answers(generate(engine, REQUESTS), expected)
         assert parts.membership.failovers == failovers + 1
-        wait_for(lambda: sum(one.placed.sum() for one in parts.membership.table().members) >= 16)
+        Placer(parts.membership, parts.dispatcher).rebalance()  # or the next step would not be one graph
         report(ROW, "a frozen worker" if how is signal.SIGSTOP else "a killed worker", "the same answer")
 
     for child, member, how in zip(children, members, (signal.SIGSTOP, signal.SIGKILL), strict=True):
