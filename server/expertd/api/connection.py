@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, NoReturn, Protocol, TypeVar
+from typing import Generic, NoReturn, Protocol, TypeVar
 
 import grpc
 
@@ -82,7 +82,7 @@ class Connection(Generic[T]):
         """Raises ConnectionError if the router is lost meanwhile."""
         self._infer_calls = self._infer_calls + 1
         self._next_idle_poll = 0.0
-        call = self._stub.Infer(request)
+        call = self._stub.Infer(request)  # type: ignore[arg-type]  # see _router_stub
         try:
             return await call
         except asyncio.CancelledError:
@@ -164,9 +164,9 @@ class Connection(Generic[T]):
             self._listener.on_disconnect(entries, crashed=crashed)
 
 
-def _router_stub(channel: grpc.aio.Channel) -> Any:
+def _router_stub(channel: grpc.aio.Channel) -> "router_pb2_grpc.RouterAsyncStub":
     """Its `Infer` takes a serialised request, so that a large one need not also be kept as a message."""
-    stub: Any = router_pb2_grpc.RouterStub(channel)
+    stub = router_pb2_grpc.RouterStub(channel)
     parse = layers_pb2.InferReply.FromString
     stub.Infer = channel.unary_unary("/expertd.v1.Router/Infer", response_deserializer=parse)
     return stub
