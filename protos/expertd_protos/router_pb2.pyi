@@ -494,6 +494,7 @@ class JoinRequest(_message.Message):
     GPU_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     PARCELS_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """of the worker's own service"""
     pid: _builtins.int
@@ -509,6 +510,10 @@ class JoinRequest(_message.Message):
     """always true: it takes a share over gloo as one frame with its header"""
     @_builtins.property
     def identity(self) -> _model_pb2.Identity: ...
+    @_builtins.property
+    def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """those that it may run on"""
+
     def __init__(
         self,
         *,
@@ -521,10 +526,11 @@ class JoinRequest(_message.Message):
         gpu: _builtins.str = ...,
         name: _builtins.str = ...,
         parcels: _builtins.bool = ...,
+        cores: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "gpu", b"gpu", "host", b"host", "identity", b"identity", "locality", b"locality", "name", b"name", "parcels", b"parcels", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cores", b"cores", "device", b"device", "gpu", b"gpu", "host", b"host", "identity", b"identity", "locality", b"locality", "name", b"name", "parcels", b"parcels", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,6 +20,7 @@ from expertd.config.groups import (
     ModelConfig,
     NodeConfig,
     OffloadConfig,
+    PortsConfig,
     size_option,
 )
 from expertd.config.option import Option, internal
@@ -59,6 +60,7 @@ class ServeConfig(
     MemoryConfig,
     ComputeConfig,
     DispatchConfig,
+    PortsConfig,
     FailoverConfig,
     AuthConfig,
     LogConfig,
@@ -71,6 +73,13 @@ class ServeConfig(
             limits={"min": 0},
         ),
     ] = None
+    routers: Annotated[
+        int,
+        Option(
+            "Routers, which share the workers. Each takes one of the first devices.",
+            limits={"min": 1, "max": 64},
+        ),
+    ] = 1
     devices: Annotated[
         Sequence[str] | None,
         Option(
@@ -104,6 +113,7 @@ class RouterConfig(
         Option("Workers that must join before it serves. Default: 0 on a GPU, else 1.", limits={"min": 0}),
     ] = None
     host_state: Annotated[str | None, internal()] = None  # it then plans for the whole host
+    index: Annotated[int, internal()] = 0  # among the supervisor's routers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +134,12 @@ class WorkerConfig(OffloadConfig, NodeConfig, AuthConfig, LogConfig):
     advertise: Annotated[
         Address | None,
         Option("The address at which routers reach this worker.", parse_advertised, "HOST[:PORT]"),
+    ] = None
+    fetch_cache: Annotated[
+        int | None,
+        size_option(
+            "The most disk for experts fetched from a router. Default: 1.2 times the worker's share."
+        ),
     ] = None
     index: Annotated[int | None, internal("--seat")] = None  # among the supervisor's workers
 

@@ -13,12 +13,14 @@ from expertd.config.values import (
     LinkChoice,
     LogFormat,
     LogLevel,
+    PortRange,
     QuantizeChoice,
     parse_device,
     parse_fraction,
     parse_host,
     parse_origin,
     parse_port,
+    parse_port_range,
     parse_seconds,
     parse_secret,
 )
@@ -173,7 +175,15 @@ class ComputeConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeConfig(ComputeConfig):
+class PortsConfig:
+    link_ports: Annotated[
+        PortRange | None,
+        Option("The ports that links may listen on. Default: any.", parse_port_range, "FIRST-LAST"),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeConfig(ComputeConfig, PortsConfig):
     """Where one router or one worker runs."""
 
     device: Annotated[

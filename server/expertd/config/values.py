@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from typing import NamedTuple
 
 from expertd.runtime.addresses import Address
 from expertd.runtime.sizes import parse_size
@@ -62,6 +63,21 @@ def parse_port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+class PortRange(NamedTuple):
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}"
+
+
+def parse_port_range(text: str) -> PortRange:
+    match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
+    if not match or not 0 < int(match[1]) <= int(match[2]) <= 65535:
+        raise ValueError(f"{text!r} is not a range of ports such as 7100-7199")
+    return PortRange(int(match[1]), int(match[2]))
 
 
 def parse_seconds(text: str) -> float:

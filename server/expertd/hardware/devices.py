@@ -67,8 +67,9 @@ class Device:
         return cls(name, config.kernels, config.threads, core_offset)
 
     def location(self) -> Location:
-        gpus = _gpus_for([self.name])
-        return Location(host.locality(), next((gpu.uuid for gpu in gpus if gpu.device == self.name), ""))
+        """Ask before the kernels first run, since they pin their caller."""
+        uuid = next((gpu.uuid for gpu in _gpus_for([self.name]) if gpu.device == self.name), "")
+        return Location(host.locality(), uuid, frozenset(os.sched_getaffinity(0)))
 
     def load_kernels(self) -> Kernels:
         """Callers see arrays and matrices as opaque, and give each implementation only its own."""

@@ -36,11 +36,18 @@ class Location(NamedTuple):
 
     locality: str  # equal for processes that can share memory
     gpu: str = ""  # its UUID, since two containers may both call their own card cuda:0
+    cores: frozenset[int] = frozenset()  # those that it may run on, if that is known
 
     @property
     def processor(self) -> str:
         """An id that is equal for processes on one GPU, or on one host's cores, in whichever containers."""
         return self.gpu or self.locality.partition(" ")[0]
+
+    def competes_with(self, other: "Location") -> bool:
+        """Whether one computes more slowly while the other does."""
+        if self.processor != other.processor:
+            return False
+        return bool(self.gpu or not self.cores or not other.cores or self.cores & other.cores)
 
 
 def has_local_worker(router: str, workers: int) -> bool:

@@ -77,6 +77,7 @@ def main(config: WorkerConfig) -> None:
                 locality=location.locality,
                 gpu=location.gpu,
                 name=name,
+                cores=sorted(location.cores),
                 parcels=True,  # released routers choose their gloo protocol by this
             )
 
