@@ -38,7 +38,8 @@ from expertd_protos import model_pb2, router_pb2, worker_pb2_grpc
 log = logging.getLogger("expertd.worker")
 _SERVICE = "expertd.v1.Worker"
 _POLL_SECONDS = 0.5
-_SHUTDOWN_GRACE_SECONDS = 0.2  # for routers to hear why it stops
+_FAREWELL_SECONDS = 2.0  # for routers to hear why it has failed
+_SHUTDOWN_GRACE_SECONDS = 0.2
 
 
 def main(config: WorkerConfig) -> None:
@@ -82,16 +83,25 @@ def main(config: WorkerConfig) -> None:
             )
 
         try:
-            stay_member(router, auth, request, service.leaving, waiting)
+            stay_member(router, auth, request, service.stopping, waiting)
         except Exception as error:
             fatal.put(error)
 
-    for router in config.join:
-        threading.Thread(target=be_member, args=(router,), name="membership", daemon=True).start()
+    memberships = [
+        threading.Thread(target=be_member, args=(one,), name="membership", daemon=True) for one in config.join
+    ]
+    for membership in memberships:
+        membership.start()
     try:
         _serve(server, service, worker, fatal)
     except Terminated:
         _drain(server, service)
+    except ExpertdError as error:
+        service.fail(str(error))
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for membership in memberships:  # each ends once its router has heard
+            membership.join(max(deadline - time.monotonic(), 0))
+        raise
     finally:
         server.stop(_SHUTDOWN_GRACE_SECONDS)
 
@@ -136,7 +146,11 @@ def _limits(
     if config.index is not None:
         planned = model.seats[config.index]
         return WorkerLimits(
-            planned.expert_memory or None, planned.host_memory, config.idle_offload, config.threads
+            planned.expert_memory or None,
+            planned.host_memory,
+            config.idle_offload,
+            config.threads,
+            len(model.seats),
         )
     requirements = Requirements(ExpertSizes.of(layers), model.worker_scratch)
     links = 0 if device == "cpu" else len(config.join)

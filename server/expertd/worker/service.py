@@ -31,15 +31,22 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
         `on_fatal` hears of what another link would meet too, such as an unreadable checkpoint.
         """
-        self.leaving = threading.Event()
+        self.leaving, self.stopping = threading.Event(), threading.Event()  # in good order; in any way
         self.routers = LeaderElection()
         self._worker, self._host, self._on_fatal = worker, host, on_fatal
         self._loading = threading.Lock()
         self._links: dict[RendezvousStore, _OpenLink] = {}
 
     def leave(self) -> None:
+        self.stopping.set()
         self.leaving.set()
         self._announce()
+
+    def fail(self, reason: str) -> None:
+        """Tells every router why. Once the server stops, their calls would only be cancelled."""
+        self.stopping.set()
+        for store in list(self._links):
+            store.close(reason)
 
     def has_router(self, thread: threading.Thread | None) -> bool:
         """Whether that thread serves a link that is still open."""

@@ -13,7 +13,7 @@ from expertd.runtime.errors import Unavailable, WorkerLost
 
 log = logging.getLogger("expertd.router")
 # A worker that ends a link says why over gRPC, a moment later.
-_REASON_SECONDS = 0.2
+_REASON_SECONDS = 1.0
 
 
 class Membership:

@@ -33,6 +33,11 @@ log = logging.getLogger("expertd.router")
 _REPLICAS = 0.25  # by default, unless all workers share one processor, where a replica would gain nothing
 _DISCOVERY_SECONDS = 3.0  # for workers that are warm already to find a new router
 _ENOUGH_ROWS = 64  # lately, for the average expert. Fewer say little of which are hot.
+_SECOND_LOOKS = (
+    4.0,
+    12.0,
+    30.0,
+)  # seconds between them, at a newcomer that seemed slow: its host may have been busy
 _WORTH_MOVING = 0.95  # of the imbalance, after a rebalancing
 
 
@@ -51,7 +56,9 @@ class Placer:
         self._membership, self._endpoint, self._config = membership, endpoint, config or PlacerConfig()
         self._keys = expert_ids(membership.layers)
         self._settled: object = None  # the situation that the last placement was for
-        self._discovery_ends = math.inf
+        self._discovery_ends = self._looks_again_at = math.inf
+        self._second_looks: list[float] = []
+        self._speeds_matter = False  # to the last quotas
         self._placing, self._queued = threading.Lock(), threading.Lock()
         membership.listeners.append(self._place_soon)
 
@@ -91,30 +98,43 @@ class Placer:
         present = self._membership.present()
         situation = [(one, one.stats.draining, self._leads(one) or -one.placement) for one in present]
         staying = [member for member in present if not member.stats.draining]
-        changed = situation != self._settled
+        changed, looks_again = situation != self._settled, time.monotonic() >= self._looks_again_at
         if (
             self._membership.closed
             or not any(map(self._leads, present))
-            or not (staying and (changed or rebalancing))
+            or not (staying and (changed or rebalancing or looks_again))
         ):
             return
         try:
-            held, target = self._decide(staying, changed)
+            held, target = self._decide(staying, changed, looks_again)
             if target is not None:
                 self._carry_out(staying, held, target)
             self._tell([one for one in present if one.stats.draining], np.zeros((len(present), 0), bool))
             self._settled = situation
+            if changed or looks_again:
+                self._plan_second_look(changed)
             if changed:
                 gc.collect()  # tracebacks keep a lost worker's link in a cycle, and its descriptors with it
         except Unavailable as error:  # that loss, or that new router, brings another placement
             log.debug("a placement was given up: %s", error)
 
-    def _decide(self, workers: Sequence[Member], changed: bool) -> tuple[Host, Host | None]:
+    def _plan_second_look(self, changed: bool) -> None:
+        self._looks_again_at = math.inf
+        if changed:
+            self._second_looks = list(_SECOND_LOOKS)
+        if self._second_looks and self._speeds_matter:
+            seconds = self._second_looks.pop(0)
+            self._looks_again_at = time.monotonic() + seconds
+            self._place_in(seconds)
+
+    def _decide(
+        self, workers: Sequence[Member], changed: bool, looks_again: bool
+    ) -> tuple[Host, Host | None]:
         """What the workers hold, and what they should hold, unless that is not worth a move."""
         layers, total = self._membership.layers, len(self._keys)
         held = np.array([np.zeros(total, bool) if one.placed is None else one.placed for one in workers])
         load = self._load(workers) if len(workers) > 1 else None
-        if not changed and load is None:
+        if not changed and not looks_again and load is None:
             return held, None
         capacities = np.array([member.stats.capacity for member in workers])
 
@@ -122,8 +142,13 @@ class Placer:
             return quotas(assumed, capacities.tolist(), total, self._config.expert_bytes)
 
         counts = quotas_at(
-            speeds.compare(workers, self._membership, self._endpoint, quotas_at, afresh=not changed)
+            speeds.compare(
+                workers, self._membership, self._endpoint, quotas_at, afresh=looks_again or not changed
+            )
         )
+        self._speeds_matter = not speeds.are_close(counts, quotas_at([Speed()] * len(workers)))
+        if not changed and load is None and speeds.are_close(counts, held.sum(1)):
+            return held, None
         replicas = self._config.replicas
         if replicas is None:
             replicas = _REPLICAS if len({member.processor for member in workers}) > 1 else 0
