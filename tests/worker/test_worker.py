@@ -81,6 +81,7 @@ def test_eviction_during_compute_changes_no_bit(tiny, unlimited):
             out = np.ones_like(expected)
             worker.executor.compute(0, EVERY_EXPERT, out)
             assert (out == expected).all()
+            worker.housekeeping(0)  # which loads what the call went without
     finally:
         over.set()
         thread.join()
@@ -97,6 +98,17 @@ def test_only_idle_experts_leave_and_they_come_back(tiny, unlimited):
     assert [load > 0 for load in worker.experts().loads] == [False] * 8 + [True] * 8
     assert (worker.executor.compute(1, EVERY_EXPERT) == expected).all()
     assert worker.experts().tiers == ["disk"] * 8 + ["ram"] * 8
+
+
+def test_a_worker_that_was_wholly_idle_loads_all_again_after_one_call(tiny, unlimited):
+    (worker,) = limited(tiny, unlimited, 16, idle_offload=10).workers
+    worker.housekeeping(time.monotonic() + 11)
+    worker.housekeeping(time.monotonic())
+    assert worker.stats().resident_experts == 0
+    worker.executor.compute(0, Share(EVERY_EXPERT.x, np.int32([[0], [2]])))
+    assert worker._idle.work_came.is_set()
+    worker.housekeeping(time.monotonic())
+    assert (worker.stats().resident_experts, worker.stats().misses) == (16, 1)
 
 
 def test_zero_turns_idle_offload_off(unlimited):
@@ -148,6 +160,7 @@ def test_what_a_late_call_loads_after_a_move_is_dropped_again(tiny):
     (worker,) = parts.workers
     worker.load([(0, 1)])
     worker.executor.compute(0, Share(np.zeros((1, 60), np.float32), np.int32([[0], [2]])))
+    worker.housekeeping(0)
     assert worker.stats().resident_experts == 2
     worker.housekeeping(time.monotonic() + 2)
     assert worker.stats().resident_experts == 1

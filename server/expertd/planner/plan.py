@@ -30,6 +30,7 @@ class WorkerLimits:
     host_memory: int = 0
     idle_offload: float = 0.0
     threads: int | None = None
+    neighbours: int = 1  # the workers that share its host's page cache, itself included
 
 
 class Role(NamedTuple):

@@ -1,4 +1,4 @@
-"""Chooses the most tokens in a step. A GPU copies its offloaded experts again for each chunk."""
+"""Chooses the most tokens in a step. Offloaded experts are read or copied again for each chunk."""
 
 import contextlib
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def plan_steps(
     """The requirements have the size that was chosen, as `max_batch_tokens`."""
     model = requirements_of(source, config.max_batch_tokens)
     plan = make_plan(model)
-    offloads = any(one.role.device != "cpu" and is_short(model, one) for one in plan.budgets)
+    offloads = any(is_short(model, one) for one in plan.budgets)
     tokens = config.largest_batch_tokens
     while plan.kv and offloads and tokens > config.max_batch_tokens:
         larger = requirements_of(source, tokens)

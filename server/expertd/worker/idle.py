@@ -1,5 +1,6 @@
-"""Idle offload: evicts the experts that have had no row for too long."""
+"""Idle offload: evicts the experts that have had no row for too long, and brings them back with work."""
 
+import threading
 import time
 
 from expertd.weights.experts import ExpertId
@@ -14,6 +15,7 @@ class IdleOffloader:
         """A `timeout` of 0 offloads nothing."""
         self.usage = ExpertUsage(executor.totals()[1].shape, time.monotonic())
         self.offloaded: set[ExpertId] = set()  # a new placement does not load these again
+        self.work_came = threading.Event()  # after all were idle
         self._cache, self._executor, self._timeout = cache, executor, timeout
 
     def run(self, now: float) -> None:
@@ -32,3 +34,11 @@ class IdleOffloader:
                 evicted = [key for key in cache if idle[key]]
                 self.offloaded.update(evicted)
                 cache.offload(evicted)
+                if not cache:
+                    self._executor.on_work = self._bring_back
+
+    def _bring_back(self) -> None:
+        """Housekeeping loads them all, which is quicker than one miss after another."""
+        self._cache.wanted |= self.offloaded
+        self._executor.on_work = None
+        self.work_came.set()

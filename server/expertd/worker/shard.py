@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expertd.hardware.host import free_memory
 from expertd.planner.slots import Slots
 from expertd.runtime.watchdog import WatchedLock
 from expertd.weights.experts import ExpertId
@@ -18,6 +19,7 @@ from expertd.worker.offload.mover import TableMover
 
 _STALE_ROUTING_SECONDS = 1.5  # until every router has heard of a new placement
 _LOADED_AT_ONCE = 8  # between two calls
+_PAGE_CACHE_SHARE = 0.9  # of free memory; the programs' own code needs some
 
 
 class Placement(NamedTuple):
@@ -26,10 +28,14 @@ class Placement(NamedTuple):
 
 
 class ExpertShard:
-    def __init__(self, cache: ExpertCache, mover: TableMover, idle: IdleOffloader) -> None:
+    def __init__(
+        self, cache: ExpertCache, mover: TableMover, idle: IdleOffloader, neighbours: int = 1
+    ) -> None:
+        """`neighbours` counts the workers like it that share its host's memory, itself included."""
         self.placement = Placement()
         self.changing = WatchedLock()
-        self._cache, self._mover, self._idle = cache, mover, idle
+        self._cache, self._mover, self._idle, self._neighbours = cache, mover, idle, neighbours
+        self._fitting_bytes = self._offloaded_bytes = 0
         self._evict_strays_at = math.inf
 
     def place(self, experts: Sequence[ExpertId]) -> None:
@@ -49,6 +55,7 @@ class ExpertShard:
         try:
             with self._cache.lock:
                 self._evict_strays_at = math.inf
+                self._cache.wanted &= self.placement.experts
                 self._cache.offload(self._cache.keys() - self.placement.experts)
         finally:
             self.changing.release()
@@ -65,6 +72,27 @@ class ExpertShard:
         finally:
             self.changing.release()
 
+    def load_wanted(self) -> None:
+        """Loads those that calls have gone without, and those that return from idleness."""
+        if not self._cache.wanted or not self.changing.acquire(blocking=False):
+            return
+        try:
+            with self._cache.lock:
+                wanted, self._cache.wanted = self._cache.wanted, set()
+            self._idle.offloaded -= wanted
+            self._fill(sorted(wanted))
+        finally:
+            self.changing.release()
+
+    def weigh_page_cache(self) -> None:
+        """Finds its share of the memory that will be free once every worker has loaded its experts."""
+        if page_cache := self._mover.page_cache:
+            room = 0
+            if self._offloaded_bytes:
+                unloaded = max(self._fitting_bytes - self._cache.resident_bytes, 0)
+                room = max(int(_PAGE_CACHE_SHARE * free_memory()) // self._neighbours - unloaded, 0)
+            page_cache.room = room if room < self._offloaded_bytes else None
+
     def _load(self, order: list[ExpertId]) -> None:
         cache, pinned = self._cache, self._mover.pinned
         if len(order) > cache.capacity:
@@ -74,6 +102,11 @@ class ExpertShard:
             cache.expect(order)
         # Those that are resident keep their slots, and those that are pinned need not be read again.
         fitting, overflow = _split_by_room(sorted(order, key=lambda key: key not in cache), self._mover.slots)
+        sizes = [pool.size for pool in self._mover.slots.of_layer]
+        self._fitting_bytes, self._offloaded_bytes = (
+            sum(sizes[key[0]] for key in keys) for keys in (fitting, overflow)
+        )
+        self.weigh_page_cache()
         if overflow:
             self._pin(sorted(overflow, key=lambda key: key not in pinned) + fitting)
         else:

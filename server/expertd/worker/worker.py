@@ -48,7 +48,7 @@ class Worker:
         expert_bytes = [layer.experts[0].nbytes for layer in layers]
         policy = EvictionPolicy(len(layers))
         if kernels.host_weights:
-            self.mover: TableMover = HostMover(checkpoint, layers, kernels, slots)
+            self.mover: TableMover = HostMover(checkpoint, layers, kernels, slots, policy)
             self._cache = ExpertCache(slots, self.mover, policy, expert_bytes)
             self.executor = ExpertExecutor(kernels, self._cache, self.mover)
             self._idle = IdleOffloader(self._cache, self.executor, limits.idle_offload)
@@ -63,7 +63,7 @@ class Worker:
             self._cache = cache = DeviceCache(slots, mover, policy, expert_bytes)
             self.executor = ExpertExecutor(kernels, cache, mover)
             self._idle = DeviceIdleOffloader(cache, mover, self.executor, limits.idle_offload)
-        self._shard = ExpertShard(self._cache, self.mover, self._idle)
+        self._shard = ExpertShard(self._cache, self.mover, self._idle, limits.neighbours)
         self._instruction_set = _instruction_set(kernels)
 
     @classmethod
@@ -127,7 +127,8 @@ class Worker:
         """A failure is logged once for as long as it repeats."""
         failure = ""
         while True:
-            time.sleep(_HOUSEKEEPING_SECONDS)
+            if self._idle.work_came.wait(_HOUSEKEEPING_SECONDS):
+                self._idle.work_came.clear()
             try:
                 self.housekeeping(time.monotonic())
                 failure = ""
@@ -139,6 +140,8 @@ class Worker:
     def housekeeping(self, now: float) -> None:
         self.mover.bind_thread()
         self._shard.evict_strays(now)
+        self._shard.load_wanted()
+        self._shard.weigh_page_cache()
         if not self.executor.kernels.host_weights:  # On a CPU an absent expert costs only its own calls.
             self._shard.restore()
         self._idle.run(now)

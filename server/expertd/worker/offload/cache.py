@@ -76,6 +76,7 @@ class ExpertCache(Mapping[ExpertId, int]):
         self._pool_of = [self._pools[pool] for pool in slots.of_layer]
         self._ranked_at = self._observing_until = 0
         self._placed = [list[int]() for _ in expert_bytes]
+        self.wanted: set[ExpertId] = set()  # to be loaded between calls
 
     def __getitem__(self, key: ExpertId) -> int:
         return self._slots[key[0]][key[1]]
@@ -95,7 +96,7 @@ class ExpertCache(Mapping[ExpertId, int]):
 
     def expect(self, placed: Iterable[ExpertId]) -> None:
         """These are the experts that calls will name."""
-        self._placed = [[] for _ in self._placed]
+        self._placed, self.wanted = [[] for _ in self._placed], set()
         for layer, expert in placed:
             self._placed[layer].append(expert)
 
@@ -182,6 +183,10 @@ class ExpertCache(Mapping[ExpertId, int]):
         admitting = not policy.is_bulk(rows)
         misses = [(layer, expert) for expert in counts if expert not in self._slots[layer]]
         for key in sorted(misses, key=policy.score, reverse=True):
+            if self._is_inherited(key) and self._mover.computes_cold(counts[key[1]]):
+                self.wanted.add(key)
+                cold.append(key[1])
+                continue
             if full := len(queue) >= len(self._pool_of[layer].free):
                 admitting = admitting and policy.prefers(key, next(victims, key))
             if not full or admitting or not self._mover.computes_cold(counts[key[1]]):
@@ -189,6 +194,10 @@ class ExpertCache(Mapping[ExpertId, int]):
             else:
                 cold.append(key[1])
         return queue, cold
+
+    def _is_inherited(self, key: ExpertId) -> bool:
+        """A lost worker's experts come all at once, and loading them all would pause every stream."""
+        return self.has_room(key) and any(self._placed) and key[1] not in self._placed[key[0]]
 
     def _victims(self, layer: int, needed: Container[int], among: int | None = None) -> Iterator[ExpertId]:
         coldest = islice(self._pool_of[layer].ranking, among)

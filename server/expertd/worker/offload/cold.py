@@ -19,6 +19,10 @@ _READ_AHEAD_BYTES = 1 << 20  # Linux cuts a longer request short
 _PREFETCHING_WAVES = 16
 
 
+def in_waves(experts: list[int], size: int) -> list[list[int]]:
+    return [experts[first : first + size] for first in range(0, len(experts), size)]
+
+
 class ColdExperts:
     def __init__(
         self,
@@ -64,9 +68,9 @@ class ColdExperts:
         """Whether that table's resident experts are best computed in one kernel with the cold ones."""
         return table in self._tables and not self._prefetching
 
-    def waves(self, experts: list[int]) -> list[list[int]]:
+    def waves(self, layer: int, experts: list[int]) -> list[list[int]]:
         """Cuts them into waves so small that what is prefetched stays in the page cache until its use."""
-        return [experts[first : first + self._wave] for first in range(0, len(experts), self._wave)]
+        return in_waves(experts, self._wave)
 
     def prefetch(self, layer: int, wave: list[int]) -> None:
         """Starts the disk reading these experts."""

@@ -9,22 +9,30 @@ from expertd.planner.slots import Slots
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
 from expertd.worker.offload.cold import ColdExperts
+from expertd.worker.offload.page_cache import PageCache
+from expertd.worker.offload.policy import EvictionPolicy
 from expertd.worker.offload.slot_layout import expert_in, read_into
+from expertd.worker.offload.staging import StagedExperts
 from expertd_kernels import AnyShare, Expert, Host, Kernels
 from expertd_kernels.memory import release, reserve
 
 LOADERS = 2
+_DISK_READERS = 8
 
 
-def _start_loader(cores: set[int], bind_thread: Callable[[], None]) -> None:
-    os.sched_setaffinity(0, cores)  # It starts from the computing thread, and must not inherit its one core.
-    bind_thread()
+def _loaders(count: int, bind_thread: Callable[[], None]) -> ThreadPoolExecutor:
+    def start(cores: set[int]) -> None:
+        os.sched_setaffinity(0, cores)  # It starts from the computing thread, and must not inherit its core.
+        bind_thread()
+
+    return ThreadPoolExecutor(count, "loader", start, (os.sched_getaffinity(0),))
 
 
 class TableMover(ABC):
     """A `Mover` whose slots the kernels find through their tables."""
 
     cold: ColdExperts | None = None
+    page_cache: PageCache | None = None
 
     def __init__(
         self,
@@ -41,9 +49,7 @@ class TableMover(ABC):
             table.warm_up()
         self.pinned: dict[ExpertId, Host] = {}
         self._checkpoint, self._layers, self.slots = checkpoint, layers, slots
-        self._loaders = ThreadPoolExecutor(
-            LOADERS, "loader", _start_loader, (os.sched_getaffinity(0), bind_thread)
-        )
+        self._loaders = _loaders(LOADERS, bind_thread)
 
     def install(self, key: ExpertId, slot: int) -> None:
         self.tables[key[0]].put(key[1], self._expert(slot, self._regions(key)))
@@ -81,11 +87,20 @@ class TableMover(ABC):
 class HostMover(TableMover):
     """All slots in one slab of huge pages. A miss is cheaper to compute in place, where it can be."""
 
+    page_cache: PageCache
+
     def __init__(
-        self, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, slots: Slots
+        self,
+        checkpoint: Checkpoint,
+        layers: Sequence[ExpertLayer],
+        kernels: Kernels,
+        slots: Slots,
+        policy: EvictionPolicy,
     ) -> None:
         super().__init__(checkpoint, layers, kernels, slots)
-        self.cold = ColdExperts(checkpoint, layers, kernels, self.tables)
+        self.page_cache = PageCache(checkpoint, layers, policy)
+        self._readers = _loaders(_DISK_READERS, self.bind_thread)
+        self.cold = StagedExperts(checkpoint, layers, kernels, self.tables, self.page_cache, self._readers)
         self._kernels = kernels
         self._in_place = all(layer.readable_in_place for layer in layers)
         self._slab = reserve(slots.nbytes, huge_pages=True)
@@ -96,7 +111,11 @@ class HostMover(TableMover):
         self.cold.forget(key)
 
     def load(self, key: ExpertId, slot: int) -> Future[None]:
-        return self._loaders.submit(read_into, self._memory(slot), self._regions(key), self._checkpoint)
+        """A page cache that is short of room keeps no second copy."""
+        self.page_cache.drop(key)
+        direct = self.page_cache.bypass
+        threads, source = (self._readers, direct) if direct else (self._loaders, self._checkpoint)
+        return threads.submit(read_into, self._memory(slot), self._regions(key), source)
 
     def release(self, slots: Sequence[int]) -> None:
         """Neighbours go together, since slots do not end where pages do."""
@@ -106,7 +125,7 @@ class HostMover(TableMover):
             release(self._slab[self.slots.span(first).start : self.slots.span(last).stop])
 
     def computes_cold(self, rows: int) -> bool:
-        return self._in_place
+        return self._in_place or bool(self.page_cache.bypass)
 
     def download(self, share: AnyShare, *, may_miss: bool) -> tuple[Host, Host | None]:
         return self._kernels.download(share.pairs), self._kernels.download(share.x)

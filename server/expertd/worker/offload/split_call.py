@@ -37,7 +37,7 @@ class SplitCall:
             self._part(resident, self._run_resident)
             return
         assert self._cold and self._host_x is not None
-        waves, x = self._cold.waves(cold), self._host_x
+        waves, x = self._cold.waves(self._layer, cold), self._host_x
         self._cold.prefetch(self._layer, waves[0])
         beside = resident if self._cold.shares(self._table) else []
         if resident and not beside:
