@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import load
-from servers import MODEL, expertd, processor, running
+from servers import MODEL, expertd, processor, running, spread
 
 from expertd.hardware.host import usable_cores
 
@@ -97,7 +97,7 @@ def main() -> None:
 
     print(f"\n| | {' | '.join(columns)} | Ready in | PSS |\n{'|---' * (len(columns) + 3)}|")
     for name, (rates, footprint) in results.items():
-        cells = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates.values()]
+        cells = map(spread, rates.values())
         print(f"| {name} | {' | '.join(cells)} | {footprint} |")
     base, *others = results
     for name in others:

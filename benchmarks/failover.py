@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import signal
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -42,8 +43,8 @@ def wait_until_whole(client: Client, gone: int | None) -> float:
         time.sleep(0.25)
 
 
-def trial(client: Client, fault: Fault | None) -> tuple[list[list[Choice]], float, float]:
-    """The answers, the longest pause, and the seconds from the last signal until all workers are back."""
+def trial(client: Client, fault: Fault | None) -> tuple[list[list[Choice]], list[float], float]:
+    """The answers, the gaps between tokens, and the seconds from the last signal until all are back."""
     arrivals: list[list[float]] = [[] for _ in range(STREAMS)]
 
     def stream(number: int) -> list[Choice]:
@@ -69,7 +70,11 @@ def trial(client: Client, fault: Fault | None) -> tuple[list[list[Choice]], floa
             time.sleep(0.2)
             recovery = wait_until_whole(client, None if fault.wake_after else pid) - struck
         choices = list(answers)
-    return choices, max(b - a for times in arrivals for a, b in itertools.pairwise(times)), recovery
+    return (
+        choices,
+        [b - a for times in arrivals for a, b in itertools.pairwise(times[STRIKE_AT // 2 :])],
+        recovery,
+    )
 
 
 def main() -> None:
@@ -80,12 +85,15 @@ def main() -> None:
         Client(server.url, retries=0) as client,
     ):
         print(
-            f"{processor()}\n\n| Fault | Longest pause | Whole again after | Same bits |\n" + "|---" * 4 + "|"
+            f"{processor()}\n\n| Fault | Usual gap | Longest | Whole again after | Same bits |\n"
+            + "|---" * 5
+            + "|"
         )
         expected = trial(client, None)[0]
         for name, fault in FAULTS.items():
-            answers, pause, recovery = trial(client, fault)
-            print(f"| {name} | {pause:.1f} s | {recovery:.0f} s | {'yes' if answers == expected else 'NO'} |")
+            answers, gaps, recovery = trial(client, fault)
+            pauses = f"{statistics.median(gaps):.2f} s | {max(gaps):.2f} s"
+            print(f"| {name} | {pauses} | {recovery:.0f} s | {'yes' if answers == expected else 'NO'} |")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ TEXT_IDS = [token for case in REFERENCE["cases"] for token in case["greedy_ids"]
 _serial = itertools.count(1000)  # so that no two prompts start alike
 
 
-async def _answer(url: str, prompt_tokens: int, max_tokens: int) -> load.Run:
+async def answer(url: str, prompt_tokens: int, max_tokens: int) -> load.Run:
     prompt = [next(_serial), *itertools.islice(itertools.cycle(TEXT_IDS), prompt_tokens - 1)]
     async with AsyncClient(url, timeout=900, retries=0) as client:
         return await load.run(client, [prompt], streams=1, max_tokens=max_tokens)
@@ -20,13 +20,13 @@ async def _answer(url: str, prompt_tokens: int, max_tokens: int) -> load.Run:
 
 async def long(url: str, tokens: int) -> tuple[float, float]:
     """The rate of a prefill, and of the decode after it."""
-    run = await _answer(url, tokens, 48)
+    run = await answer(url, tokens, 48)
     return tokens / run.first_token_waits[0], run.decode_rate(1) or float("nan")
 
 
 async def prefill(url: str, tokens: int = 512) -> float:
     """The prompt's length over the time to a one-token answer."""
-    run = await _answer(url, tokens, 1)
+    run = await answer(url, tokens, 1)
     return run.prompt_tokens / run.seconds
 
 

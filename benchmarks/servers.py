@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import statistics
 import sys
 import tempfile
 import time
@@ -24,31 +25,48 @@ class Running(NamedTuple):
         return sum(int(p.memory_full_info().pss) for p in [self.process, *self.process.children()])
 
 
+def command(*arguments: str) -> list[str]:
+    return [sys.executable, "-m", "expertd", *arguments]
+
+
 def expertd(model: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-m", "expertd", "serve", model, *arguments]
+    return command("serve", model, *arguments)
 
 
 @contextlib.contextmanager
-def running(command: Sequence[str]) -> Iterator[Running]:
-    """The command must take --port, and answer /health with 200 once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, began = f"http://127.0.0.1:{port}", time.monotonic()
-    with tempfile.NamedTemporaryFile() as log, httpx.Client(trust_env=False) as client:
-        process = psutil.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+def started(arguments: Sequence[str]) -> Iterator[psutil.Popen]:
+    """Its output is shown only if it ends too soon."""
+    with tempfile.NamedTemporaryFile() as log:
+        process = psutil.Popen(arguments, stdout=log, stderr=log)
         try:
-            while True:
-                if process.poll() is not None:
-                    sys.exit(f"{' '.join(command)} failed:\n{Path(log.name).read_text()}")
-                with contextlib.suppress(httpx.TransportError):
-                    if client.get(f"{url}/health").is_success:
-                        break
-                time.sleep(0.2)
-            yield Running(url, process, time.monotonic() - began)
+            yield process
         finally:
             if process.poll() is None:
                 process.terminate()
+            else:
+                print(f"{' '.join(arguments)} ended:\n{Path(log.name).read_text()}", file=sys.stderr)
             process.wait()
+
+
+@contextlib.contextmanager
+def running(arguments: Sequence[str], host: str = "127.0.0.1") -> Iterator[Running]:
+    """The command must take --port, and answer /health with 200 once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, began = f"http://{host}:{port}", time.monotonic()
+    with started([*arguments, "--port", str(port)]) as process, httpx.Client(trust_env=False) as client:
+        while True:
+            if process.poll() is not None:
+                sys.exit(1)
+            with contextlib.suppress(httpx.TransportError):
+                if client.get(f"{url}/health").is_success:
+                    break
+            time.sleep(0.2)
+        yield Running(url, process, time.monotonic() - began)
+
+
+def spread(rates: Sequence[float]) -> str:
+    return f"{statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
 
 
 def processor() -> str:
