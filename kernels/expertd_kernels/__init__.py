@@ -30,6 +30,7 @@ from expertd_kernels.interface import (
     SlotBatch,
     Softcap,
     SwigluClamp,
+    WeightedShare,
 )
 from expertd_kernels.weights import PLAIN, WHOLE, Encoding, Format, Host, InFile, Scaling, Weight
 
@@ -71,4 +72,5 @@ __all__ = [
     "Softcap",
     "SwigluClamp",
     "Weight",
+    "WeightedShare",
 ]

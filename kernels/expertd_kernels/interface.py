@@ -191,6 +191,15 @@ class Share(NamedTuple, Generic[A_co]):
         return False
 
 
+class WeightedShare(NamedTuple, Generic[A_co]):
+    """A share, and what its worker needs to sum the outputs: each pair's int32 token and float32 weight."""
+
+    x: A_co
+    pairs: Host
+    tokens: Host
+    weights: Host
+
+
 def every_row_pairs(rows: int) -> Host:
     """The pairs that give each row to expert 0."""
     pairs = np.zeros((2, rows), np.int32)
@@ -437,6 +446,11 @@ class Kernels(Protocol[A, M]):
 
         The workers in `on_host` get rows that `download` need not wait for.
         """
+
+    def deal(
+        self, x: A, ids: A, weights: A, owners: Owners, workers: int, on_host: Collection[int] = ()
+    ) -> Sequence[WeightedShare[A]]:
+        """As `split`, for workers that weight and sum their own pairs. It waits for a device once."""
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> ExpertTable:
         """Takes the format of all matrices, or how the gate, up and down ones are each encoded."""

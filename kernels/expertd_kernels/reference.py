@@ -38,6 +38,7 @@ from expertd_kernels.interface import (
     SlotBatch,
     Softcap,
     SwigluClamp,
+    WeightedShare,
     every_row_pairs,
 )
 from expertd_kernels.on_device import PairMask, RowFrame
@@ -340,6 +341,22 @@ class ReferenceKernels:
             slots[mine] = torch.arange(dealt, dealt + len(rows), dtype=ids.dtype)
             dealt += len(rows)
         return shares, slots
+
+    def deal(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        owners: Owners,
+        workers: int,
+        on_host: Collection[int] = (),
+    ) -> list[WeightedShare[Tensor]]:
+        shares, chosen = self.split(x, ids, owners, workers)[0], torch.tensor(owners.of(ids.numpy()))
+        masks = [(ids >= 0) & (chosen == worker) for worker in range(workers)]
+        return [
+            WeightedShare(*share, mine.nonzero()[:, 0].int().numpy(), weights[mine].float().numpy())
+            for share, mine in zip(shares, masks, strict=True)
+        ]
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
         return Table(shape)

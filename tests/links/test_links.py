@@ -6,6 +6,7 @@ import itertools
 import math
 import threading
 import time
+from dataclasses import replace
 from datetime import timedelta
 from queue import SimpleQueue
 
@@ -14,7 +15,9 @@ import psutil
 import pytest
 
 from expertd.links import gloo, process_groups, rendezvous
-from expertd.links.base import Header, LinkError
+from expertd.links.base import SUMS_OFFERED, Header, LinkError, Version
+from expertd.links.frames import FrameLayout
+from expertd.links.local import LocalLink
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.membership import Membership
 from expertd.router.cluster.placer import Placer
@@ -29,14 +32,28 @@ from expertd.runtime.addresses import Address
 from expertd.runtime.errors import Unavailable
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
-from expertd_kernels import Share
+from expertd_kernels import Owners, WeightedShare
 from expertd_protos import worker_pb2_grpc
 from tests.support.engines import Parts, placed
 from tests.support.kernels import cpu_kernels, floats
 from tests.support.waiting import wait_for
 
 X = floats(np.random.default_rng(0), 9000, 60)
-ONE_PAIR = Share(X[:1], np.int32([[0], [0]]))
+
+
+def weighted(x, pairs):
+    """Each pair is a token of its own, so the reply has a term for each."""
+    count = len(pairs[0])
+    return WeightedShare(x, np.int32(pairs), np.arange(count, dtype=np.int32), np.ones(count, np.float32))
+
+
+def answers_as_a_local_link(link, worker, layer, share):
+    local = LocalLink(worker.executor)
+    local.post(layer, share, False)
+    return np.array_equal(link.collect(), local.collect())
+
+
+ONE_PAIR = weighted(X[:1], [[0], [0]])
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +106,43 @@ def test_any_routing_gives_the_local_result(parts, connect):
         assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
 
 
-def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
-    member = connect()
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("released", [False, True])
+def test_the_bits_do_not_depend_on_who_sums_what(parts, connect, monkeypatch, narrow, released):
+    if released:  # Neither such a worker nor such a router knows the key, and both ends speak as it does.
+        monkeypatch.setattr(rendezvous, "SUMS_OFFERED", "")
+    members, rng = [connect() for _ in range(3)], np.random.default_rng(1)
+    assert {member.store.has(SUMS_OFFERED) for member in members} == {not released}
+    ids = rng.integers(-1, 8, (41, 6), np.int32)
+    weights = floats(rng, 41, 6) * np.float32(10) ** rng.integers(-1, 1, (41, 6)).astype(np.float32)
+    weights[:9] *= np.float32(10) ** rng.integers(-20, 20, (9, 6))  # too far apart for one term, or a double
+    x = X[:41].copy()
+    x[40, 3] = np.inf
+    expected = replace(parts.dispatcher, narrow=narrow).submit(1, x, ids, weights).result()
+    assert np.isfinite(expected[:40]).all() and np.isnan(expected[40]).all()
+    for count in (1, 2, 3):
+        dispatcher = placed(parts.kernels, parts.layers, members[:count], narrow)
+        assert dispatcher.submit(1, x, ids, weights).result().tobytes() == expected.tobytes()
+
+
+def test_a_reply_has_one_term_a_token_and_a_narrow_request_half_the_bytes(parts, connect):
+    link, ids = connect().link, np.int32([range(8)] * 20)
+    (share,) = parts.kernels.deal(
+        X[:20], ids, np.full(ids.shape, 0.125, np.float32), Owners(np.zeros(8, np.int32)), 1
+    )
+    link.post(1, share, True)
+    assert link.collect()[:, 0].tolist() == list(range(20))
+    assert FrameLayout.of(link._frames.header, parts.layers[1].shape).request_bytes == 20 * 61 * 2 + 160 * 16
+
+
+def test_a_worker_computes_an_expert_that_is_not_its_own_cold_and_loads_it_later(parts, connect):
+    member = connect(worker := Worker(parts.checkpoint, parts.layers, parts.kernels))
     member.control.load([(0, 1), (1, 1)])
     for _ in range(2):
-        member.link.post(0, ONE_PAIR)
-        assert (member.link.collect() == parts.workers[0].executor.compute(0, ONE_PAIR)).all()
+        member.link.post(0, ONE_PAIR, False)
+        assert answers_as_a_local_link(member.link, parts.workers[0], 0, ONE_PAIR)
+        assert worker.stats().cold_bytes == parts.layers[0].experts[0].nbytes
+        worker.housekeeping(0)
     stats = member.control.stats()
     assert (stats.resident_experts, stats.hits, stats.misses, stats.rows) == (3, 1, 1, 2)
     member.control.load([(1, 1)])
@@ -104,29 +152,30 @@ def test_a_worker_loads_an_expert_that_is_not_its_own_on_demand(parts, connect):
 def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, connect, monkeypatch):
     monkeypatch.setattr(gloo, "QUICK_CALLS", 4)
     member, room = connect(), gloo.EAGER_BYTES - 64
-    replies = [(3, room // (60 * 4) + more) for more in (-1, 0, 1)]
-    requests = [(room // (60 * 4 + 8) + more,) * 2 for more in (-1, 0, 1)]
+    replies = [(3, room // (62 * 4) + more) for more in (-1, 0, 1)]
+    requests = [(room // (60 * 4 + 16) + more,) * 2 for more in (-1, 0, 1)]
     for rows, pairs in [*replies, *requests, (3, 3)] * 12:  # and past the receives that were posted ahead
-        share = Share(X[:rows], np.int32([np.arange(pairs) % rows, np.arange(pairs) % 8]))
-        member.link.post(1, share)
-        assert (member.link.collect() == parts.workers[0].executor.compute(1, share)).all()
+        share = weighted(X[:rows], [np.arange(pairs) % rows, np.arange(pairs) % 8])
+        member.link.post(1, share, False)
+        assert answers_as_a_local_link(member.link, parts.workers[0], 1, share)
 
 
 @pytest.mark.parametrize("connect", ["gloo"], indirect=True)
 def test_only_a_link_that_has_been_quick_gives_a_call_a_timeout(parts, connect, monkeypatch):
     def is_eager(share=ONE_PAIR, *, quick=True):
         monkeypatch.setattr(gloo, "_QUICK_SECONDS", math.inf if quick else 0)
-        link.post(0, share)
+        link.post(0, share, False)
         eager = link._call.eager
-        assert (link.collect() == worker.executor.compute(0, share)).all()
+        assert answers_as_a_local_link(link, worker, 0, share)
         return eager
 
     monkeypatch.setattr(gloo, "QUICK_CALLS", 2)
     worker = Worker(parts.checkpoint, parts.layers, parts.kernels)
-    link, probe = connect(worker).link, Share(X[:1], np.int32([[0], [-1]]))
+    link, probe = connect(worker).link, weighted(X[:1], [[0], [-1]])
     assert not any(is_eager(probe) for _ in range(3))  # probes do not count
     assert not any(is_eager(quick=quick) for quick in (False, True, False, True, True))
     assert is_eager()
+    assert not is_eager(probe)  # or a newcomer's link would seem slower than this one
 
     release = threading.Event()
     monkeypatch.setattr(gloo, "EAGER_TIMEOUT", timedelta(milliseconds=10))
@@ -176,6 +225,7 @@ def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(
     dispatcher = dispatcher_of(parts, lost, sound)
     ids = [[0, 1], [2, 7]]
     assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
+    assert sound.control.stats().rows == 4  # its own pairs were not sent again
     release.set()  # its late reply goes nowhere
     assert (call(dispatcher, ids) == call(parts.dispatcher, ids)).all()
     sound.store.close("killed")
@@ -186,7 +236,7 @@ def test_losing_a_stuck_worker_wakes_the_router_and_sends_its_rows_to_the_other(
 @pytest.mark.parametrize(("pairs", "cause"), [([[0], [8]], "no expert 8"), ([[1], [0]], "row 1 is outside")])
 def test_a_bad_share_ends_the_link_with_its_cause(connect, pairs, cause):
     member = connect()
-    member.link.post(0, Share(X[:1], np.int32(pairs)))
+    member.link.post(0, weighted(X[:1], pairs), False)
     with pytest.raises(LinkError):
         member.link.collect()
     assert member.store.wait_closed(10) and cause in member.store.reason
@@ -198,7 +248,7 @@ def test_a_bad_share_ends_the_link_with_its_cause(connect, pairs, cause):
 )
 def test_a_bad_header_is_refused(parts, change):
     before = Header.before_first(7)
-    header = before.next(0, ONE_PAIR)
+    header = before.next(0, ONE_PAIR, Version.SUMS)
     assert before.read_next(header.pack(), parts.dispatcher.shapes) == header
     with pytest.raises(LinkError):
         before.read_next(header._replace(**change).pack(), parts.dispatcher.shapes)

@@ -15,7 +15,7 @@ from expertd.router.cluster.remote import RemoteControl
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import open_channel
 from expertd.runtime.addresses import Address
-from expertd_kernels import Share
+from expertd_kernels import WeightedShare
 from tests.support.engines import Parts
 from tests.support.waiting import wait_for
 
@@ -71,7 +71,12 @@ def test_the_router_wakes(tiny, request, method, name):
     with open_channel(Address.parse(worker.stdout.readline().strip()), ClusterAuth()) as channel:
         store, outcome = RemoteControl(channel, "", ClusterAuth()).open_store(), Future()
         link = rendezvous.connect("gloo", store, Parts(tiny).dispatcher, "127.0.0.1")
-        link.post(0, Share(np.zeros((ROWS, 60), np.float32), np.int32([range(ROWS), [-1] * ROWS])))
+        pairs = np.int32([range(ROWS), [-1] * ROWS])
+        link.post(
+            0,
+            WeightedShare(np.zeros((ROWS, 60), np.float32), pairs, pairs[0], np.ones(ROWS, np.float32)),
+            False,
+        )
         threading.Thread(target=collect, daemon=True).start()
         wait_for(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
         store.close("no heartbeat")

@@ -13,11 +13,17 @@ from tests.support.kernels import floats, triton_kernels
 
 
 @pytest.mark.parametrize(
-    ("lost_keys", "dtype"),
-    [((), torch.bfloat16), (["steps offered"], torch.float32), (["row formats"], torch.float32)],
+    ("lost_keys", "dtype", "replied"),
+    [
+        ((), torch.bfloat16, 2),
+        (["steps offered", "sums offered"], torch.float32, 3),
+        (["row formats", "sums offered"], torch.float32, 3),
+    ],
     ids=["today", "a released router", "a released worker"],
 )
-def test_rows_take_the_second_group_and_an_abort_fails_the_step(tmp_path, monkeypatch, lost_keys, dtype):
+def test_rows_take_the_second_group_and_an_abort_fails_the_step(
+    tmp_path, monkeypatch, lost_keys, dtype, replied
+):
     stand_in_for_nccl(monkeypatch)
     parts = Parts(models.save(models.build("granitemoe").bfloat16(), tmp_path), triton_kernels())
     if "steps offered" in lost_keys:  # such a router does not look for the worker's key either
@@ -32,7 +38,10 @@ def test_rows_take_the_second_group_and_an_abort_fails_the_step(tmp_path, monkey
     failover = Failover(placed(parts.kernels, parts.layers, [far.member]))
     with failover.attempt() as experts:
         assert experts.submit(0, *call).result().equal(parts.dispatcher.submit(0, *call).result())
-    assert (far.router_group.sent[1:], far.group.sent[1:]) == ([((2, 60), dtype)], [((4, 60), torch.float32)])
+    assert (far.router_group.sent[1:], far.group.sent[1:]) == (
+        [((2, 60), dtype)],
+        [((replied, 60), torch.float32)],
+    )
 
     with pytest.raises(WorkerLost, match="no heartbeat"), failover.attempt() as experts:
         experts.submit(0, *call).result()

@@ -27,10 +27,10 @@ from tests.support.kernels import cpu_kernels
 from tests.support.waiting import wait_for
 
 
-def placed(kernels, layers, present):
+def placed(kernels, layers, present, narrow=False):
     """A dispatcher whose members have got their experts."""
     membership = Membership([layer.shape.experts for layer in layers], len(present))
-    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], membership)
+    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], membership, narrow)
     placer = Placer(membership, dispatcher)
     membership.set_speeds(dict.fromkeys(present, Speed()))  # so that none is measured
     for member in present:
@@ -53,7 +53,7 @@ class Loaded:
             Member(f"w{n}", 0, "", "cpu", LocalLink(w.executor), w, RendezvousStore())
             for n, w in enumerate(self.workers)
         ]
-        self.dispatcher = placed(self.kernels, self.layers, local)
+        self.dispatcher = placed(self.kernels, self.layers, local, source.has_narrow_rows)
         self.membership = self.dispatcher.membership
 
 
@@ -75,7 +75,14 @@ class Parts(Loaded):
         return self.kernels.download(self.decoder.logits(hidden))
 
     def engine(
-        self, blocks=256, max_batch_tokens=512, running=64, window_blocks=None, slots=64, graphs=False
+        self,
+        blocks=256,
+        max_batch_tokens=512,
+        running=64,
+        window_blocks=None,
+        slots=64,
+        graphs=False,
+        overlap=False,
     ):
         sizes = self.source.state_sizes()
         pools = PoolSizes(
@@ -85,7 +92,7 @@ class Parts(Loaded):
             StateManager.of(pools, blocks, sizes.window, max_batch_tokens), max_batch_tokens, running
         )
         limits = StepLimits(max_batch_tokens, running, blocks * BLOCK_TOKENS)
-        runner = native_runner(self.decoder, pools, limits, self.dispatcher, graphs=graphs)
+        runner = native_runner(self.decoder, pools, limits, self.dispatcher, graphs=graphs, overlap=overlap)
         return Engine(scheduler, runner, self.dispatcher)
 
 

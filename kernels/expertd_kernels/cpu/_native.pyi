@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import TypeAlias
 
+from expertd_kernels.fixed_point import FixedPoint
 from expertd_kernels.interface import Array, Batch, Norm, Scan, Scoring, Selection, SlotBatch
 from expertd_kernels.weights import Host
 
@@ -62,6 +63,7 @@ class Table:
 
 class Processor:
     def __init__(self, build: str, threads: int, cores: Sequence[int], /) -> None: ...
+    def fixed_point(self) -> FixedPoint: ...
     def embed(self, table: Matrix, tokens: Array, scale: float, /) -> Host: ...
     def linear(
         self, x: Array, weight: Matrix, norm: Norm | None, scale: float, sum: Host | None, /
@@ -115,4 +117,7 @@ class Processor:
 def split(
     x: Array, ids: Array, owners: Host, chosen: Host | None, workers: int, /
 ) -> tuple[list[tuple[Host, Host]], Host]: ...
+def deal(
+    x: Array, ids: Array, weights: Array, owners: Host, chosen: Host | None, workers: int, /
+) -> list[tuple[Host, Host, Host, Host]]: ...
 def builds() -> list[str]: ...

@@ -29,6 +29,7 @@ from expertd_kernels.interface import (
     Selection,
     Share,
     SlotBatch,
+    WeightedShare,
     clamp_parts,
     every_row_pairs,
 )
@@ -120,6 +121,7 @@ class CpuKernels:
     def __init__(self, threads: int = 1, cores: Sequence[int] = (), build: str | None = None) -> None:
         self.build = build or _native.builds()[0]
         self._cpu = _native.Processor(self.build, threads, cores)
+        self.fixed_point = self._cpu.fixed_point()
 
     def zeros(self, rows: int, width: int) -> Host:
         return np.zeros((rows, width), F32)
@@ -217,6 +219,18 @@ class CpuKernels:
         chosen = owners.choose(packing.ints(ids)) if owners.choose else None
         shares, slots = _native.split(x, ids, owners.table, chosen, workers)
         return list(starmap(Share, shares)), slots
+
+    def deal(
+        self,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        owners: Owners,
+        workers: int,
+        on_host: Collection[int] = (),
+    ) -> list[WeightedShare[Host]]:
+        chosen = owners.choose(packing.ints(ids)) if owners.choose else None
+        return list(starmap(WeightedShare, _native.deal(x, ids, weights, owners.table, chosen, workers)))
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
         return Table(shape)

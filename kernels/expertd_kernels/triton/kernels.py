@@ -26,6 +26,7 @@ from expertd_kernels.interface import (
     Scoring,
     Selection,
     SlotBatch,
+    WeightedShare,
 )
 from expertd_kernels.on_device import Graph, PairMask, RowFrame
 from expertd_kernels.triton import activations, attention, frames, graphs, recurrent, routing, sampling
@@ -165,7 +166,19 @@ class TritonKernels:
         x, ids = gpu.packed(x, torch.float32), gpu.packed(ids, torch.int32)
         if workers == 1 and not on_host:
             return routing.keep_whole(x, ids, len(owners.table))
-        return routing.deal(x, ids, owners, workers, on_host)
+        return routing.split(x, ids, owners, workers, on_host)
+
+    def deal(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        owners: Owners,
+        workers: int,
+        on_host: Collection[int] = (),
+    ) -> list[WeightedShare[Tensor]]:
+        x, weights = gpu.packed(x, torch.float32), gpu.packed(weights, torch.float32)
+        return routing.deal(x, gpu.packed(ids, torch.int32), weights, owners, workers, on_host)
 
     def expert_table(self, shape: ExpertShape, format: Format | Sequence[Encoding]) -> Table:
         return Table(shape, encodings_of(format, shape.block), self._device, float8=self.float8_products)

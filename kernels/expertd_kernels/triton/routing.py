@@ -1,6 +1,7 @@
 """From a gate's scores to each worker's share, and from their replies back to tokens."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from expertd_kernels.interface import DeviceShare, Norm, Owners, Scoring, Share
+from expertd_kernels.interface import DeviceShare, Norm, Owners, Scoring, Share, WeightedShare
 from expertd_kernels.triton import device as gpu
 from expertd_kernels.triton.norms import norm_arguments, normalize_row
+from expertd_kernels.weights import Host
 
 _BLOCK = 512
 _WIDEST_FOR_A_WARP = 2048  # a row is normalised in registers
@@ -134,34 +136,51 @@ def keep_whole(x: Tensor, ids: Tensor, experts: int) -> tuple[list[DeviceShare[T
     return [DeviceShare(x, pairs)], slots
 
 
-def deal(
+def split(
     x: Tensor, ids: Tensor, owners: Owners, workers: int, on_host: Collection[int]
 ) -> tuple[list[Share[Tensor]], Tensor]:
-    """The sizes of the shares must reach the host in any case, so the pairs are dealt out there."""
     experts, *host_x = gpu.to_host([ids, x] if on_host else [ids])
-    experts = experts.ravel()
+    shares, places = zip(*_shares(x, experts, owners, workers, on_host, *host_x), strict=True)
+    slots, order = np.full(experts.size, -1, np.int32), np.concatenate(places)
+    slots[order] = np.arange(len(order))
+    return list(shares), gpu.to_device(slots, x.device).view(ids.shape)
+
+
+def deal(
+    x: Tensor, ids: Tensor, weights: Tensor, owners: Owners, workers: int, on_host: Collection[int]
+) -> list[WeightedShare[Tensor]]:
+    experts, host_weights, *host_x = gpu.to_host([ids, weights, x] if on_host else [ids, weights])
+    return [
+        WeightedShare(*share, (places // ids.shape[1]).astype(np.int32), host_weights.take(places))
+        for share, places in _shares(x, experts, owners, workers, on_host, *host_x)
+    ]
+
+
+def _shares(
+    x: Tensor, ids: Host, owners: Owners, workers: int, on_host: Collection[int], host_x: Any = None
+) -> Iterator[tuple[Share[Tensor], Host]]:
+    """Each worker's share, and where its pairs lie in the flattened `ids`.
+
+    The sizes of the shares must reach the host in any case, so the pairs are dealt out there.
+    """
+    experts = ids.ravel()
     if experts.size and not -1 <= experts.min() <= experts.max() < len(owners.table):
         raise ValueError(f"an expert is outside [-1, {len(owners.table)})")
     kept = np.flatnonzero(experts >= 0)
-    chosen = owners.of(experts.reshape(ids.shape)).ravel()
+    chosen = owners.of(ids).ravel()
     order = kept[np.argsort(chosen[kept], kind="stable")]
     worker, token = chosen[order], order // ids.shape[1]
     opens_row = np.diff(worker * np.int64(len(x)) + token, prepend=-1) != 0
     row, tokens = opens_row.cumsum() - 1, token[opens_row]
-    slots = np.full(experts.size, -1)
-    slots[order] = np.arange(len(order))
 
-    indices = gpu.to_device(np.concatenate([slots, tokens]).astype(np.int32), x.device)
-    rows = x.index_select(0, indices[slots.size :])
+    rows = x.index_select(0, gpu.to_device(tokens.astype(np.int32), x.device))
     pair_ends, row_ends = (
         w.searchsorted(np.arange(workers + 1)).tolist() for w in (worker, worker[opens_row])
     )
-    shares = []
     for w in range(workers):
         own_pairs, own_rows = slice(*pair_ends[w : w + 2]), slice(*row_ends[w : w + 2])
         pairs = np.array([row[own_pairs] - row_ends[w], experts[order[own_pairs]]], np.int32)
-        shares.append(Share(host_x[0][tokens[own_rows]] if w in on_host else rows[own_rows], pairs))
-    return shares, indices[: slots.size].view(ids.shape)
+        yield Share(host_x[tokens[own_rows]] if w in on_host else rows[own_rows], pairs), order[own_pairs]
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -214,6 +214,9 @@ class DispatchConfig:
     cuda_graphs: Annotated[
         GraphChoice, Option("auto replays a GPU's decode steps from CUDA graphs, on its workers too.")
     ] = GraphChoice.AUTO
+    overlap: Annotated[
+        GraphChoice, Option("auto runs attention beside the experts, where the workers have their own cores.")
+    ] = GraphChoice.AUTO
     replicas: Annotated[
         float | None,
         Option(

@@ -2,11 +2,14 @@
 
 import struct
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple, Protocol, Self
 
-from expertd_kernels import AnyShare, Array, ExpertShape, Host, Kernels
+import numpy as np
 
-VERSION = 1
+from expertd_kernels import AnyShare, Array, ExpertShape, Host, Kernels, WeightedShare
+
+SUMS_OFFERED = "sums offered"  # a key of the store, which released workers do not put
 _LAYOUT = struct.Struct("<IQQIII")
 HEADER_BYTES = _LAYOUT.size
 # How many sizes of share an end keeps its views for. Making them takes longer than sending a small share.
@@ -14,6 +17,25 @@ KEPT_VIEWS = 256
 EVERY_LAYER = 2**32 - 1  # in the header of a whole step
 # A bound on what a header can make a worker allocate.
 _MAX_VALUES = 1 << 31
+
+
+class Version(IntEnum):
+    """What follows a header."""
+
+    PAIRS = 1  # as released: the reply has a row for each pair
+    SUMS = 2  # the request has the pairs' weights too, and the reply has their sums
+    NARROW_SUMS = 3  # the same, and the request's rows are narrow
+
+
+_VERSIONS = frozenset(Version)
+
+
+class DeviceRows(NamedTuple):
+    """A GPU's reply. Each row is to be added to its token's result, with its weight."""
+
+    rows: Array
+    tokens: Host
+    weights: Host
 
 
 class LinkError(Exception):
@@ -27,11 +49,11 @@ class Link(Protocol):
     on_host: bool  # whether rows pass through the host's memory
     deferred: bool  # whether a reply may still be on its way to the device when `collect` returns
 
-    def post(self, layer: int, share: AnyShare) -> None:
-        """Sends the share without waiting for the worker."""
+    def post(self, layer: int, share: WeightedShare, narrow: bool) -> None:
+        """Sends the share without waiting for the worker. `narrow` rounds rows on the host to 16 bits."""
 
-    def collect(self) -> Array:
-        """The worker's `[P, O]`, which stays valid until the next `post`."""
+    def collect(self) -> Host | DeviceRows:
+        """The worker's sums, which stay valid until the next `post`. On the host they are terms."""
 
     def abort(self) -> None:
         """Makes a waiting or a later call raise `LinkError`. Any thread may call it."""
@@ -54,7 +76,7 @@ class Executor(Endpoint, Protocol):
 
 
 class Header(NamedTuple):
-    """Precedes each share. The worker sends it back before the reply."""
+    """Precedes each share. The worker sends it back before the reply, with that one's rows as `pairs`."""
 
     version: int
     epoch: int  # names the link
@@ -65,13 +87,16 @@ class Header(NamedTuple):
 
     @classmethod
     def before_first(cls, epoch: int) -> Self:
-        return cls(VERSION, epoch, 0, 0, 0, 0)
+        return cls(Version.PAIRS, epoch, 0, 0, 0, 0)
 
-    def next(self, layer: int, share: AnyShare) -> "Header":
-        return Header(VERSION, self.epoch, self.call + 1, layer, len(share.x), share.pairs.shape[1])
+    def next(self, layer: int, share: WeightedShare, version: Version) -> "Header":
+        return Header(version, self.epoch, self.call + 1, layer, len(share.x), len(share.tokens))
+
+    def reply(self, rows: int) -> "Header":
+        return Header(*self[:-1], rows)
 
     def next_step(self, rows: int, top_k: int) -> "Header":
-        return Header(VERSION, self.epoch, self.call + 1, EVERY_LAYER, rows, rows * top_k)
+        return Header(Version.PAIRS, self.epoch, self.call + 1, EVERY_LAYER, rows, rows * top_k)
 
     def pack(self) -> bytes:
         return _LAYOUT.pack(*self)
@@ -81,7 +106,7 @@ class Header(NamedTuple):
         if len(data) != HEADER_BYTES:
             raise LinkError(f"a header has {len(data)} bytes" if data else "the router closed the link")
         header = Header(*_LAYOUT.unpack(data))
-        if header[:3] != (VERSION, self.epoch, self.call + 1):
+        if header.version not in _VERSIONS or header[1:3] != (self.epoch, self.call + 1):
             raise LinkError(f"{header} cannot follow {self}")
         layer = 0 if steps and header.layer == EVERY_LAYER else header.layer
         if layer >= len(shapes):
@@ -96,6 +121,30 @@ class Header(NamedTuple):
             raise LinkError(f"cannot take {header.rows} rows in {header.pairs} pairs")
         return header
 
-    def check_reply(self, data: bytes) -> None:
-        if data != self.pack():
-            raise LinkError("the worker answered another call" if data else "the worker closed the link")
+    def read_reply(self, data: bytes) -> int:
+        """The rows of the reply that `data` heads."""
+        if not data:
+            raise LinkError("the worker closed the link")
+        rows = int.from_bytes(data[-4:], "little")
+        if data[:-4] != self.pack()[:-4] or not 1 <= rows <= self.pairs:
+            raise LinkError("the worker answered another call")
+        return rows
+
+
+def by_token(tokens: Host, values: Host, shape: tuple[int, ...], fill: int) -> Host:
+    """A table with each token's values at the start of its row."""
+    order = np.argsort(tokens, kind="stable")
+    rows = tokens[order]
+    table = np.full(shape, fill, values.dtype)
+    table[rows, np.arange(len(rows)) - rows.searchsorted(rows)] = values[order]
+    return table
+
+
+def sum_on_device(kernels: Kernels, parts: Sequence[DeviceRows], shape: tuple[int, ...], width: int) -> Array:
+    """`[T, width]`, where `shape` is T and the most rows that a token may have."""
+    tokens = np.concatenate([part.tokens for part in parts])
+    slots = by_token(tokens, np.arange(len(tokens), dtype=np.int32), shape, -1)
+    weights = by_token(tokens, np.concatenate([part.weights for part in parts]), shape, 0)
+    return kernels.combine(
+        [part.rows for part in parts], kernels.upload(slots), kernels.upload(weights), width
+    )

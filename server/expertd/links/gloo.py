@@ -14,18 +14,21 @@ Nobody waits for a send: the other end's next message shows that it is over. Its
 
 import time
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Endpoint, Executor, Header, LinkError
+from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, SUMS_OFFERED, Endpoint, Executor, Header, LinkError
+from expertd.links.frames import Frame, FrameLayout, RouterFrames, answer
 from expertd.links.process_groups import ROUTER, TWO_PHASE_TAG, WORKER, GlooPair
 from expertd.links.store import RendezvousStore
 from expertd.weights.experts import aligned
-from expertd_kernels import AnyShare, Array, ExpertShape, Host, Share
+from expertd_kernels import Host, WeightedShare
+from expertd_kernels.fixed_point import fixed_point_for
 
 EAGER_BYTES = 1 << 20  # each way
 EAGER_TIMEOUT = timedelta(seconds=10)
@@ -36,45 +39,43 @@ _POSTED_AHEAD = 32
 _TRAILER = torch.empty(0)
 
 
-class _Frame(NamedTuple):
-    request: torch.Tensor  # bytes, of which the next three are views
+class _Messages(NamedTuple):
+    """A frame, and the bytes that it lies in. Each message starts with a head."""
+
+    frame: Frame
+    request: torch.Tensor
     request_header: memoryview
-    x: Host
-    pairs: Host
-    reply: torch.Tensor  # and the next two
+    reply: torch.Tensor  # with room for the longest
     reply_header: memoryview
-    out: Host
+    reply_with: Callable[[int], torch.Tensor]  # takes its number of rows
 
 
-def _sizes(rows: int, pairs: int, hidden_size: int, output_size: int) -> tuple[int, int]:
-    return _HEAD_BYTES + 4 * rows * hidden_size + 8 * pairs, _HEAD_BYTES + 4 * pairs * output_size
-
-
-def _lay_out(
-    request: Host, reply: Host, rows: int, pairs: int, hidden_size: int, output_size: int
-) -> _Frame | None:
+def _lay_out(request: Host, reply: Host, layout: FrameLayout) -> _Messages | None:
     """Returns None if the frame does not fit."""
-    request_bytes, reply_bytes = _sizes(rows, pairs, hidden_size, output_size)
-    if request_bytes > len(request) or reply_bytes > len(reply):
+    if not (frame := layout.views(request[_HEAD_BYTES:], reply[_HEAD_BYTES:])):
         return None
-    return _Frame(
-        request=torch.from_numpy(request[:request_bytes]),
+
+    @cache
+    def reply_with(rows: int) -> torch.Tensor:
+        return torch.from_numpy(reply[: _HEAD_BYTES + rows * layout.reply_row_bytes])
+
+    return _Messages(
+        frame=frame,
+        request=torch.from_numpy(request[: _HEAD_BYTES + layout.request_bytes]),
         request_header=request.data[:HEADER_BYTES],
-        x=np.ndarray((rows, hidden_size), np.float32, request, _HEAD_BYTES),
-        pairs=np.ndarray((2, pairs), np.int32, request, request_bytes - 8 * pairs),
-        reply=torch.from_numpy(reply[:reply_bytes]),
+        reply=reply_with(layout.pairs),
         reply_header=reply.data[:HEADER_BYTES],
-        out=np.ndarray((pairs, output_size), np.float32, reply, _HEAD_BYTES),
+        reply_with=reply_with,
     )
 
 
-def _two_phase_frame(header: Header, shape: ExpertShape) -> _Frame:
-    counts = header.rows, header.pairs, shape.hidden_size, shape.output_size
-    request, reply = (np.empty(size, np.uint8) for size in _sizes(*counts))
+def _two_phase_messages(layout: FrameLayout) -> _Messages:
+    sizes = layout.request_bytes, layout.pairs * layout.reply_row_bytes
+    request, reply = (np.empty(_HEAD_BYTES + size, np.uint8) for size in sizes)
     request[:_HEAD_BYTES] = reply[:_HEAD_BYTES] = 0
-    frame = _lay_out(request, reply, *counts)
-    assert frame
-    return frame
+    messages = _lay_out(request, reply, layout)
+    assert messages
+    return messages
 
 
 class _GlooEnd:
@@ -84,12 +85,9 @@ class _GlooEnd:
         request, reply = np.zeros(EAGER_BYTES, np.uint8), np.zeros(EAGER_BYTES, np.uint8)
         request[HEADER_BYTES] = 1
         self.request_head = request.data[:_HEAD_BYTES]
-        self._eager = lru_cache(KEPT_VIEWS)(partial(_lay_out, request, reply))
+        self.eager_messages = lru_cache(KEPT_VIEWS)(partial(_lay_out, request, reply))
         self._inbox = torch.from_numpy(reply if rank == ROUTER else request)
         self._posted: deque[Any] = deque()
-
-    def eager_frame(self, header: Header, shape: ExpertShape) -> _Frame | None:
-        return self._eager(header.rows, header.pairs, shape.hidden_size, shape.output_size)
 
     def expect(self) -> Any:
         """The receive for the next eager frame, or the head of a two-phase one."""
@@ -105,7 +103,8 @@ class _GlooEnd:
 
 
 class _PostedFrame(NamedTuple):
-    frame: _Frame
+    messages: _Messages
+    share: WeightedShare
     transfers: list[Any]  # the last is awaited
     eager: bool
     began: float | None  # if it counts towards the quick calls
@@ -115,34 +114,33 @@ class GlooLink:
     kind, on_host, deferred = "gloo", True, False
 
     def __init__(self, store: RendezvousStore, epoch: int, endpoint: Endpoint, host: str) -> None:
-        self._kernels, self._shapes = endpoint.kernels, endpoint.shapes
-        self._header = Header.before_first(epoch)
         self._call: _PostedFrame | None = None
         self._quick_calls = 0  # in a row
         try:
             self._end = _GlooEnd(store, ROUTER, host)
         except RuntimeError as error:
             raise LinkError(str(error)) from error
+        self._frames = RouterFrames(endpoint, epoch, sums=store.has(SUMS_OFFERED))
 
-    def post(self, layer: int, share: AnyShare) -> None:
-        end, shape, download = self._end, self._shapes[layer], self._kernels.download
-        header = self._header = self._header.next(layer, share)
-        small = end.eager_frame(header, shape)
-        frame = small if small and self._quick_calls >= QUICK_CALLS else _two_phase_frame(header, shape)
-        frame.request_header[:] = header.pack()
-        frame.x[:], frame.pairs[:] = download(share.x), download(share.pairs)
+    def post(self, layer: int, share: WeightedShare, narrow: bool) -> None:
+        end, layout = self._end, self._frames.next(layer, share, narrow)
+        # A probe needs no expert, and proves nothing. It is two-phase, so that new and old links time alike.
+        small = end.eager_messages(layout) if share.pairs[1, 0] >= 0 else None
+        messages = small if small and self._quick_calls >= QUICK_CALLS else _two_phase_messages(layout)
+        messages.request_header[:] = self._frames.header.pack()
+        self._frames.write(messages.frame, share, narrow)
+        request, eager = messages.request, messages is small
         try:
-            if frame is small:
-                transfers = [end.pair.send(frame.request), end.expect()]
+            if eager:
+                transfers = [end.pair.send(request), end.expect()]
             else:
-                transfers = [end.pair.send(frame.request[:_HEAD_BYTES]), *end.send_two_phase(frame.request)]
-                transfers += end.expect_two_phase(frame.reply)
+                transfers = [end.pair.send(request[:_HEAD_BYTES]), *end.send_two_phase(request)]
+                transfers += end.expect_two_phase(messages.reply)
         except RuntimeError as error:
             raise LinkError(str(error)) from error
-        counts = small and frame.pairs[1, 0] >= 0  # a probe needs no expert, and proves nothing
-        self._call = _PostedFrame(frame, transfers, frame is small, time.monotonic() if counts else None)
+        self._call = _PostedFrame(messages, share, transfers, eager, time.monotonic() if small else None)
 
-    def collect(self) -> Array:
+    def collect(self) -> Host:
         call, self._call = self._call, None
         if not call:
             raise LinkError("the share was not sent")
@@ -155,8 +153,7 @@ class GlooLink:
             raise LinkError(str(error)) from error
         if call.began is not None:
             self._quick_calls = self._quick_calls + 1 if time.monotonic() < call.began + _QUICK_SECONDS else 0
-        self._header.check_reply(bytes(call.frame.reply_header))
-        return self._kernels.upload(call.frame.out)
+        return self._frames.read(call.messages.frame, call.share, bytes(call.messages.reply_header))
 
     def abort(self) -> None:
         self._end.pair.abort()
@@ -165,18 +162,19 @@ class GlooLink:
 def serve(store: RendezvousStore, epoch: int, executor: Executor, host: str) -> None:
     """Runs the worker's end. It ends by raising."""
     end, header = _GlooEnd(store, WORKER, host), Header.before_first(epoch)
-    sends: list[Any] = []
+    fixed, sends = fixed_point_for(executor.kernels), list[Any]()
     while True:
         end.pair.finish([end.expect()])
         sends.clear()
         data, eager = bytes(end.request_head[:HEADER_BYTES]), end.request_head[HEADER_BYTES]
         header = header.read_next(data, executor.shapes)
-        shape = executor.shapes[header.layer]
-        if not (frame := end.eager_frame(header, shape) if eager else _two_phase_frame(header, shape)):
+        layout = FrameLayout.of(header, executor.shapes[header.layer])
+        if not (messages := end.eager_messages(layout) if eager else _two_phase_messages(layout)):
             raise LinkError(f"{header} is too large for the eager protocol")
         if not eager:
-            receives = end.expect_two_phase(frame.request)
+            receives = end.expect_two_phase(messages.request)
             end.pair.finish(receives[-1:])
-        executor.compute(header.layer, Share(executor.kernels.upload(frame.x), frame.pairs), frame.out)
-        frame.reply_header[:] = data
-        sends += [end.pair.send(frame.reply)] if eager else end.send_two_phase(frame.reply)
+        replied = answer(executor, fixed, header, messages.frame)
+        messages.reply_header[:] = replied.pack()
+        reply = messages.reply_with(replied.pairs)
+        sends += [end.pair.send(reply)] if eager else end.send_two_phase(reply)

@@ -1,24 +1,37 @@
 """The link between two GPUs. Headers travel between the hosts over gloo, and rows over NCCL.
 
-It carries single calls, whose pairs go with the header since both hosts need them, and whole decode steps.
+It carries single calls, whose pairs and weights go with the header since both hosts need them, and whole
+decode steps. Either way the worker returns one float32 sum for each row.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 
-from expertd.links.base import EVERY_LAYER, HEADER_BYTES, Endpoint, Header, LinkError
+from expertd.links.base import (
+    EVERY_LAYER,
+    HEADER_BYTES,
+    SUMS_OFFERED,
+    DeviceRows,
+    Endpoint,
+    Header,
+    LinkError,
+    Version,
+    sum_on_device,
+)
 from expertd.links.process_groups import ROUTER, WORKER, GlooPair, NcclPair
 from expertd.links.step_server import StepServer
 from expertd.links.steps import STEPS_OFFERED, StepExecutor, StepOrder, order_bytes
 from expertd.links.store import RendezvousStore
-from expertd_kernels import AnyShare, Array, Format, Host, Share
+from expertd_kernels import Array, Format, Host, Kernels, Share, WeightedShare
 from expertd_kernels.on_device import DeviceKernels
 
 # Keys of the store. Released versions know none, and send every row in float32.
 _ROW_FORMATS, _STEPS_AGREED = "row formats", "steps agreed"
+_PAIRS_A_ROW = 16  # the summing kernel is compiled for each multiple of it
 
 
 class _NcclEnd:
@@ -60,7 +73,7 @@ class NcclLink:
     kind, on_host, deferred = "nccl", False, True
 
     def __init__(self, store: RendezvousStore, epoch: int, endpoint: Endpoint, host: str) -> None:
-        self._kernels, self._shapes = endpoint.kernels, endpoint.shapes
+        self._shapes = endpoint.shapes
         self._header = Header.before_first(epoch)
         self._control_sends: list[Any] = []
         self._transfers: list[Any] = []
@@ -69,22 +82,29 @@ class NcclLink:
         formats = store.get(_ROW_FORMATS).decode() if store.has(_ROW_FORMATS) else ""
         self.row_formats: Sequence[Format] = list(map(Format, formats.split()))
         store.put(_STEPS_AGREED, formats.encode())
+        self._version = Version.SUMS if store.has(SUMS_OFFERED) else Version.PAIRS
 
-    def post(self, layer: int, share: AnyShare) -> None:
+    def post(self, layer: int, share: WeightedShare, narrow: bool) -> None:
+        """Rows cross as the worker's products will round them, whatever `narrow` says."""
         end, format = self._end, self.row_formats[layer] if self.row_formats else Format.FLOAT32
-        self._header = self._header.next(layer, share)
-        pairs = torch.from_numpy(self._kernels.download(share.pairs))
+        self._header, self._share = self._header.next(layer, share, self._version), share
+        weights = [share.weights.view(np.int32)] if self._version == Version.SUMS else []
+        pairs = torch.from_numpy(np.vstack([share.pairs, *weights]))
         with _as_link_error():
             self._control_sends += [end.send_control(self._header.pack()), end.control.send(pairs)]
             self._transfers.append(end.send_rows(share.x, format))
 
-    def collect(self) -> Array:
-        end, header = self._end, self._header
+    def collect(self) -> DeviceRows:
+        end, header, (_, pairs, tokens, weights) = self._end, self._header, self._share
+        if self._version == Version.SUMS:
+            tokens = tokens[np.unique(pairs[0], return_index=True)[1]]
+            weights = np.ones(len(tokens), np.float32)
         with _as_link_error():
-            header.check_reply(end.receive_control(HEADER_BYTES))
+            header.read_reply(end.receive_control(HEADER_BYTES))
             self._finish_control()
             self.join()
-            return end.receive_rows(header.pairs, self._shapes[header.layer].output_size)
+            rows = end.receive_rows(len(tokens), self._shapes[header.layer].output_size)
+        return DeviceRows(rows, tokens, weights)
 
     def order(self, order: StepOrder, owned: Host) -> None:
         self._header = self._header.next_step(order.size, order.top_k)
@@ -119,6 +139,8 @@ def serve(
     shapes, kernels = executor.shapes, cast(DeviceKernels, executor.kernels)
     formats = list(map(kernels.row_format, executor.tables))
     store.put(_ROW_FORMATS, " ".join(formats).encode())
+    for width in {shape.output_size for shape in shapes}:  # so that no request waits for the compiler
+        _sum_by_row(kernels, DeviceRows(kernels.zeros(1, width), np.zeros(1, int), np.ones(1, np.float32)), 1)
     end = _NcclEnd(store, WORKER, host, kernels.device)
     if not (store.has(STEPS_OFFERED) and store.get(_STEPS_AGREED)):
         formats = [Format.FLOAT32] * len(shapes)
@@ -133,11 +155,19 @@ def serve(
                 _serve_call(end, executor, header, formats[header.layer])
 
 
+def _sum_by_row(kernels: Kernels, outputs: DeviceRows, rows: int) -> Array:
+    most = -(-int(np.bincount(outputs.tokens).max()) // _PAIRS_A_ROW) * _PAIRS_A_ROW
+    return sum_on_device(kernels, [outputs], (rows, most), outputs.rows.shape[1])
+
+
 def _serve_call(end: _NcclEnd, executor: StepExecutor, header: Header, format: Format) -> None:
-    pairs = torch.empty(2, header.pairs, dtype=torch.int32)
+    pairs = torch.empty(2 if header.version == Version.PAIRS else 3, header.pairs, dtype=torch.int32)
     end.control.finish([end.control.receive(pairs)])
     x = end.receive_rows(header.rows, executor.shapes[header.layer].hidden_size, format)
-    y = executor.compute(header.layer, Share(x, pairs.numpy()))
+    y = executor.compute(header.layer, Share(x, pairs.numpy()[:2]))
+    if header.version != Version.PAIRS:
+        rows, _, weights = pairs.numpy()
+        y = _sum_by_row(executor.kernels, DeviceRows(y, rows, weights.view(np.float32)), header.rows)
     sent_header, sent_rows = end.send_control(header.pack()), end.send_rows(y)
     end.control.finish([sent_header])
     end.rows.finish([sent_rows])

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 
 from expertd.links import shm
-from expertd.links.base import Endpoint, Link, LinkError
+from expertd.links.base import SUMS_OFFERED, Endpoint, Link, LinkError
 from expertd.links.steps import STEPS_OFFERED, StepExecutor
 from expertd.links.store import RendezvousStore
 
@@ -28,6 +28,7 @@ def serve(
     store: RendezvousStore, executor: StepExecutor, host: str, is_only_link: Callable[[], bool] = lambda: True
 ) -> None:
     """Runs the worker's end until the link fails or the store closes, and then raises."""
+    store.put(SUMS_OFFERED, b"")
     kind, epoch = store.get("kind").decode(), int(store.get("epoch"))
     if kind == "shm":
         shm.serve(store, epoch, executor)

@@ -16,10 +16,12 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, Endpoint, Executor, Header, LinkError
+from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, SUMS_OFFERED, Endpoint, Executor, Header, LinkError
+from expertd.links.frames import Frame, FrameLayout, RouterFrames, answer
 from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
 from expertd.weights.experts import aligned
-from expertd_kernels import AnyShare, Array, ExpertShape, Host, Share
+from expertd_kernels import Host, WeightedShare
+from expertd_kernels.fixed_point import fixed_point_for
 
 _FIRST_BYTES = 1 << 20
 _FD = struct.Struct("i")
@@ -27,33 +29,16 @@ _ROOM_FOR_AN_FD = socket.CMSG_LEN(_FD.size)
 
 
 class _Memory:
-    """It holds a call's arrays: `x[R, D]`, then `pairs[2, P]`, then `out[P, O]`."""
+    """It holds a call's request, and then its reply."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self._views = lru_cache(KEPT_VIEWS)(partial(_views, b"" if fd is None else mmap.mmap(fd, 0)))
-
-    def views(self, header: Header, shape: ExpertShape) -> tuple[Host, Host, Host] | None:
-        """Returns None for a call that does not fit."""
-        return self._views(header.rows, header.pairs, shape.hidden_size, shape.output_size)
+        memory = np.frombuffer(b"" if fd is None else mmap.mmap(fd, 0), np.uint8)
+        self.frame = lru_cache(KEPT_VIEWS)(partial(_frame_in, memory))
 
 
-def _offsets(rows: int, pairs: int, hidden_size: int, output_size: int) -> tuple[int, int, int]:
-    """The byte offsets of `pairs`, of `out`, and of the end."""
-    out = aligned(4 * rows * hidden_size + 8 * pairs)
-    return 4 * rows * hidden_size, out, out + 4 * pairs * output_size
-
-
-def _views(
-    memory: mmap.mmap | bytes, rows: int, pairs: int, hidden_size: int, output_size: int
-) -> tuple[Host, Host, Host] | None:
-    pairs_at, out_at, end = _offsets(rows, pairs, hidden_size, output_size)
-    if end > len(memory):
-        return None
-    return (
-        np.ndarray((rows, hidden_size), np.float32, memory),
-        np.ndarray((2, pairs), np.int32, memory, pairs_at),
-        np.ndarray((pairs, output_size), np.float32, memory, out_at),
-    )
+def _frame_in(memory: Host, layout: FrameLayout) -> Frame | None:
+    """Returns None for a call that does not fit."""
+    return layout.views(memory, memory[aligned(layout.request_bytes) :])
 
 
 def _shut(connection: socket.socket) -> None:
@@ -65,10 +50,8 @@ class ShmLink:
     kind, on_host, deferred = "shm", True, False
 
     def __init__(self, store: RendezvousStore, epoch: int, endpoint: Endpoint) -> None:
-        self._kernels, self._shapes = endpoint.kernels, endpoint.shapes
-        self._header = Header.before_first(epoch)
         self._memory = _Memory()
-        self._out: Host = np.empty((0, 0), np.float32)
+        self._posted: tuple[Frame, WeightedShare] | None = None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._socket.close)  # not in `abort`: another thread may be using it
         try:
@@ -76,20 +59,21 @@ class ShmLink:
             self._socket.send(store.get("secret"))
         except OSError as error:
             raise LinkError(f"cannot reach the worker's socket: {error.strerror}") from error
+        self._frames = RouterFrames(endpoint, epoch, sums=store.has(SUMS_OFFERED))
         store.on_close(self.abort)
 
-    def post(self, layer: int, share: AnyShare) -> None:
-        header = self._header = self._header.next(layer, share)
-        shape, fresh = self._shapes[layer], None
+    def post(self, layer: int, share: WeightedShare, narrow: bool) -> None:
+        layout, fresh = self._frames.next(layer, share, narrow), None
+        header = self._frames.header
         try:
-            while not (views := self._memory.views(header, shape)):
-                *_, size = _offsets(header.rows, header.pairs, shape.hidden_size, shape.output_size)
+            while not (frame := self._memory.frame(layout)):
+                size = aligned(layout.request_bytes) + layout.pairs * layout.reply_row_bytes
                 fresh = os.memfd_create("expertd-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
                 os.ftruncate(fresh, max(2 * size, _FIRST_BYTES))
                 fcntl.fcntl(fresh, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
                 self._memory = _Memory(fresh)
-            x, pairs, self._out = views
-            x[:], pairs[:] = self._kernels.download(share.x), share.pairs
+            self._frames.write(frame, share, narrow)
+            self._posted = frame, share
             if fresh is None:
                 self._socket.send(header.pack())
             else:
@@ -100,12 +84,14 @@ class ShmLink:
             if fresh is not None:
                 os.close(fresh)
 
-    def collect(self) -> Array:
+    def collect(self) -> Host:
+        posted, self._posted = self._posted, None
+        if not posted:
+            raise LinkError("the share was not sent")
         try:
-            self._header.check_reply(self._socket.recv(HEADER_BYTES))
+            return self._frames.read(*posted, self._socket.recv(HEADER_BYTES))
         except OSError as error:
             raise LinkError(str(error)) from error
-        return self._kernels.upload(self._out)
 
     def abort(self) -> None:
         _shut(self._socket)
@@ -114,17 +100,15 @@ class ShmLink:
 def serve(store: RendezvousStore, epoch: int, executor: Executor) -> None:
     """Runs the worker's end. It ends by raising."""
     with _accept(store) as connection:
-        header, memory = Header.before_first(epoch), _Memory()
+        header, memory, fixed = Header.before_first(epoch), _Memory(), fixed_point_for(executor.kernels)
         while True:
             data, attached, _, _ = connection.recvmsg(HEADER_BYTES + 1, _ROOM_FOR_AN_FD)
             if attached:
                 memory = _map(*_FD.unpack(attached[0][2]))
             header = header.read_next(data, executor.shapes)
-            if not (views := memory.views(header, executor.shapes[header.layer])):
+            if not (frame := memory.frame(FrameLayout.of(header, executor.shapes[header.layer]))):
                 raise LinkError(f"{header} does not fit the shared memory")
-            x, pairs, out = views
-            executor.compute(header.layer, Share(executor.kernels.upload(x), pairs), out)
-            connection.send(data)
+            connection.send(answer(executor, fixed, header, frame).pack())
 
 
 def _accept(store: RendezvousStore) -> socket.socket:

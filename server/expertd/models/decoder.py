@@ -1,11 +1,11 @@
 """The one decoder. T is a step's tokens, from any number of sequences."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from expertd.models.dense import DenseLoader
 from expertd.models.finder import FoundTensors
-from expertd.models.moe import Experts
+from expertd.models.moe import Experts, Forward
 from expertd.models.spec import ModelSpec
 from expertd.models.state import PoolSizes, StepInputs
 from expertd.models.sublayers.body import SublayerBody, SublayerLoader
@@ -43,10 +43,20 @@ class Decoder:
 
     def forward(self, step: StepInputs, states: Sequence[Any], experts: Experts) -> Array:
         """Computes the hidden states `[T, streams * D]` of the step's tokens, and adds these to `states`."""
+        forward = self.start(step, states, experts)
+        try:
+            while True:
+                next(forward)
+        except StopIteration as end:
+            return cast(Array, end.value)
+
+    def start(self, step: StepInputs, states: Sequence[Any], experts: Experts) -> Forward:
         hidden = self._embed(step.tokens)
         for residual, body, state in zip(self._residuals, self.bodies, states, strict=True):
             branch = residual.enter(hidden)
-            body(branch.x, branch.out, state, step, experts)
+            if finish := body(branch.x, branch.out, state, step, experts):
+                yield
+                finish()
             residual.leave(hidden, branch)
         return hidden
 

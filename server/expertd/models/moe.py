@@ -1,9 +1,12 @@
 """The seam between a model and its experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
-from expertd_kernels import Array
+from expertd_kernels import Array, Kernels
+
+# A forward pass that pauses while its experts compute, and returns its hidden states.
+Forward = Generator[None, None, Array]
 
 
 class Pending(Protocol):
@@ -12,6 +15,14 @@ class Pending(Protocol):
 
         With `into`, it adds `scale * y` to that and returns it, which saves a GPU a launch.
         """
+
+
+def added(kernels: Kernels, y: Array, into: Array | None, scale: float) -> Array:
+    """What `Pending.result` returns, given its `y`."""
+    if into is None:
+        return y
+    kernels.add(into, y, scale)
+    return into
 
 
 class Deferred(NamedTuple):

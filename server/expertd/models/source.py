@@ -62,6 +62,12 @@ class ModelSource(ABC):
         """For people."""
         return self.checkpoint.precision
 
+    @property
+    def has_narrow_rows(self) -> bool:
+        """Whether 16 bits do for the rows that go to experts. Single layers' rows are their users' inputs."""
+        is_float32 = all(layer.encodings[1].format is Format.FLOAT32 for layer in self.experts())
+        return bool(self.context) and (bool(self.expert_format) or not is_float32)
+
     @abstractmethod
     def experts(self) -> list[ExpertLayer]:
         """The tensors that workers load, as they are stored."""

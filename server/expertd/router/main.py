@@ -68,16 +68,22 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     membership.listeners.append(lambda: server.set_serving(not membership.unready_reason()))
     loop = EngineLoop(membership.unready_reason, config.failover_wait)
     membership.listeners.append(loop.wake)  # other workers need other graphs
-    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], membership)
+    dispatcher = Dispatcher(kernels, [layer.shape for layer in layers], membership, source.has_narrow_rows)
     placer = Placer(membership, dispatcher, PlacerConfig(id, requirements.experts.largest, config.replicas))
     batcher = LayerBatcher(dispatcher, loop.wake)
 
     tokenizer = source.tokenizer_files() if kv else {}
     loaded, language = load_model(source, kernels), None
     if loaded.language and kv:
-        graphs = config.cuda_graphs is GraphChoice.AUTO
+        graphs, overlap = config.cuda_graphs is GraphChoice.AUTO, config.overlap is GraphChoice.AUTO
         engine = make_engine(
-            loaded.language, dispatcher, kv, requirements.max_batch_tokens, loop.wake, graphs=graphs
+            loaded.language,
+            dispatcher,
+            kv,
+            requirements.max_batch_tokens,
+            loop.wake,
+            graphs=graphs,
+            overlap=overlap,
         )
         grammars = Grammars(tokenizer, source.end_tokens)
         language = ServedLanguageModel(

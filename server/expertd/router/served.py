@@ -9,6 +9,7 @@ from expertd.models.state import PoolSizes
 from expertd.planner.kv_cache import MAX_RUNNING
 from expertd.planner.plan import KVBudget
 from expertd.router.dispatch.dispatcher import Dispatcher
+from expertd.router.dispatch.overlap import OverlapChooser
 from expertd.router.engine.block_pool import BlockPool
 from expertd.router.engine.core import Engine
 from expertd.router.engine.pacing import Pace
@@ -38,9 +39,15 @@ class ServedLanguageModel:
 
 
 def native_runner(
-    decoder: Decoder, pools: PoolSizes, limits: StepLimits, dispatcher: Dispatcher, *, graphs: bool
+    decoder: Decoder,
+    pools: PoolSizes,
+    limits: StepLimits,
+    dispatcher: Dispatcher,
+    *,
+    graphs: bool,
+    overlap: bool = False,
 ) -> Runner:
-    eager = ModelRunner(decoder, pools, limits)
+    eager = ModelRunner(decoder, pools, limits, OverlapChooser(dispatcher.membership) if overlap else None)
     return eager if decoder.kernels.host_weights else DecodeRunner(eager, dispatcher, graphs=graphs)
 
 
@@ -52,6 +59,7 @@ def make_engine(
     wake: Callable[[], None],
     *,
     graphs: bool = True,
+    overlap: bool = False,
     paced: bool = True,
 ) -> Engine:
     pace = Pace(max_batch_tokens) if paced else None
@@ -60,7 +68,7 @@ def make_engine(
         limits = StepLimits(max_batch_tokens, MAX_RUNNING, kv.max_model_len)
         state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
         scheduler = Scheduler(state, limits.tokens, limits.sequences)
-        runner: Runner = native_runner(model, kv.pools, limits, dispatcher, graphs=graphs)
+        runner: Runner = native_runner(model, kv.pools, limits, dispatcher, graphs=graphs, overlap=overlap)
         return Engine(scheduler, runner, dispatcher, wake, pace)
     from expertd.router.engine.hf_caches import TransformersCaches  # these import torch
     from expertd.router.engine.hf_runner import TransformersRunner

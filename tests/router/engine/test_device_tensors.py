@@ -96,7 +96,7 @@ def test_no_mixer_waits(family, waits, tmp_path):
 
 
 def test_each_layer_waits_once_with_more_workers(folder, waits):
-    assert run_step(folder, 3, waits) == [[(6, 3)]] * 2
+    assert run_step(folder, 3, waits) == [[(6, 3), (6, 3)]] * 2  # the ids and the weights
 
 
 def test_rows_for_cpu_workers_come_with_that_same_wait(folder, waits, monkeypatch):
@@ -105,7 +105,7 @@ def test_rows_for_cpu_workers_come_with_that_same_wait(folder, waits, monkeypatc
         return self.upload(np.zeros((share.pairs.shape[1], 60), np.float32))
 
     monkeypatch.setattr(TritonKernels, "experts", as_a_link_would)
-    assert run_step(folder, 2, waits, on_host=[0, 1]) == [[(6, 3), (6, 60)]] * 2
+    assert run_step(folder, 2, waits, on_host=[0, 1]) == [[(6, 3), (6, 3), (6, 60)]] * 2
 
 
 def test_a_tensor_left_on_the_host_is_caught(folder, waits, monkeypatch):

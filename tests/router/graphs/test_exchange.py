@@ -223,7 +223,7 @@ def test_a_router_that_fails_in_mid_step_keeps_its_workers(tiny, expected, monke
     def fail_in_the_second(block, *arguments, call=SparseBlock.__call__):
         if block.index:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        call(block, *arguments)
+        return call(block, *arguments)
 
     parts = Parts(tiny, triton_kernels())
     with cluster(parts, 2):

@@ -148,7 +148,7 @@ def before_each_block(plant):
     def patch(monkeypatch):
         call = SparseBlock.__call__
         monkeypatch.setattr(
-            SparseBlock, "__call__", lambda self, x, *rest: (plant(self, x), call(self, x, *rest))
+            SparseBlock, "__call__", lambda self, x, *rest: (plant(self, x), call(self, x, *rest))[1]
         )
 
     return patch

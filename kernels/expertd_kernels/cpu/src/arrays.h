@@ -16,11 +16,11 @@ namespace expertd {
 
 namespace nb = nanobind;
 
-// A packed array of float, int32_t, or anything if T is void. Copy or destroy one only with the GIL.
+// A packed array of float, int32_t, int16_t, or anything if T is void. Copy or destroy one only with the GIL.
 template <class T, int Dims>
 struct Array {
   static constexpr bool ints = std::is_same_v<const T, const int32_t>;
-  static constexpr int wanted = ints ? NPY_INT32 : NPY_FLOAT32;
+  static constexpr int wanted = ints ? NPY_INT32 : std::is_same_v<T, int16_t> ? NPY_INT16 : NPY_FLOAT32;
   nb::object object;
 
   template <class... Sizes>

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with EXPERTD_BUILD naming it.
 #include "attention.h"
 #include "experts.h"
+#include "fixed_point.h"
 #include "latent.h"
 #include "recurrent.h"
 #include "selection.h"
@@ -8,6 +9,6 @@
 namespace expertd {
 
 const Build EXPERTD_BUILD = {widen_row, normalize, linear, experts, attend, attend_latent, select_groups, convolve, scan,
-                             activate_all, combine};
+                             activate_all, combine, narrow_rows, widen_rows, fold, total};
 
 }  // namespace expertd

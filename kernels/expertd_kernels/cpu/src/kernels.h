@@ -145,6 +145,36 @@ struct CombineJob {
   float* out;
 };
 
+// As in `fixed_point.py`.
+constexpr int kNarrowBits = 15, kTermBits = 22, kTermHead = 2, kFinestGrid = -120, kNotFinite = 127;
+
+struct FoldJob {
+  struct Run {
+    int64_t first, end;
+    int grid;
+  };
+  const float* y;
+  const int32_t* tokens;
+  const float* weights;
+  int64_t pairs, width;
+  float* sizes;  // this and the next two are scratch, with room for each pair
+  int* grids;
+  Run* terms;
+  int32_t* out;
+};
+
+struct Term {
+  const int32_t* values;
+  int grid;
+};
+
+struct TotalJob {
+  const Term* terms;
+  const int64_t* starts;  // [tokens + 1]: each token's first term
+  int64_t tokens, width;
+  float* out;
+};
+
 // build.cpp, compiled for one instruction set.
 struct Build {
   void (*widen_row)(const Matrix&, int64_t row, float scale, float* out);
@@ -158,6 +188,10 @@ struct Build {
   void (*scan)(Team&, const ScanJob&);
   void (*activate)(Team&, const ActivationJob&);
   void (*combine)(Team&, const CombineJob&);
+  void (*narrow)(Team&, const float* x, int64_t rows, int64_t width, int16_t* out);
+  void (*widen)(const int16_t* x, int64_t rows, int64_t width, float* out);
+  int64_t (*fold)(Team&, const FoldJob&);
+  void (*total)(Team&, const TotalJob&);
 };
 
 extern const Build portable, avx2, avx512, avx512_vnni;

@@ -15,6 +15,7 @@
 
 #include "arrays.h"
 #include "bound.h"
+#include "dispatch.h"
 #include "kernels.h"
 #include "mixers.h"
 #include "routing.h"
@@ -230,41 +231,6 @@ struct Processor : Mixers {
   }
 };
 
-// Dispatches the pairs to workers. Returns each one's rows and [2, count] pairs, and the slots.
-std::pair<std::vector<std::pair<OutRows, OutIds>>, OutIds> split(const Rows& x, const IdRows& ids, const Ids& owners,
-                                                                 const std::optional<IdRows>& chosen, uint16_t workers) {
-  const int64_t tokens = dim(x, 0), width = dim(x, 1), top_k = dim(ids, 1);
-  require_shape(ids, "ids", tokens, top_k);
-  const auto owner = in_range(owners, "worker", 0, workers);
-  const auto expert = in_range(ids, "expert", -1, owner.size());
-  if (chosen) require_shape(*chosen, "chosen", tokens, top_k);
-  auto worker_of = chosen ? in_range(*chosen, "worker", 0, workers) : std::vector<int32_t>(expert.size());
-  for (size_t pair = 0; pair < expert.size(); ++pair) {
-    if (expert[pair] < 0) worker_of[pair] = -1;
-    else if (!chosen) worker_of[pair] = owner[expert[pair]];
-  }
-  const Buckets by_worker(worker_of, workers);
-  OutIds slots = OutIds::empty(tokens, top_k);
-  std::fill_n(slots.data(), slots.size(), -1);
-  std::vector<std::pair<OutRows, OutIds>> shares;
-  std::vector<int64_t> sent;  // the tokens whose rows one worker gets
-  for (int64_t w = 0; w < workers; ++w, sent.clear()) {
-    const int64_t first = by_worker.starts[w], count = by_worker.size(w);
-    OutIds pairs = OutIds::empty(2, count);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t pair = by_worker.order[first + i];
-      if (sent.empty() || sent.back() != pair / top_k) sent.push_back(pair / top_k);
-      pairs.data()[i] = static_cast<int32_t>(sent.size() - 1);
-      pairs.data()[count + i] = expert[pair];
-      slots.data()[pair] = static_cast<int32_t>(first + i);
-    }
-    OutRows rows = OutRows::empty(std::ssize(sent), width);
-    for (size_t r = 0; r < sent.size(); ++r) std::copy_n(x.data() + sent[r] * width, width, rows.data() + r * width);
-    shares.emplace_back(std::move(rows), std::move(pairs));
-  }
-  return {std::move(shares), std::move(slots)};
-}
-
 auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
 }  // namespace
@@ -301,8 +267,14 @@ NB_MODULE(_native, m) {
       .def(nb::init<uint32_t, int64_t, int64_t, int64_t, bool, Activation, ClampKind, float, float>())
       .def("put", &Table::put, "expert"_a, "gate"_a.none(), "up"_a, "down"_a)
       .def("drop", [](Table& table, size_t expert) { table.entries.at(expert).reset(); });
+  nb::class_<FixedPoint>(m, "FixedPoint")
+      .def("narrow", &FixedPoint::narrow)
+      .def("widen", &FixedPoint::widen)
+      .def("fold", &FixedPoint::fold)
+      .def("total", &FixedPoint::total);
   nb::class_<Processor>(m, "Processor")
       .def(nb::init<const std::string&, int, const std::vector<int>&>())
+      .def("fixed_point", [](Processor& own) { return FixedPoint{own.build, own.team}; }, nb::keep_alive<0, 1>())
       .def("embed", &Processor::embed)
       .def("linear", &Processor::linear)
       .def("add", &Processor::add)
@@ -317,6 +289,7 @@ NB_MODULE(_native, m) {
       .def("activate", &Processor::activate)
       .def("combine", &Processor::combine);
   m.def("split", &split);
+  m.def("deal", &deal);
   m.def("builds", [] {
     std::vector<std::string> names;
     for (const auto& build : runnable_builds()) names.push_back(build.first);

@@ -13,6 +13,8 @@ from expertd.models.moe import Experts
 from expertd.models.state import BatchKey, PoolSizes, StateSizes, StepInputs
 from expertd_kernels import Array, Convolution, Format, Host, Kernels, Matrix, Norm
 
+Finish = Callable[[], object]
+
 
 @dataclass(frozen=True)
 class SublayerLoader:
@@ -79,8 +81,11 @@ class SublayerBody(ABC):
         return None
 
     @abstractmethod
-    def __call__(self, x: Array, out: Array, state: Any, step: StepInputs, experts: Experts) -> None:
-        """Adds its output for `x[T, D]` to `out`, which may be `x`."""
+    def __call__(self, x: Array, out: Array, state: Any, step: StepInputs, experts: Experts) -> Finish | None:
+        """Adds its output for `x[T, D]` to `out`, which may be `x`.
+
+        One that has submitted a call returns the rest of its work, which must then be done.
+        """
 
 
 class BodySpec(ABC):

@@ -1,11 +1,14 @@
 """The feed-forward sublayers: a dense MLP, and a gate with its experts."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from expertd.models.finder import Finder
-from expertd.models.moe import Experts
+from expertd.models.moe import Experts, Pending
 from expertd.models.state import StepInputs
-from expertd.models.sublayers.body import BodySpec, SublayerBody, SublayerLoader
+from expertd.models.sublayers.body import BodySpec, Finish, SublayerBody, SublayerLoader
 from expertd.models.sublayers.expert_layouts import ExpertLayout, find_expert_layer, per_expert, stacked
 from expertd_kernels import Activation, Array, Expert, ExpertShape, Norm, Scoring
 
@@ -117,6 +120,16 @@ class _Gate:
         return self._kernels.gate(x, self._matrix, norm, self._top_k, self._scoring)
 
 
+@contextlib.contextmanager
+def _meanwhile(pending: Pending) -> Iterator[None]:
+    """For work that is done while the workers compute. If it fails, their replies are still read."""
+    try:
+        yield
+    except BaseException:
+        pending.result()
+        raise
+
+
 class SparseBlock(SublayerBody):
     def __init__(self, spec: Moe, load: SublayerLoader) -> None:
         self.spec, self.index, self.gate = spec, load.expert_layer, _Gate(spec, load)
@@ -124,18 +137,17 @@ class SparseBlock(SublayerBody):
         self._kernels, self._norm, self._scale = load.kernels, load.optional_norm("norm"), load.residual_scale
         self._to_latent, self._from_latent = map(load.optional_matrix, ("to_latent", "from_latent"))
 
-    def __call__(self, x: Array, out: Array, state: None, step: StepInputs, experts: Experts) -> None:
+    def __call__(self, x: Array, out: Array, state: None, step: StepInputs, experts: Experts) -> Finish:
         kernels = self._kernels
         x, ids, weights = self.gate(x, self._norm)
         rows = x if self._to_latent is None else kernels.linear(x, self._to_latent)
         pending = experts.submit(self.index, rows, ids, weights)
-        try:
-            if self.shared:  # while the workers compute
+        if self.shared:
+            with _meanwhile(pending):
                 kernels.add(out, self.shared(x), self._scale)
-        finally:
-            routed = pending.result(out, self._scale) if self._from_latent is None else pending.result()
-        if self._from_latent is not None:
-            kernels.linear_add(out, routed, self._from_latent, self._scale)
+        if (from_latent := self._from_latent) is None:
+            return partial(pending.result, out, self._scale)
+        return lambda: kernels.linear_add(out, pending.result(), from_latent, self._scale)
 
 
 @dataclass(frozen=True)
@@ -166,13 +178,11 @@ class _ParallelBlock(SublayerBody):
         self._before_dense, self._after_dense = load.norm("before_dense"), load.norm("after_dense")
         self._before_experts, self._after_experts = load.norm("before_experts"), load.norm("after_experts")
 
-    def __call__(self, x: Array, out: Array, state: None, step: StepInputs, experts: Experts) -> None:
+    def __call__(self, x: Array, out: Array, state: None, step: StepInputs, experts: Experts) -> Finish:
         add, normalize = self._kernels.add, self._kernels.normalize
         rows, dense_rows = normalize(x, self._before_experts), normalize(x, self._before_dense)
         _, ids, weights = self._gate(x, self._gate_norm)
         pending = experts.submit(self._index, rows, ids, weights * self._expert_scales[ids])
-        try:
-            add(out, normalize(self._dense(dense_rows), self._after_dense), 1.0)  # while the workers compute
-        finally:
-            routed = pending.result()
-        add(out, normalize(routed, self._after_experts), 1.0)
+        with _meanwhile(pending):
+            add(out, normalize(self._dense(dense_rows), self._after_dense), 1.0)
+        return lambda: add(out, normalize(pending.result(), self._after_experts), 1.0)

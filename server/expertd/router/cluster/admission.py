@@ -52,7 +52,10 @@ class Admission:
             address = Address.parse(request.address)
         except ValueError as error:
             raise ExpertdError(f"the worker's address {error}") from error
-        name, location = request.name or request.address, Location(request.locality, request.gpu)
+        name, location = (
+            request.name or request.address,
+            Location(request.locality, request.gpu, frozenset(request.cores)),
+        )
         kind = choose_link(self.link, self.location, location)
         with open_channel(address, self.auth) as channel:
             control = RemoteControl(channel, self.router, self.auth)
@@ -60,7 +63,8 @@ class Admission:
             try:
                 link = rendezvous.connect(kind, store, self.endpoint, own_host_towards(address))
                 where = request.pid, request.host, request.device
-                member = Member(name, *where, link, control, store, location.processor)
+                competes = location.competes_with(self.location)
+                member = Member(name, *where, link, control, store, location.processor, competes)
                 member.refresh()
                 self.membership.add(member)
                 if kind != "nccl" and (location.gpu or self.location.gpu):

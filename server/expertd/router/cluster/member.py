@@ -48,6 +48,7 @@ class Member:
     control: Control
     store: RendezvousStore  # closing it aborts the link and ends the membership
     processor: str = ""  # equal for workers that share their cores
+    competes: bool = True  # with the router, for cores or a GPU
 
     def __post_init__(self) -> None:
         self.stats = WorkerStats()

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from expertd.links.base import Endpoint, LinkError
+from expertd.links.base import DeviceRows, Endpoint, LinkError
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.membership import Membership
 from expertd.router.placement.quotas import Speed
 from expertd.rpc.stats import MEASURED_ROWS
 from expertd.runtime.errors import Unavailable
-from expertd_kernels import Host, Share
+from expertd_kernels import Host, WeightedShare
 
 _PROBE_SECONDS, _MIN_PROBES, _MAX_PROBES, _PROBED_ROWS = 0.1, 2, 40, 64
 _ROUNDS = 3
@@ -81,9 +81,11 @@ def _probe(member: Member, membership: Membership, endpoint: Endpoint, rows: int
     """The best time of a call that needs no expert. Real calls go between."""
     if member.link.kind == "local":
         return 0.0
-    share = Share(
+    share = WeightedShare(
         endpoint.kernels.zeros(rows, endpoint.shapes[0].hidden_size),
         np.array([range(rows), [-1] * rows], np.int32),
+        np.arange(rows, dtype=np.int32),
+        np.zeros(rows, np.float32),
     )
     times: list[float] = []
     member.probed = True
@@ -91,8 +93,9 @@ def _probe(member: Member, membership: Membership, endpoint: Endpoint, rows: int
         while len(times) < _MIN_PROBES or (len(times) < _MAX_PROBES and sum(times) < _PROBE_SECONDS):
             with member.in_use:
                 began = time.perf_counter()
-                member.link.post(0, share)
-                endpoint.kernels.download(member.link.collect()[:1])
+                member.link.post(0, share, True)
+                if isinstance(reply := member.link.collect(), DeviceRows):
+                    endpoint.kernels.download(reply.rows[:1])
                 times.append(time.perf_counter() - began)
     except LinkError as error:
         membership.lose(member, error)

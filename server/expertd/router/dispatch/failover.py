@@ -17,7 +17,7 @@ MAX_LOSSES = 8  # in one step, so that rows which end every link they take are n
 class Failover:
     """Runs one workload's steps, each inside `with failover.attempt() as experts`.
 
-    A call that loses a worker is sent again at once, to those that are left. If none is left, or the worker's
+    A lost worker's part of a call is sent again at once, to those that are left. If none is left, or its
     replies were used before they were known to be whole, the block raises WorkerLost: commit nothing, and run
     the step again. Both count towards the step's limit, past which the block raises a plain Unavailable.
     A failure that has left the device unusable becomes DeviceFailed.
@@ -48,16 +48,14 @@ class Failover:
                 member.awaited = False
 
     def submit(self, layer: int, x: Array, ids: Array, weights: Array) -> Pending:
-        call = layer, x, ids, weights
-        return Deferred(partial(self._result, call, self._dispatcher.submit(*call)))
+        pending = self._dispatcher.submit(layer, x, ids, weights)
+        return Deferred(partial(self._result, pending)) if isinstance(pending, PendingCall) else pending
 
-    def _result(
-        self, call: tuple[int, Array, Array, Array], pending: PendingCall, into: Array | None, scale: float
-    ) -> Array:
+    def _result(self, pending: PendingCall, into: Array | None, scale: float) -> Array:
         while True:
-            for member in pending.posted:
+            for member in pending.unanswered:
                 if member.link.deferred:
-                    self._unconfirmed[member] = pending.weights
+                    self._unconfirmed[member] = pending.x
             try:
                 return pending.result(into, scale)
             except WorkerLost as error:
@@ -65,7 +63,7 @@ class Failover:
                 if spoiled or self._dispatcher.membership.unready_reason():
                     raise
                 self._count(error)
-            pending = self._dispatcher.submit(*call)
+            pending = pending.resend()
 
     def _count(self, loss: WorkerLost) -> int:
         self._losses += 1
@@ -77,7 +75,9 @@ class Failover:
         """An aborted transfer leaves garbage, but only after its member's store has closed."""
         unconfirmed, self._unconfirmed = self._unconfirmed, {}
         if unconfirmed:
-            self._dispatcher.kernels.download(next(iter(unconfirmed.values()))[:1])  # waits for the device
+            self._dispatcher.kernels.download(
+                next(iter(unconfirmed.values()))[:1, :1]
+            )  # waits for the device
         for member in unconfirmed:
             if member.store.reason:
                 raise loss_of(member)

@@ -1,6 +1,7 @@
 """One generation: what was asked for, and how far it has come."""
 
 import contextlib
+import copy
 import hashlib
 import struct
 from array import array
@@ -150,3 +151,19 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+
+
+def halves(chunks: list[Chunk], spare_slot: int) -> tuple[list[Chunk], list[Chunk]]:
+    """Cuts a step in the middle of its tokens. A chunk that is cut passes its state on in a slot."""
+    left = sum(end - start for _, start, end in chunks) // 2
+    index = 0
+    while left >= (size := chunks[index].end - chunks[index].start):
+        left, index = left - size, index + 1
+    if not left:
+        return chunks[:index], chunks[index:]
+    sequence, start, end = chunks[index]
+    middle, first, second = start + left, copy.copy(sequence), copy.copy(sequence)
+    first.targets = {middle: spare_slot} | {at: slot for at, slot in sequence.targets.items() if at <= middle}
+    second.targets = {at: slot for at, slot in sequence.targets.items() if at > middle}
+    second.slot = first.targets[middle]
+    return [*chunks[:index], Chunk(first, start, middle)], [Chunk(second, middle, end), *chunks[index + 1 :]]
