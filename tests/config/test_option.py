@@ -78,6 +78,9 @@ def test_every_option_of_serve_is_its_own_or_reaches_a_child():
         "dry_run",
         "imagine_ram",
         "imagine_gpus",
+        "estimate",
+        "imagine_host",
+        "imagine_link",
     }
 
 

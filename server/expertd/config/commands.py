@@ -23,6 +23,7 @@ from expertd.config.groups import (
     PortsConfig,
     size_option,
 )
+from expertd.config.imagined import ImaginedHost, ImaginedLink, parse_imagined_host, parse_imagined_link
 from expertd.config.option import Option, internal
 from expertd.config.values import (
     LogLevel,
@@ -95,12 +96,36 @@ class ServeConfig(
         Sequence[int] | None,
         Option("For --dry-run: each GPU's memory, as in 24GiB,24GiB, or none.", parse_sizes, "SIZES"),
     ] = None
+    estimate: Annotated[bool, Option("For --dry-run: time this host, and estimate tokens/s.")] = False
+    imagine_host: Annotated[
+        Sequence[ImaginedHost],
+        Option(
+            "For --dry-run: estimate with a further host, as in 16GiB or 24GiB,speed=2. Repeat it for more.",
+            parse_imagined_host,
+            "HOST",
+            repeated=True,
+        ),
+    ] = ()
+    imagine_link: Annotated[
+        ImaginedLink | None,
+        Option(
+            "For --dry-run: the speed and round trip of the link to those hosts. Default: 1Gbit,0.3ms.",
+            parse_imagined_link,
+            "LINK",
+        ),
+    ] = None
     log_level: LogLevelOption = LogLevel.WARNING
 
     def __post_init__(self) -> None:
         _refuse_extra(self.more)
         if not self.dry_run and (self.imagine_ram, self.imagine_gpus) != (None, None):
             raise ExpertdError("--imagine-ram and --imagine-gpus need --dry-run")
+        if not self.dry_run and self.wants_estimate:
+            raise ExpertdError("--estimate, --imagine-host and --imagine-link need --dry-run")
+
+    @property
+    def wants_estimate(self) -> bool:
+        return bool(self.estimate or self.imagine_host or self.imagine_link)
 
 
 @dataclass(frozen=True, kw_only=True)

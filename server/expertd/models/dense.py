@@ -32,6 +32,14 @@ class PartRun(NamedTuple):
         return any(part.bias for part in self.parts)
 
     @property
+    def matrix(self) -> StoredMatrix:
+        """Its shape and format in memory, with no place in the checkpoint."""
+        if self.format.traits.scales:
+            return self.parts[0]
+        columns = self.parts[0].shape[1] if self.format.bits else 0
+        return StoredMatrix(Region(0, 0, self.shape, self.format, columns=columns))
+
+    @property
     def nbytes(self) -> int:
         rows, items = self.shape
         apart = self.parts[0][2:] if self.format.traits.scales else ()

@@ -9,7 +9,7 @@ from expertd.layers.kinds import Kind
 from expertd.layers.layer import LayerRequest, MoeLayer, Routed
 from expertd.models.decoder import Decoder
 from expertd.models.dense import DenseFormats, DenseLoader
-from expertd.models.source import LoadedModel, ModelSource, Scratch, worker_scratch
+from expertd.models.source import LoadedModel, ModelSource, Scratch, TokenPath, worker_scratch
 from expertd.models.spec import ModelSpec, read_spec
 from expertd.models.state import StateSizes
 from expertd.models.sublayers.feed_forward import Moe, SparseBlock
@@ -50,6 +50,10 @@ class DecoderSource(ModelSource):
     def _formats(self) -> DenseFormats:
         return DenseFormats(self.tensors.format, int8=self.expert_format is not None)
 
+    @property
+    def _top_k(self) -> int:
+        return max(body.top_k for body in self.spec.bodies if isinstance(body, Moe))
+
     def experts(self) -> list[ExpertLayer]:
         return self.tensors.experts
 
@@ -61,13 +65,20 @@ class DecoderSource(ModelSource):
 
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch:
         spec, hidden_size = self.spec, self.spec.hidden_size
-        pairs = max_batch_tokens * max(body.top_k for body in spec.bodies if isinstance(body, Moe))
+        pairs = max_batch_tokens * self._top_k
         each_token = 8 * spec.streams * hidden_size + max(body.scratch for body in spec.bodies)
         logits = 3 * min(max_batch_tokens, max_sequences) * spec.vocab_size
         gates = hidden_size * sum(shape.experts for shape in spec.experts)  # a GPU keeps float32 copies
         block_tables = 2 * max_sequences * spec.context // BLOCK_TOKENS
         router = 4 * (max_batch_tokens * each_token + logits + gates + block_tables)
         return Scratch(router, worker_scratch(spec.experts, pairs, hidden_size))
+
+    def token_path(self) -> TokenPath:
+        outer, sublayers = self.tensors.outer.matrices, self.tensors.sublayers
+        runs = (self._formats.runs(one) for found in sublayers for one in found.matrices.values())
+        projections = [run.matrix for some in runs for run in some]
+        head = [run.matrix for run in self._formats.runs(outer.get("head", outer["embedding"]))]
+        return TokenPath(projections, head, len(sublayers), self._top_k, self.tensors.format)
 
     def load(self, kernels: Kernels) -> LoadedModel:
         if slow := [format for format in self.tensors.formats() if format.traits.codebook]:

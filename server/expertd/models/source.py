@@ -13,6 +13,7 @@ from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import WAVE_BYTES, ExpertLayer
 from expertd.weights.gguf.container import open_checkpoint
 from expertd.weights.hub import read_tokenizer_files
+from expertd.weights.regions import StoredMatrix
 from expertd_kernels import ExpertShape, Format, Kernels
 
 if TYPE_CHECKING:
@@ -24,6 +25,16 @@ class Scratch(NamedTuple):
 
     router: int
     worker: int
+
+
+class TokenPath(NamedTuple):
+    """What a token passes through. The matrices have the formats in which the router holds them."""
+
+    projections: list[StoredMatrix]
+    head: list[StoredMatrix]
+    sublayers: int
+    top_k: int
+    format: Format  # the model's plain one
 
 
 class LoadedModel(NamedTuple):
@@ -76,6 +87,10 @@ class ModelSource(ABC):
 
     @abstractmethod
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch: ...
+
+    def token_path(self) -> TokenPath | None:
+        """Only our own decoder's is known."""
+        return None
 
     @abstractmethod
     def load(self, kernels: Kernels) -> LoadedModel: ...

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from expertd.models.source import ModelSource
 from expertd.planner.kv_cache import MAX_RUNNING, CacheSizes
 from expertd.planner.slots import ExpertSizes
+from expertd.weights.experts import ExpertLayer
 from expertd.weights.quantized_cache import quantized_sizes
 
 
@@ -22,14 +23,17 @@ class Requirements:
         return self.kv.max_batch_tokens
 
 
-def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
+def served_experts(source: ModelSource) -> list[ExpertLayer]:
+    """They have the formats and sizes in which workers hold them."""
     layers = source.experts()
+    return quantized_sizes(layers, source.expert_format) if source.expert_format else layers
+
+
+def requirements_of(source: ModelSource, max_batch_tokens: int) -> Requirements:
     scratch = source.scratch(max_batch_tokens, MAX_RUNNING)
     decode_scratch = source.scratch(min(max_batch_tokens, MAX_RUNNING), MAX_RUNNING)
     return Requirements(
-        experts=ExpertSizes.of(
-            quantized_sizes(layers, source.expert_format) if source.expert_format else layers
-        ),
+        experts=ExpertSizes.of(served_experts(source)),
         worker_scratch=scratch.worker,
         dense=sum(source.dense_bytes().values()),
         router_scratch=scratch.router,

@@ -13,6 +13,7 @@ from expertd.planner.requirements import requirements_of
 from expertd.planner.slots import streaming_slots
 from expertd.planner.step_size import plan_steps
 from expertd.runtime.sizes import format_size
+from expertd.supervisor.estimate import print_estimate
 from expertd.supervisor.survey import survey
 from expertd.weights.checkpoint import has_weight_files
 from expertd.weights.gguf.container import is_gguf
@@ -61,6 +62,8 @@ def print_plan(config: ServeConfig) -> None:
         slots = kv.pools.slots
         print(f"Recurrent state has {slots} slots: two for each running request, and the rest for snapshots.")
     print(f"It fits {how}." + (f" A request may have {kv.max_model_len} tokens." if kv else ""))
+    if config.wants_estimate:
+        print_estimate(config, source, model, budgets, free)
 
 
 def _has_weights(path: Path) -> bool:
