@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertd.planner.workload import PROMPT_TOKENS, Workload
+from expertd.planner.workload import PROMPT_TOKENS, ModelWorkload
 from expertd_kernels import Host
 
 # Every assumed constant is here. The sections named are those of docs/performance.md.
@@ -21,10 +21,11 @@ NOMINAL_DISK = 1e9
 LINK_PAYLOAD = 0.94
 # Decode's seconds for small kernels, Python and sampling: "Where a token's time goes" has 4.3 ms for 48.
 _SUBLAYER_SECONDS = 90e-6
-# The router's time in a prefill over that of its projections, for attention, gates and sums.
-_ROUTER_PREFILL_FACTOR = 1.5
-# Decode's miss rate is the offloaded share to this power, which fits the replayed hit rates of "Offload".
-_MISS_EXPONENT = 2.1
+# The router's time in a prefill over that of its projections, for attention, gates and sums. It is fitted
+# to Granite's prefill on one thread of an AMD EPYC.
+_ROUTER_PREFILL_FACTOR = 2.0
+# Decode's miss rate is the offloaded share to this power, which fits the hit rates of "Offload".
+_MISS_EXPONENT = 2.0
 # A miss that the page cache serves takes this many times as long as a hit, from "Offload".
 _CACHED_MISS = 2.0
 # The part of the misses' own arithmetic that is done while later ones are read. It is assumed.
@@ -67,7 +68,9 @@ class TokenTime(NamedTuple):
     router: float  # for which it computes
 
 
-def decode_time(work: Workload, rates: HostRates, hosts: Sequence[ExpertHost], bandwidth: float) -> TokenTime:
+def decode_time(
+    work: ModelWorkload, rates: HostRates, hosts: Sequence[ExpertHost], bandwidth: float
+) -> TokenTime:
     """Of one stream. Remote hosts share the router's link, which carries `bandwidth` bytes a second."""
     dense = (work.projection_bytes + work.head_bytes) / rates.dense.bytes_per_second
     router = dense + work.sublayers * _SUBLAYER_SECONDS
@@ -89,7 +92,7 @@ def decode_time(work: Workload, rates: HostRates, hosts: Sequence[ExpertHost], b
 
 
 def prefill_time(
-    work: Workload, rates: HostRates, hosts: Sequence[ExpertHost], bandwidth: float
+    work: ModelWorkload, rates: HostRates, hosts: Sequence[ExpertHost], bandwidth: float
 ) -> TokenTime:
     """A token's part of a prompt's time. Each step reads each missing expert that it needs once."""
     hosts, tokens = [host for host in hosts if host.placed], work.step_tokens
@@ -117,7 +120,12 @@ def prefill_time(
 
 
 def _busy_seconds(
-    work: Workload, rates: HostRates, host: ExpertHost, hits: Host | float, misses: Host | float, each: float
+    work: ModelWorkload,
+    rates: HostRates,
+    host: ExpertHost,
+    hits: Host | float,
+    misses: Host | float,
+    each: float,
 ) -> Host:
     """A host's time for one call, in which the arithmetic of an expert takes `each` seconds."""
     computing = (hits + misses) * each

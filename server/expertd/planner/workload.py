@@ -14,7 +14,7 @@ PROMPT_TOKENS = 512
 
 
 @dataclass(frozen=True)
-class Workload:
+class ModelWorkload:
     """Where layers differ, the figures are their means."""
 
     sublayers: int
@@ -45,9 +45,9 @@ class Workload:
         return round(self.step_tokens * self.top_k / self.experts_used)
 
 
-def workload_of(path: TokenPath, layers: Sequence[ExpertLayer], max_batch_tokens: int) -> Workload:
+def workload_of(path: TokenPath, layers: Sequence[ExpertLayer], max_batch_tokens: int) -> ModelWorkload:
     sent = 4 if path.format is Format.FLOAT32 else 2
-    return Workload(
+    return ModelWorkload(
         sublayers=path.sublayers,
         projection_bytes=bytes_of(path.projections),
         projection_flops=flops_of(path.projections),

@@ -17,7 +17,7 @@ import numpy as np
 from expertd.hardware.devices import Device
 from expertd.hardware.host import free_memory
 from expertd.planner.cost_model import KernelRates
-from expertd.planner.workload import Workload, bytes_of, flops_of
+from expertd.planner.workload import ModelWorkload, bytes_of, flops_of
 from expertd.weights.experts import ExpertLayer, aligned
 from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import Host, Kernels, Share
@@ -30,7 +30,10 @@ _DIRECT_ALIGNMENT, _LARGEST_READ = 4096, 16 << 20
 
 
 def measure_kernels(
-    work: Workload, projections: Sequence[StoredMatrix], layers: Sequence[ExpertLayer], threads: int | None
+    work: ModelWorkload,
+    projections: Sequence[StoredMatrix],
+    layers: Sequence[ExpertLayer],
+    threads: int | None,
 ) -> tuple[KernelRates, KernelRates]:
     """The rates of the projections, and those of the experts."""
 
@@ -42,7 +45,7 @@ def measure_kernels(
         return thread.submit(measure).result()
 
 
-def measure_disk(work: Workload, path: Path) -> float | None:
+def measure_disk(work: ModelWorkload, path: Path) -> float | None:
     """The bytes a second at which a token's experts are read at once. None if direct I/O is refused."""
     blocks = path.stat().st_size // _DIRECT_ALIGNMENT
     each = min(-(-int(min(work.expert_bytes, _LARGEST_READ)) // _DIRECT_ALIGNMENT), blocks)
@@ -65,7 +68,7 @@ def measure_disk(work: Workload, path: Path) -> float | None:
     return sum(map(len, buffers)) / seconds
 
 
-def _dense_rates(kernels: Kernels, work: Workload, projections: Sequence[StoredMatrix]) -> KernelRates:
+def _dense_rates(kernels: Kernels, work: ModelWorkload, projections: Sequence[StoredMatrix]) -> KernelRates:
     """Times the shape and format that have the most bytes."""
     sizes = Counter[object]()
     for one in projections:
@@ -85,7 +88,7 @@ def _dense_rates(kernels: Kernels, work: Workload, projections: Sequence[StoredM
     return KernelRates(size / seconds(1), rows * flops_of([typical]) / seconds(rows))
 
 
-def _expert_rates(kernels: Kernels, work: Workload, layers: Sequence[ExpertLayer]) -> KernelRates:
+def _expert_rates(kernels: Kernels, work: ModelWorkload, layers: Sequence[ExpertLayer]) -> KernelRates:
     """Times the layer whose experts are nearest to the mean size."""
     layer = min(layers, key=lambda one: abs(one.experts[0].nbytes - work.expert_bytes))
     typical = layer.experts[0]
@@ -98,7 +101,7 @@ def _expert_rates(kernels: Kernels, work: Workload, layers: Sequence[ExpertLayer
 
     def seconds(rows: int) -> float:
         x = kernels.zeros(rows, layer.shape.hidden_size)
-        out = kernels.zeros(called * rows, layer.shape.output_size)
+        out = np.zeros((called * rows, layer.shape.output_size), np.float32)
         groups = np.arange(count - count % called).reshape(-1, called)
         pairs = (np.array([np.tile(np.arange(rows), called), ids.repeat(rows)], np.int32) for ids in groups)
         calls = [partial(kernels.experts, Share(x, one), table, out) for one in pairs]

@@ -15,7 +15,7 @@ from expertd.planner import cost_model
 from expertd.planner.cost_model import HostRates
 from expertd.planner.plan import Budget, Role, plan
 from expertd.planner.requirements import Requirements, served_experts
-from expertd.planner.workload import PROMPT_TOKENS, Workload, workload_of
+from expertd.planner.workload import PROMPT_TOKENS, ModelWorkload, workload_of
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
 from expertd.supervisor.calibration import measure_disk, measure_kernels
@@ -59,7 +59,7 @@ def print_estimate(
             print(f"Host {number} {verdict(before, after, phase, name)}.")
 
 
-def _measure(config: ServeConfig, source: ModelSource, path: TokenPath, work: Workload) -> HostRates:
+def _measure(config: ServeConfig, source: ModelSource, path: TokenPath, work: ModelWorkload) -> HostRates:
     """Prints the rates too."""
     dense, experts = measure_kernels(work, path.projections, served_experts(source), config.threads)
     files = [shard.path for shard in source.checkpoint.shards] if source.has_weights else []
@@ -89,7 +89,9 @@ def _imagined_workers(model: Requirements, host: ImaginedHost) -> HostWorkers:
 
 def _workers_of(model: Requirements, budgets: Sequence[Budget], free: int, speed: float = 1.0) -> HostWorkers:
     """One short request touches little of the KV cache, so the page cache has that memory too."""
-    capacities = tuple(model.experts.slots(one.experts).capacity for one in budgets if one.role.experts)
+    # A worker inside a router serves no other router, and a stream has the first.
+    workers = [one for one in budgets if one.role.experts and (one is budgets[0] or not one.role.router)]
+    capacities = tuple(model.experts.slots(one.experts).capacity for one in workers)
     experts = model.experts.bytes_for(min(sum(capacities), model.experts.count))
     held = experts + sum(one.overhead + one.dense for one in budgets)
     return HostWorkers(capacities, max(free - held, 0), speed)

@@ -9,11 +9,11 @@ from typing import Self, TypeAlias
 
 from expertd.config.imagined import ImaginedLink
 from expertd.planner.cost_model import GLOO_ROUND_TRIP, LINK_PAYLOAD, ExpertHost, HostRates, TokenTime
-from expertd.planner.workload import Workload
+from expertd.planner.workload import ModelWorkload
 from expertd.router.placement.quotas import Speed, quotas
 from expertd.rpc.stats import MEASURED_ROWS
 
-Phase: TypeAlias = Callable[[Workload, HostRates, Sequence[ExpertHost], float], TokenTime]
+Phase: TypeAlias = Callable[[ModelWorkload, HostRates, Sequence[ExpertHost], float], TokenTime]
 _WORTHWHILE = 1.1  # A smaller gain is lost in the estimate's error.
 
 
@@ -29,7 +29,7 @@ class HostWorkers:
 
 @dataclass(frozen=True)
 class Scenario:
-    work: Workload
+    work: ModelWorkload
     rates: HostRates
     local: HostWorkers
     local_round_trip: float
@@ -95,5 +95,5 @@ def _obstacles(before: Scenario, after: Scenario, phase: Phase) -> list[str]:
     if obstacles:
         return obstacles
     if after.offloaded:
-        return ["it takes too few of the offloaded experts"]
+        return ["it is too slow or too small to take enough of the offloaded experts"]
     return ["it computes the offloaded experts no sooner than they are read and computed now"]
