@@ -66,8 +66,8 @@ def test_cuda_visible_devices_reaches_the_choice_through_the_driver(driver, visi
     code = """
         import json
         found = {gpu.device: gpu for gpu in gpus.visible_gpus()}
-        router, workers = topology.arrange(list(found.values()))
-        print(json.dumps([found[device] for device in (router, *workers) if device != "cpu"]))"""
+        layout = topology.arrange(list(found.values()))
+        print(json.dumps([found[device] for device in layout.devices if device != "cpu"]))"""
     output = run(code, LD_LIBRARY_PATH=driver, CUDA_VISIBLE_DEVICES=visible).stdout
     chosen = [Gpu(*fields) for fields in json.loads(output)]
     assert [(gpu.name, gpu.uuid) for gpu in chosen] == [(f"card {card}", f"0{card}" * 16) for card in order]

@@ -3,7 +3,7 @@ import pytest
 from expertd.config.values import parse_device
 from expertd.hardware.claims import claim_device
 from expertd.hardware.gpus import Gpu
-from expertd.hardware.topology import Location, arrange, choose_link, has_local_worker
+from expertd.hardware.topology import Location, arrange, choose_link
 from expertd.runtime.errors import ExpertdError
 
 CARDS = {"H100": ((9, 0), 80, 3350, 132), "A100": ((8, 0), 80, 2039, 108), "4090": ((8, 9), 24, 1008, 128)}
@@ -18,9 +18,9 @@ def links(layout):
     def location(device):
         return Location("here", "" if device == "cpu" else f"uuid-{device}")
 
-    local = ["local"] * has_local_worker(layout.router, len(layout.workers))
+    local = ["local"] * layout.local_workers
     return local + [
-        choose_link("auto", location(layout.router), location(worker)) for worker in layout.workers
+        choose_link("auto", location(layout.routers[0]), location(worker)) for worker in layout.workers
     ]
 
 
@@ -43,7 +43,7 @@ def links(layout):
 )
 def test_devices_and_links(cards, asked, workers, devices, expected):
     layout = arrange(gpus(*cards), list(map(parse_device, asked)), workers)
-    assert [layout.router, *layout.workers] == list(map(parse_device, devices.split()))
+    assert list(layout.devices) == list(map(parse_device, devices.split()))
     assert links(layout) == expected.split()
 
 
@@ -63,6 +63,34 @@ def test_devices_and_links(cards, asked, workers, devices, expected):
 def test_an_impossible_choice_is_explained(asked, workers, message):
     with pytest.raises(ExpertdError, match=message):
         arrange(gpus("H100", "V100"), asked, workers, visible="5,3")
+
+
+@pytest.mark.parametrize(
+    ("cards", "asked", "routers", "workers"),
+    [
+        ([], "", "cpu cpu", "cpu cpu"),
+        (["H100"], "cpu", "cpu cpu", "cpu cpu"),
+        (["H100"], "cpu cpu cuda:0", "cpu cpu", "cuda:0"),
+        (["H100"] * 2, "", "cuda:0 cuda:1", ""),
+        (["4090", "H100", "A100"], "", "cuda:1 cuda:2", "cuda:0"),
+        (["H100"] * 3, "cuda:2 cuda:0 cpu", "cuda:2 cuda:0", "cpu"),
+    ],
+)
+def test_routers_take_the_first_devices(cards, asked, routers, workers):
+    assert arrange(gpus(*cards), asked.split(), routers=2) == (tuple(routers.split()), tuple(workers.split()))
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ([], "--routers 2 needs a GPU for each, but this host has only cuda:0"),
+        (["cuda:0"], "--devices names only cuda:0"),
+        (["cuda:0", "cpu"], "all on GPUs or all on the CPU"),
+    ],
+)
+def test_too_few_gpus_for_the_routers_are_explained(asked, message):
+    with pytest.raises(ExpertdError, match=message):
+        arrange(gpus("H100", "V100"), asked, routers=2)
 
 
 def test_links_between_hosts_and_links_that_cannot_be():

@@ -65,7 +65,7 @@ def planned(state, free):
     """A model of 60 GiB, whose context is 262,144 tokens."""
     model = Requirements(ExpertSizes((6 * MIB,), (10240,)), 0, 4 * GIB, 0, CacheSizes(state, 262144, 512))
     return plan(
-        model, roles_of(DeviceLayout("cpu", ("cpu",)), 10240, "auto"), {"cpu": free}, MemoryConfig()
+        model, roles_of(DeviceLayout(("cpu",), ("cpu",)), 10240, "auto"), {"cpu": free}, MemoryConfig()
     ).kv
 
 

@@ -18,7 +18,7 @@ from expertd.hardware.topology import DeviceLayout, HostState
 from expertd.models.locate import open_source
 from expertd.models.native import NativeSource
 from expertd.models.state import PoolSizes
-from expertd.planner.plan import GIB, MIB, NCCL_LINK_BYTES, KVBudget, plan, roles_of
+from expertd.planner.plan import GIB, MIB, NCCL_LINK_BYTES, KVBudget, kv_budget, plan, roles_of
 from expertd.planner.requirements import requirements_of
 from expertd.planner.step_size import plan_steps
 from expertd.router.main import _plan_memory
@@ -37,7 +37,12 @@ from tests.support.engines import Parts, implied_requirements
 from tests.support.servers import Command
 
 GB = 10**9
-ONE_GPU, CPU = DeviceLayout("cuda:0", ()), DeviceLayout("cpu", ("cpu", "cpu"))
+ONE_GPU, CPU = DeviceLayout(("cuda:0",), ()), DeviceLayout(("cpu",), ("cpu", "cpu"))
+SEVERAL_ROUTERS = [
+    DeviceLayout(("cpu",) * 3, ("cpu", "cpu")),
+    DeviceLayout(("cpu", "cpu"), ()),
+    DeviceLayout(("cuda:0", "cuda:1"), ("cpu",)),
+]
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +100,7 @@ def test_options_are_kept(qwen):
 
 
 def test_what_the_experts_leave_on_a_gpu_goes_to_the_kv_cache(qwen):
-    layout = DeviceLayout("cuda:0", ("cuda:1",))
+    layout = DeviceLayout(("cuda:0",), ("cuda:1",))
     (router, worker, _), _ = planned(qwen, layout, {"cuda:0": 80 * GB, "cuda:1": 80 * GB, "cpu": 64 * GB})
     assert (router.experts, worker.experts) == (27 * GIB, 54 * GIB)
     assert router.kv > 38 * GB - qwen.graph_scratch - NCCL_LINK_BYTES
@@ -108,7 +113,7 @@ def test_idle_experts_get_only_the_host_memory_that_nothing_else_needs(qwen):
 
     assert idle() == 54 * GIB and idle(idle_offload=0) == idle(gpu=24 * GB) == 0
     assert 30 * GB < idle(ram=64 * GB) < 32 * GB and idle(host_memory=GIB) == 111 * 9 * MIB
-    mixed, free = DeviceLayout("cuda:0", ("cpu", "cpu")), {"cuda:0": 80 * GB, "cpu": 56 * GB}
+    mixed, free = DeviceLayout(("cuda:0",), ("cpu", "cpu")), {"cuda:0": 80 * GB, "cpu": 56 * GB}
     (router, *others), (_, *without) = (planned(qwen, mixed, free, idle_offload=s).budgets for s in (1, 0))
     assert others == without
     assert 0 < router.host_memory < 0.9 * 56 * GB - sum(held(one, qwen) for one in others)
@@ -136,9 +141,9 @@ def test_steps_grow_only_for_a_gpu_that_offloads_and_only_if_no_size_is_given(
     app(["serve", str(qwen_folder), "--dry-run", "--imagine-ram=128GB", *options], standalone_mode=False)
     (config,) = configs
     host, source = survey(config), NativeSource(qwen_folder, has_weights=False)
-    router = supervisor._router_config(config, host, Address("127.0.0.1", 1), qwen_folder)
+    (router,) = supervisor._router_configs(config, host, [Address("127.0.0.1", 1)], qwen_folder)
     router = replace(router, max_batch_tokens=int(router.max_batch_tokens))  # as its process parses it
-    model, _ = plan_steps(source, router, lambda model: _plan_memory(router, model, host.layout.router, 0))
+    model, _ = plan_steps(source, router, lambda model: _plan_memory(router, model, router.device, 0))
     assert model.max_batch_tokens == tokens
     if tokens > 512:
         print_plan(config)
@@ -154,20 +159,55 @@ def test_a_step_size_out_of_range_is_refused(value):
 @pytest.mark.parametrize(("threads", "expected"), [(None, [5, 5, 5, None]), (2, [2] * 4)])
 def test_a_hosts_gpu_workers_divide_its_cores(monkeypatch, tmp_path, threads, expected):
     monkeypatch.setattr(supervisor, "usable_cores", lambda: 16)
-    config, address = ServeConfig(model="", threads=threads), Address("127.0.0.1", 1)
-    layout = DeviceLayout("cuda:0", ("cuda:1", "cuda:2", "cpu"))
-    router = supervisor._router_config(config, HostState(layout, {}), address, tmp_path)
-    assert [one.threads for one in (router, *supervisor._worker_configs(config, layout, address))] == expected
+    config, addresses = ServeConfig(model="", threads=threads), [Address("127.0.0.1", 1)]
+    layout = DeviceLayout(("cuda:0",), ("cuda:1", "cuda:2", "cpu"))
+    (router,) = supervisor._router_configs(config, HostState(layout, {}), addresses, tmp_path)
+    workers = supervisor._worker_configs(config, layout, addresses)
+    assert [one.threads for one in (router, *workers)] == expected
 
 
 def test_each_nccl_link_takes_memory_at_both_ends(qwen):
-    layout = DeviceLayout("cuda:0", ("cuda:1", "cuda:2", "cpu"))
-    free = dict.fromkeys([layout.router, *layout.workers], 80 * GB)
+    layout = DeviceLayout(("cuda:0",), ("cuda:1", "cuda:2", "cpu"))
+    free = dict.fromkeys(layout.devices, 80 * GB)
     nccl, gloo = (
         plan(qwen, roles_of(layout, 6144, link), free, MemoryConfig()).budgets for link in ("auto", "gloo")
     )
     links = [(one.overhead - other.overhead) / NCCL_LINK_BYTES for one, other in zip(nccl, gloo, strict=True)]
     assert links == [2, 1, 1, 0, 0]
+
+
+def test_gpu_routers_each_hold_what_the_shared_workers_do_not(qwen):
+    layout = DeviceLayout(("cuda:0", "cuda:1"), ("cuda:2", "cuda:3", "cuda:4"))
+    free = dict.fromkeys(["cpu", *layout.devices], 80 * GB) | {"cuda:1": 12 * GB}
+    budgets, kv = planned(qwen, layout, free)
+    assert [(one.role.experts, one.role.nccl_links, one.dense) for one in budgets[:-1]] == [
+        *[(1536, 3, qwen.dense)] * 2,
+        *[(1536, 2, 0)] * 3,
+    ]
+    large, small = (kv_budget(qwen, one, MemoryConfig()) for one in budgets[:2])
+    assert kv == small and small.max_model_len < large.max_model_len
+
+
+def test_cpu_routers_each_get_a_kv_cache_and_are_refused_if_not_all_fit(qwen):
+    layout = DeviceLayout(("cpu",) * 3, ("cpu", "cpu"))
+    budgets, _ = planned(qwen, layout, {"cpu": 128 * GB})
+    assert [one.kv for one in budgets] == [4 * GIB] * 3 + [0] * 3
+    assert planned(qwen, CPU, {"cpu": 32 * GB}, kv_memory=8 * GIB).kv
+    with pytest.raises(ExpertdError, match=r"24\.0 GiB for --kv-memory"):
+        planned(qwen, layout, {"cpu": 32 * GB}, kv_memory=8 * GIB)
+
+
+def test_a_dry_run_has_a_row_for_each_router(qwen_folder, capsys):
+    imagined = {"imagine_gpus": [80 * GB] * 3, "imagine_ram": 64 * GB}
+    print_plan(ServeConfig(model=str(qwen_folder), routers=2, dry_run=True, **imagined))
+    rows = re.findall(r"(\w+ \d) +(cuda:\d) .* 3072 of 3072", capsys.readouterr().out)
+    assert rows == [("router 0", "cuda:0"), ("router 1", "cuda:1"), ("worker 0", "cuda:2")]
+
+
+def test_shared_workers_are_named_after_every_routers_own():
+    layout = DeviceLayout(("cuda:0", "cuda:1"), ("cuda:2", "cpu"))
+    workers = supervisor._worker_configs(ServeConfig(model=""), layout, [])
+    assert [one.name for one in workers] == ["worker-2", "worker-3"]
 
 
 def test_only_a_gpu_router_keeps_decode_scratch_for_its_graphs(qwen, qwen_folder):
@@ -217,7 +257,15 @@ sizes = st.integers(0, 200).map(lambda n: int(1.05**n * 20 * MIB))
 
 @settings(max_examples=300)
 @given(
-    st.sampled_from([ONE_GPU, CPU, DeviceLayout("cpu", ()), DeviceLayout("cuda:0", ("cuda:1", "cpu"))]),
+    st.sampled_from(
+        [
+            ONE_GPU,
+            CPU,
+            DeviceLayout(("cpu",), ()),
+            DeviceLayout(("cuda:0",), ("cuda:1", "cpu")),
+            *SEVERAL_ROUTERS,
+        ]
+    ),
     st.tuples(*[st.integers(4, 200).map(lambda n: n * GB)] * 3),
     st.builds(
         MemoryConfig, **dict.fromkeys(("kv_memory", "expert_memory", "host_memory"), st.none() | sizes)
@@ -228,7 +276,8 @@ def test_no_plan_exceeds_a_device_or_an_option(qwen, layout, frees, memory):
     try:
         budgets, kv = planned(qwen, layout, free, **vars(memory))
     except ExpertdError:
-        assert memory != MemoryConfig() or min(frees) < 8 * GB  # defaults fit wherever the dense weights do
+        # Defaults fit wherever the dense weights do.
+        assert memory != MemoryConfig() or min(frees) < 8 * GB * len(layout.routers)
         return
     pinned = sum(one.host_memory for one in budgets)
     for device, size in free.items():

@@ -41,7 +41,9 @@ def first_killed(monkeypatch, failure, *, replace_front):
     if replace_front:
         front.restart_if_ended = lambda: setattr(front, "pid", 4)
     with pytest.raises(Killed) as killed:
-        watch.watch(SimpleNamespace(cluster=cluster), front, FakeChild("router", 2), [FakeChild("worker", 3)])
+        watch.watch(
+            SimpleNamespace(cluster=cluster), front, [FakeChild("router", 2)], [FakeChild("worker", 3)]
+        )
     return str(killed.value), len(checks)
 
 
@@ -55,3 +57,18 @@ def first_killed(monkeypatch, failure, *, replace_front):
 )
 def test_the_first_silent_process_is_killed(monkeypatch, failure, replace_front, expected):
     assert first_killed(monkeypatch, failure.__new__(failure), replace_front=replace_front) == expected
+
+
+@pytest.mark.parametrize(("replace_front", "expected"), [(False, 5), (True, 15)])
+def test_a_silent_router_is_killed_while_another_answers(monkeypatch, replace_front, expected):
+    def cluster():
+        checks.append(None)
+        return SimpleNamespace(routers=routers[:1], workers=[])
+
+    monkeypatch.setattr(watch, "POLL_SECONDS", 0)
+    checks, front, routers = [], FakeChild("front end", 1), [FakeChild("first", 2), FakeChild("second", 3)]
+    if replace_front:
+        front.restart_if_ended = lambda: setattr(front, "pid", 4)
+    with pytest.raises(Killed, match="second"):
+        watch.watch(SimpleNamespace(cluster=cluster), front, routers, [])
+    assert len(checks) == expected

@@ -156,7 +156,7 @@ class MemoryConfig(OffloadConfig):
     ] = None
     kv_memory: Annotated[
         int | None,
-        size_option("Memory for the KV cache. Default: what the experts leave; on a CPU, up to 4GiB."),
+        size_option("Memory for each router's KV cache. Default: what the experts leave; on a CPU, up to 4GiB."),
     ] = None
 
 

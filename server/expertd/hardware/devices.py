@@ -23,15 +23,19 @@ def _gpus_for(devices: Sequence[str]) -> list[Gpu]:
 
 
 def arrange_here(
-    asked: Sequence[str], workers: int | None, kernels: str, imagined: list[Gpu] | None = None
+    asked: Sequence[str],
+    workers: int | None,
+    kernels: str,
+    imagined: list[Gpu] | None = None,
+    routers: int = 1,
 ) -> DeviceLayout:
     if kernels == "cpu":
         if set(asked) - {"cpu"}:
             raise ExpertdError("--kernels cpu cannot run on a GPU")
         asked = asked or ["cpu"]
     if imagined is not None:
-        return arrange(imagined, asked, workers)
-    return arrange(_gpus_for(asked), asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        return arrange(imagined, asked, workers, routers=routers)
+    return arrange(_gpus_for(asked), asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"), routers)
 
 
 def free_memory(devices: Sequence[str]) -> dict[str, int]:
@@ -54,8 +58,8 @@ class Device:
     name: str
     kernels: str  # auto, cpu or triton
     threads: int | None
-    # Pins the main threads of a host's workers to different cores. The first worker shares the router's, and
-    # would delay its posts to the others; so the router posts to it last.
+    # Pins the main threads of a host's workers to different cores, and likewise its routers'. The first
+    # worker shares the first router's, and would delay its posts to the others; so a router posts to it last.
     core_offset: int = 0
 
     @classmethod
@@ -63,7 +67,7 @@ class Device:
         if config.device and config.claim_gpu:
             raise ExpertdError("give --device or --claim-gpu, not both")
         asked = claim_device(config.claim_gpu, usable_gpus()) if config.claim_gpu else config.device
-        name = arrange_here([asked] if asked else [], None, config.kernels).router
+        (name,) = arrange_here([asked] if asked else [], None, config.kernels).routers
         return cls(name, config.kernels, config.threads, core_offset)
 
     def location(self) -> Location:

@@ -12,8 +12,18 @@ _CPU_WORKERS = 2
 
 
 class DeviceLayout(NamedTuple):
-    router: str
-    workers: tuple[str, ...]  # the device of each worker process
+    """The device of each router, and of each worker process. Routers are all on GPUs, or all on the CPU."""
+
+    routers: tuple[str, ...]
+    workers: tuple[str, ...]
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.routers + self.workers
+
+    @property
+    def local_workers(self) -> int:
+        return sum(has_local_worker(router, len(self.workers)) for router in self.routers)
 
 
 class HostState(NamedTuple):
@@ -24,8 +34,8 @@ class HostState(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "HostState":
-        (router, workers), free = json.loads(text)
-        return cls(DeviceLayout(router, tuple(workers)), free)
+        (routers, workers), free = json.loads(text)
+        return cls(DeviceLayout(tuple(routers), tuple(workers)), free)
 
     def __str__(self) -> str:
         return json.dumps(self)
@@ -56,8 +66,13 @@ def has_local_worker(router: str, workers: int) -> bool:
 
 
 def worker_name(index: int) -> str:
-    """Names a worker that `expertd serve` starts, and its replacements. The router's own comes first."""
+    """Names a worker that `expertd serve` starts, and its replacements. The routers' own come first."""
     return f"worker-{index}"
+
+
+def router_name(index: int, routers: int) -> str:
+    """Names a router that `expertd serve` starts, in its plan and its log."""
+    return "router" if routers == 1 else f"router {index}"
 
 
 def fastest_first(gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -67,19 +82,33 @@ def fastest_first(gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def arrange(
-    gpus: Sequence[Gpu], asked: Sequence[str] = (), workers: int | None = None, visible: str | None = None
+    gpus: Sequence[Gpu],
+    asked: Sequence[str] = (),
+    workers: int | None = None,
+    visible: str | None = None,
+    routers: int = 1,
 ) -> DeviceLayout:
-    """The router takes the first device asked for, or the fastest GPU. Further workers get the CPU.
+    """Routers take the first devices asked for, or the fastest GPUs. Further workers get the CPU.
 
     `gpus` are those that CUDA_VISIBLE_DEVICES leaves, and `visible` is its value.
     """
     _check(gpus, asked, visible)
-    router, *others = asked or [gpu.device for gpu in fastest_first(gpus)] or ["cpu"]
+    devices = list(asked) or [gpu.device for gpu in fastest_first(gpus)]
+    if set(devices) <= {"cpu"}:
+        devices += ["cpu"] * (routers - len(devices))
+    first, others = devices[:routers], devices[routers:]
+    if len(first) < routers:
+        found = "--devices names" if asked else "this host has"
+        raise ExpertdError(f"--routers {routers} needs a GPU for each, but {found} only {', '.join(first)}")
+    # A router without a local worker would find no holder of the experts that are placed on another's.
+    if "cpu" in first and set(first) != {"cpu"}:
+        raise ExpertdError(f"the routers must be all on GPUs or all on the CPU, not on {', '.join(first)}")
     if workers is None:
-        workers = len(others) or (_CPU_WORKERS if router == "cpu" else 0)
-    if workers < len(asked) - 1:
-        raise ExpertdError(f"--devices names {len(others)} after the router's, but --workers is {workers}")
-    return DeviceLayout(router, tuple([*others, *["cpu"] * workers][:workers]))
+        workers = len(others) or (_CPU_WORKERS if "cpu" in first else 0)
+    if workers < len(asked) - routers:
+        whose = "router's" if routers == 1 else "routers'"
+        raise ExpertdError(f"--devices names {len(others)} after the {whose}, but --workers is {workers}")
+    return DeviceLayout(tuple(first), tuple([*others, *["cpu"] * workers][:workers]))
 
 
 def choose_link(asked: str, router: Location, worker: Location) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from expertd.config.groups import MemoryConfig
-from expertd.hardware.topology import DeviceLayout, has_local_worker
+from expertd.hardware.topology import DeviceLayout, router_name
 from expertd.models.state import PoolSizes, blocks_for
 from expertd.planner.kv_cache import MAX_RUNNING, MODEST_CONTEXT, MODEST_SEQUENCES, USUAL_SEQUENCES
 from expertd.planner.requirements import Requirements
@@ -67,7 +67,7 @@ class KVBudget(NamedTuple):
 
 class MemoryPlan(NamedTuple):
     budgets: list[Budget]  # in the order of the roles
-    kv: KVBudget | None
+    kv: KVBudget | None  # of the router with the shortest context, which is the one that is served
 
 
 def cores_for_each(gpu_workers: int, cores: int) -> int:
@@ -81,27 +81,39 @@ def uses_nccl(link: str, *devices: str) -> bool:
 
 
 def roles_of(layout: DeviceLayout, experts: int, link: str) -> list[Role]:
-    """Lists all that `expertd serve` starts: the router, each worker, and the front end."""
-    local = int(has_local_worker(layout.router, len(layout.workers)))
+    """Lists all that `expertd serve` starts: each router, each worker, and the front end.
+
+    A local worker serves only its own router, so each holds all the experts that the shared workers do not.
+    """
+    local = int(layout.local_workers > 0)
     count = local + len(layout.workers)
     counts = [len(range(index, experts, count)) for index in range(count)]
-    light = layout.router == "cpu" and link in ("auto", "shm")
+    light = "cpu" in layout.routers and link in ("auto", "shm")
+
+    def nccl_links(device: str, peers: Sequence[str]) -> int:
+        return sum(uses_nccl(link, device, peer) for peer in peers)
+
+    routers = [
+        Role(
+            router_name(index, len(layout.routers)),
+            device,
+            router=True,
+            experts=counts[0] if local else 0,
+            nccl_links=nccl_links(device, layout.workers),
+        )
+        for index, device in enumerate(layout.routers)
+    ]
     workers = [
         Role(
             f"worker {index}",
             device,
             experts=placed,
             light=light and device == "cpu",
-            nccl_links=int(uses_nccl(link, layout.router, device)),
+            nccl_links=nccl_links(device, layout.routers),
         )
         for index, (device, placed) in enumerate(zip(layout.workers, counts[local:], strict=True))
     ]
-    links = sum(worker.nccl_links for worker in workers)
-    return [
-        Role("router", layout.router, True, counts[0] if local else 0, nccl_links=links),
-        *workers,
-        Role("front end", "cpu"),
-    ]
+    return [*routers, *workers, Role("front end", "cpu")]
 
 
 def plan(
@@ -131,11 +143,9 @@ def plan(
         left = int(free["cpu"] * (1 - _HEADROOM)) - cuda - sum(_held(model, one) for one in on_host)
         on_gpus = _make_room_for_idle(model, on_gpus, max(min(most_pinned, left) - pinned, 0))
     by_role = {one.role: one for one in on_gpus + on_host}
-    router = next((one for one in by_role.values() if one.role.router), None)
-    return MemoryPlan(
-        [by_role[role] for role in roles],
-        _kv_budget(model, router, config) if router and model.kv.context else None,
-    )
+    budgets = [by_role[role] for role in roles]
+    caches = filter(None, (kv_budget(model, one, config) for one in budgets))
+    return MemoryPlan(budgets, min(caches, key=lambda kv: kv.max_model_len, default=None))
 
 
 def is_short(model: Requirements, one: Budget) -> bool:
@@ -168,7 +178,8 @@ def _share_device(
     wanted = len(placed) * min(allowed, model.experts.bytes_for_placed(most))
     each = min(allowed, model.experts.bytes_for(most)) if config.expert_memory else model.experts.largest
     min_experts = len(placed) * each
-    min_kv = _min_kv(model, config) if any(one.role.router for one in here) else 0
+    routers = sum(one.role.router for one in here)
+    min_kv = routers * _min_kv(model, config) if routers else 0
     if fixed + min_kv + min_experts > free:
         parts = {
             "dense weights and the processes": fixed - pinned,
@@ -182,26 +193,26 @@ def _share_device(
         )
 
     spare = max(int(free * (1 - _HEADROOM)) - fixed, 0)
-    kv = min_kv
+    kv = min_kv  # for all the routers, which divide it equally
     if min_kv and config.kv_memory is None:
         context = config.max_model_len or model.kv.context
         few, usual, all_running = (
             model.kv.bounded_bytes(count, context)
             for count in (MODEST_SEQUENCES, USUAL_SEQUENCES, MAX_RUNNING)
         )
-        modest = min(
-            spare // 4, model.kv.budget_for(min(model.kv.context, MODEST_CONTEXT), few), spare - min_experts
-        )
+        modest = routers * model.kv.budget_for(min(model.kv.context, MODEST_CONTEXT), few)
+        modest = min(spare // 4, modest, spare - min_experts)
         if device == "cpu":
             max_kv = max(_CPU_KV, model.kv.budget_for(context, max(usual, min(all_running, _CPU_KV))))
         else:
             max_kv = MAX_RUNNING * model.kv.bytes_for(context)
-        usable = min(model.kv.bytes_for(min(model.kv.context, _MIN_CONTEXT)), free - fixed - min_experts)
-        kv = max(min_kv, usable, min(max_kv, max(modest, spare - wanted)))
+        usable = routers * model.kv.bytes_for(min(model.kv.context, _MIN_CONTEXT))
+        usable = min(usable, free - fixed - min_experts)
+        kv = max(min_kv, usable, min(routers * max_kv, max(modest, spare - wanted)))
     budget = config.expert_memory or max((spare - kv) // max(len(placed), 1), model.experts.largest)
     budget = model.experts.slots(budget).nbytes
     return [
-        replace(one, kv=kv if one.role.router else 0, experts=budget if one.role.experts else 0)
+        replace(one, kv=kv // routers if one.role.router else 0, experts=budget if one.role.experts else 0)
         for one in here
     ]
 
@@ -239,7 +250,10 @@ def _min_kv(model: Requirements, config: MemoryConfig) -> int:
     return config.kv_memory or needed
 
 
-def _kv_budget(model: Requirements, router: Budget, config: MemoryConfig) -> KVBudget:
+def kv_budget(model: Requirements, router: Budget, config: MemoryConfig) -> KVBudget | None:
+    """None for a process that keeps no KV cache."""
+    if not (router.role.router and model.kv.context):
+        return None
     pools, context = (
         model.kv.pools(router.kv, config.max_model_len),
         config.max_model_len or model.kv.longest(router.kv),

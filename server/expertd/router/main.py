@@ -17,7 +17,7 @@ from expertd.hardware.topology import HostState, Location, has_local_worker, wor
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
 from expertd.models.locate import locate, open_source, within
-from expertd.planner.plan import MemoryPlan, Role, WorkerLimits, plan, roles_of, uses_nccl
+from expertd.planner.plan import MemoryPlan, Role, WorkerLimits, kv_budget, plan, roles_of, uses_nccl
 from expertd.planner.requirements import Requirements
 from expertd.planner.step_size import plan_steps
 from expertd.router.cluster.admission import Admission
@@ -51,7 +51,7 @@ MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, WorkerLimits]
 
 
 def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
-    device, auth = Device.select(config), ClusterAuth.of(config)
+    device, auth = Device.select(config, core_offset=config.index), ClusterAuth.of(config)
     server = RpcServer(config.listen, "expertd.v1.Router", auth)
     id = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}"  # an older router's sorts first
     remote_workers = int(device.name == "cpu") if config.workers is None else config.workers
@@ -59,9 +59,12 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
 
     source = open_source(within(config.model_path, config) if config.model_path else locate(config), config)
     checkpoint, layers = source.checkpoint, source.experts()
-    requirements, ((own, *others), kv) = plan_steps(
+    requirements, (budgets, _) = plan_steps(
         source, config, lambda model: _plan_memory(config, model, device.name, remote_workers)
     )
+    own = budgets[config.index]
+    kv = kv_budget(requirements, own, config)
+    workers = [one for one in budgets[:-1] if not one.role.router]  # the last is the front end
 
     kernels, location = device.load_kernels(), device.location()
     membership = Membership([layer.shape.experts for layer in layers], remote_workers + local_workers)
@@ -102,7 +105,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
         max_model_len=kv.max_model_len if kv else 0,
         layers=map(encode_layer, loaded.layers),
         worker_scratch=requirements.worker_scratch,
-        seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.host_memory) for one in others[:-1]],
+        seats=[model_pb2.Seat(expert_memory=one.experts, host_memory=one.host_memory) for one in workers],
         generation_version=1,  # released front ends require it
         stall_timeout=config.stall_timeout,
         precision=source.precision,
@@ -162,7 +165,7 @@ def _plan_memory(config: RouterConfig, model: Requirements, device: str, remote_
 
 def _local_member(worker: LocalWorker, location: Location, config: RouterConfig) -> Member:
     host, pid = socket.gethostname(), os.getpid()
-    name = worker_name(0) if config.host_state else f"{host}-{pid}"
+    name = worker_name(config.index) if config.host_state else f"{host}-{pid}"
     device, link = worker.executor.kernels.device, LocalLink(worker.executor)
     member = Member(name, pid, host, device, link, worker, RendezvousStore(), location.processor)
     member.refresh()

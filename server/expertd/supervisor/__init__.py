@@ -1,1 +1,1 @@
-"""`expertd serve`: starts a front end, a router and workers on one host, and keeps them together."""
+"""`expertd serve`: starts a front end, routers and workers on one host, and keeps them together."""

@@ -20,17 +20,20 @@ from expertd.config.commands import ApiConfig, RouterConfig, ServeConfig, Worker
 from expertd.config.groups import AuthConfig
 from expertd.config.option import command_line, derive
 from expertd.hardware.host import usable_cores
-from expertd.hardware.topology import DeviceLayout, HostState, has_local_worker, worker_name
+from expertd.hardware.topology import DeviceLayout, HostState, router_name, worker_name
 from expertd.layers.folder import is_converted, read_manifest
 from expertd.layers.settings import SettingOverrides
 from expertd.models.locate import locate
 from expertd.planner.plan import cores_for_each
 from expertd.runtime.addresses import Address, bind, outward_host
+from expertd.runtime.errors import ExpertdError
 from expertd.runtime.process import DRAIN_SECONDS, Terminated
 from expertd.supervisor.children import Child, stop
 from expertd.supervisor.progress import loading
 from expertd.supervisor.survey import survey
 from expertd.supervisor.watch import POLL_SECONDS, require_alive, watch
+
+_LAST_PORT = 65535
 
 
 def main(config: ServeConfig) -> None:
@@ -38,30 +41,30 @@ def main(config: ServeConfig) -> None:
         signal.SIGHUP, _hang_up if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL else signal.SIG_IGN
     )
     host = survey(config)
-    # Settings and the template are checked, and both ports taken, before any download.
+    # Settings and the template are checked, and all ports taken, before any download.
     SettingOverrides.parse(config.set, config.preset)
     if config.chat_template:
         read_template(config.chat_template)
     with contextlib.ExitStack() as stack:
-        http, listen = Address(config.host, config.port), config.listen or Address("127.0.0.1", 0)
-        listener = stack.enter_context(bind(http, listen=True))
-        reserved = stack.enter_context(bind(listen, listen=False))
-        http = Address(http.host, listener.getsockname()[1])
-        listen = Address(listen.host, reserved.getsockname()[1])
-        token = config.cluster_token or (None if listen.is_loopback() else secrets.token_hex(16))
+        listener = stack.enter_context(bind(Address(config.host, config.port), listen=True))
+        http = Address(config.host, listener.getsockname()[1])
+        addresses = [_reserve(stack, address) for address in _router_addresses(config)]
+        dialable = [address.dialable() for address in addresses]
+        token = config.cluster_token or (None if addresses[0].is_loopback() else secrets.token_hex(16))
         shared, fd = replace(config, cluster_token=token), listener.fileno()
 
-        front = Child(
-            "the front end", "api", derive(ApiConfig, shared, router=[listen.dialable()], fd=fd), [fd]
-        )
+        front = Child("the front end", "api", derive(ApiConfig, shared, router=dialable, fd=fd), [fd])
+        routers: list[Child] = []
         workers: list[Child] = []
         stack.callback(stop, workers)
         stack.callback(stop, [front])
         path = locate(config)
         began = time.monotonic()
-        router = Child("the router", "router", _router_config(shared, host, listen, path))
-        stack.callback(stop, [router])  # before the workers, whose loss it would report
-        for worker in _worker_configs(shared, host.layout, listen):
+        stack.callback(stop, routers)  # before the workers, whose loss they would report
+        for router in _router_configs(shared, host, addresses, path):
+            name = router_name(router.index, config.routers) if config.routers > 1 else "the router"
+            routers.append(Child(name, "router", router))
+        for worker in _worker_configs(shared, host.layout, dialable):
             workers.append(Child("a worker", "worker", worker))
 
         url = f"http://{http.dialable()}"
@@ -69,19 +72,19 @@ def main(config: ServeConfig) -> None:
         client = stack.enter_context(
             expertd_client.Client(url, api_key=config.api_key, timeout=4.0, retries=0, transport=direct)
         )
-        cluster = _wait_until_ready(client, [front, router, *workers])
+        cluster = _wait_until_ready(client, [front, *routers, *workers], len(routers))
         seconds = time.monotonic() - began
-        served = f"{config.model}, {cluster.arithmetic}, {_describe_workers(cluster)}"
+        served = f"{config.model}, {cluster.arithmetic}, {_describe_processes(cluster)}"
         print(f"expertd is ready at {url} ({served}, {seconds:.0f} s)")
         if is_converted(path):
             for entry in read_manifest(path):
                 print(f"  {url}/v2/models/{entry.name} ({entry.kind})")
         if config.listen:
-            print(f"Add a worker with: {_join_command(listen, token, config)}")
+            print(f"Add a worker with: {_join_command(addresses, token, config)}")
         sys.stdout.flush()
         stack.callback(stop, [front], signal.SIGINT)  # first, so that open streams hear why they end
         try:
-            watch(client, front, router, workers)
+            watch(client, front, routers, workers)
         except Terminated:
             listener.close()  # so that the port closes when the front end stops taking requests
             front.send(signal.SIGTERM)
@@ -94,44 +97,66 @@ def _hang_up(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _wait_until_ready(client: expertd_client.Client, children: Sequence[Child]) -> expertd_client.Cluster:
+def _router_addresses(config: ServeConfig) -> list[Address]:
+    """Consecutive ports from that of --listen. Port 0 gives each router a free one."""
+    host, first = config.listen or Address("127.0.0.1", 0)
+    ports = [first + index if first else 0 for index in range(config.routers)]
+    if ports[-1] > _LAST_PORT:
+        raise ExpertdError(
+            f"{config.routers} routers need ports {first} to {ports[-1]}; lower --listen's port"
+        )
+    return [Address(host, port) for port in ports]
+
+
+def _reserve(stack: contextlib.ExitStack, address: Address) -> Address:
+    reserved = stack.enter_context(bind(address, listen=False))
+    return Address(address.host, reserved.getsockname()[1])
+
+
+def _wait_until_ready(
+    client: expertd_client.Client, children: Sequence[Child], routers: int
+) -> expertd_client.Cluster:
     with loading() as show:
         while True:
             require_alive(children)
             cluster = None
             with contextlib.suppress(expertd_client.ExpertdError):
                 cluster = client.cluster()
-            if cluster and cluster.ready:
+            if cluster and sum(router.ready for router in cluster.routers) == routers:
                 return cluster
             show(cluster)
             time.sleep(POLL_SECONDS)
 
 
-def _router_config(config: ServeConfig, host: HostState, listen: Address, path: Path) -> RouterConfig:
-    device, workers = host.layout
-    return derive(
-        RouterConfig,
-        config,
-        listen=listen,
-        host_state=str(host),
-        device=device,
-        workers=len(workers),
-        model_path=path,
-        threads=_threads(config, host.layout, device),
-        offload_batch_tokens=config.largest_batch_tokens,  # To the router, every option looks given.
-    )
+def _router_configs(
+    config: ServeConfig, host: HostState, addresses: Sequence[Address], path: Path
+) -> Iterator[RouterConfig]:
+    for index, (device, address) in enumerate(zip(host.layout.routers, addresses, strict=True)):
+        yield derive(
+            RouterConfig,
+            config,
+            listen=address,
+            host_state=str(host),
+            device=device,
+            index=index,
+            workers=len(host.layout.workers),
+            model_path=path,
+            threads=_threads(config, host.layout, device),
+            offload_batch_tokens=config.largest_batch_tokens,  # To the router, every option looks given.
+        )
 
 
-def _worker_configs(config: ServeConfig, layout: DeviceLayout, listen: Address) -> Iterator[WorkerConfig]:
-    first = int(has_local_worker(layout.router, len(layout.workers)))
+def _worker_configs(
+    config: ServeConfig, layout: DeviceLayout, routers: Sequence[Address]
+) -> Iterator[WorkerConfig]:
     for index, device in enumerate(layout.workers):
         yield derive(
             WorkerConfig,
             config,
-            join=[listen.dialable()],
+            join=routers,
             device=device,
             index=index,
-            name=worker_name(first + index),
+            name=worker_name(layout.local_workers + index),
             threads=_threads(config, layout, device),
         )
 
@@ -139,20 +164,22 @@ def _worker_configs(config: ServeConfig, layout: DeviceLayout, listen: Address) 
 def _threads(config: ServeConfig, layout: DeviceLayout, device: str) -> int | None:
     if config.threads or device == "cpu":
         return config.threads
-    return cores_for_each(sum(one != "cpu" for one in (layout.router, *layout.workers)), usable_cores())
+    return cores_for_each(sum(one != "cpu" for one in layout.devices), usable_cores())
 
 
-def _join_command(listen: Address, token: str | None, config: ServeConfig) -> str:
+def _join_command(routers: Sequence[Address], token: str | None, config: ServeConfig) -> str:
     """A token that the user chose is not shown, since this may go to a log."""
-    address = Address(outward_host(listen), listen.port)
+    joins = [word for one in routers for word in ("--join", str(Address(outward_host(one), one.port)))]
     tls, _ = command_line(derive(AuthConfig, config))
     shown = "$EXPERTD_CLUSTER_TOKEN" if config.cluster_token else token
     secret = f"EXPERTD_CLUSTER_TOKEN={shown} " if token else ""
-    return secret + shlex.join(["expertd", "worker", "--join", str(address), *tls])
+    return secret + shlex.join(["expertd", "worker", *joins, *tls])
 
 
-def _describe_workers(cluster: expertd_client.Cluster) -> str:
+def _describe_processes(cluster: expertd_client.Cluster) -> str:
+    routers = [f"{len(cluster.routers)} routers"] if len(cluster.routers) > 1 else []
     kinds = Counter((worker.device.partition(":")[0], worker.link) for worker in cluster.workers)
-    return ", ".join(
+    workers = [
         f"{n} {device} worker{'s' if n > 1 else ''} over {link}" for (device, link), n in kinds.items()
-    )
+    ]
+    return ", ".join(routers + workers)

@@ -9,9 +9,9 @@ from expertd.hardware.topology import HostState
 def survey(config: ServeConfig) -> HostState:
     """Sizes that a dry run imagines replace this host's."""
     imagined = None if config.imagine_gpus is None else imagined_gpus(config.imagine_gpus)
-    layout = arrange_here(config.devices or [], config.workers, config.kernels, imagined)
+    layout = arrange_here(config.devices or [], config.workers, config.kernels, imagined, config.routers)
     if imagined is None:
-        free = free_memory([layout.router, *layout.workers])
+        free = free_memory(layout.devices)
     else:
         free = {gpu.device: gpu.memory for gpu in imagined} | free_memory(["cpu"])
     return HostState(layout, free if config.imagine_ram is None else free | {"cpu": config.imagine_ram})
