@@ -1,4 +1,4 @@
-"""Load balancing and failover: each generation goes to the least loaded router.
+"""Load balancing and failover: each generation goes to the router with its prefix, or the least loaded.
 
 It keeps each generation's tokens so far, so that another router, or a restarted one, can resume where the
 last one stopped.
@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import grpc
 
 from expertd.api import metrics
+from expertd.api.affinity import PrefixAffinity
 from expertd.api.connection import Connection
 from expertd.api.generation.sampling_params import defaults_of
 from expertd.api.generation.tokenizer import Tokenizer
@@ -52,6 +53,11 @@ class Overrides(NamedTuple):
     chat_template: str | None = None
 
 
+def _rank(state: router_pb2.Cluster) -> tuple[bool, bool]:
+    """A router that is ready sorts first, and then one that is not draining."""
+    return not state.ready, state.router.draining
+
+
 class RouterClient:
     def __init__(
         self, addresses: Sequence[Address], auth: ClusterAuth, timeout: float, overrides: Overrides
@@ -62,6 +68,7 @@ class RouterClient:
         self._model: model_pb2.Model | None = None
         self._served: ServedModel | None = None
         self._waiting: dict[InFlight, None] = {}  # an ordered set
+        self._affinity = PrefixAffinity[tuple[Address, str]]()
         self.batches = 0
         self._infer_slots = asyncio.Semaphore(_MAX_INFERENCES)
         self._registering = asyncio.Lock()
@@ -209,9 +216,21 @@ class RouterClient:
                 self.dispatch(entry)
 
     def _connected(self) -> list[Connection[InFlight]]:
-        """Sorts the connected routers, best first. Ties are stable, which helps the prefix cache."""
+        """Sorts the connected routers, best first."""
         states = {one: one.state for one in self.connections if one.state}
-        return sorted(states, key=lambda one: (not states[one].ready, states[one].router.draining, one.load))
+        return sorted(states, key=lambda one: (_rank(states[one]), one.load))
+
+    def _choose(self, prompt: Sequence[int]) -> Connection[InFlight]:
+        """Chooses among the connected routers of the best rank. There must be one."""
+        if len(self.connections) == 1:
+            return self.connections[0]
+        states = {one: one.state for one in self.connections if one.state}
+        best = min(map(_rank, states.values()))
+        # A router has a new id after a restart, which empties its cache.
+        usable = {
+            (one.address, state.router.id): one for one, state in states.items() if _rank(state) == best
+        }
+        return usable[self._affinity.choose(prompt, {name: one.load for name, one in usable.items()})]
 
     async def _next_connection(self) -> Connection[InFlight]:
         deadline = time.monotonic() + self._timeout
@@ -222,8 +241,9 @@ class RouterClient:
         return connected[0]
 
     def dispatch(self, entry: InFlight) -> None:
-        if connected := self._connected():
-            entry.assigned = connected[0], connected[0].start(entry, entry.generation)
+        if self._connected():
+            connection = self._choose(entry.generation.prompt)
+            entry.assigned = connection, connection.start(entry, entry.generation)
         else:
             reason = f"no router has answered for {self._timeout:g} s"
             entry.deadline = asyncio.get_running_loop().call_later(self._timeout, self._fail, entry, reason)
