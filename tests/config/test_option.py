@@ -44,7 +44,7 @@ def serve(parse, tmp_path):
         --max-batch-tokens=7 --offload-batch-tokens=9
         --replicas=0 --rebalance=100000000000000000 --failover-wait=0 --stall-timeout=5
         --cluster-token=secret --strict-requests --cuda-graphs=off
-        --log-format=json --log-level=debug --workers=3 --listen=[::1]:7000
+        --log-format=json --log-level=debug --workers=3 --listen=[::1]:7000 --link-ports=7100-7199
     """.split()  # noqa: SIM905
     arguments += [
         f"--{name}={file}"
@@ -56,7 +56,7 @@ def serve(parse, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "own"),
     [
-        (RouterConfig, {"device": "cuda:1", "host_state": '[["cpu", []], {"cpu": 1}]'}),
+        (RouterConfig, {"device": "cuda:1", "host_state": '[[["cpu"], []], {"cpu": 1}]'}),
         (WorkerConfig, {"join": (Address("::1", 1), Address("b", 2)), "index": 0, "name": "worker-0"}),
         (ApiConfig, {"router": (Address("a", 1),), "fd": 0}),
     ],
@@ -74,6 +74,7 @@ def test_every_option_of_serve_is_its_own_or_reaches_a_child():
     children = {name for kind in (RouterConfig, WorkerConfig, ApiConfig) for name in options_of(kind)}
     assert options_of(ServeConfig).keys() - children == {
         "more",
+        "routers",
         "devices",
         "dry_run",
         "imagine_ram",

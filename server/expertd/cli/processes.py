@@ -4,8 +4,9 @@ import socket
 
 from expertd.cli.token_file import with_token
 from expertd.config.commands import ApiConfig, ProbeConfig, RouterConfig, ServeConfig, WorkerConfig
-from expertd.config.groups import AuthConfig
+from expertd.config.groups import AuthConfig, PortsConfig
 from expertd.config.option import derive
+from expertd.runtime import ports
 from expertd.runtime.addresses import Address, bind
 
 
@@ -26,6 +27,7 @@ def router(config: RouterConfig) -> None:
     from expertd.router.main import main
     from expertd.worker.worker import Worker
 
+    _restrict_ports(config)
     main(with_token(config), Worker.start)
 
 
@@ -33,6 +35,7 @@ def worker(config: WorkerConfig) -> None:
     """Run a worker alone. It learns the model from the router."""
     from expertd.worker.main import main
 
+    _restrict_ports(config)
     main(with_token(config))
 
 
@@ -52,3 +55,8 @@ def probe(config: ProbeConfig) -> None:
     from expertd.rpc.server import LIVE
 
     check_health(config.address, ClusterAuth.of(derive(AuthConfig, config)), LIVE if config.live else "")
+
+
+def _restrict_ports(config: PortsConfig) -> None:
+    if config.link_ports:
+        ports.restrict(*config.link_ports)

@@ -156,7 +156,9 @@ class MemoryConfig(OffloadConfig):
     ] = None
     kv_memory: Annotated[
         int | None,
-        size_option("Memory for each router's KV cache. Default: what the experts leave; on a CPU, up to 4GiB."),
+        size_option(
+            "Memory for each router's KV cache. Default: what the experts leave; on a CPU, up to 4GiB."
+        ),
     ] = None
 
 
@@ -178,7 +180,11 @@ class ComputeConfig:
 class PortsConfig:
     link_ports: Annotated[
         PortRange | None,
-        Option("The ports that links may listen on. Default: any.", parse_port_range, "FIRST-LAST"),
+        Option(
+            "The ports that gloo links and workers may listen on. Default: any.",
+            parse_port_range,
+            "FIRST-LAST",
+        ),
     ] = None
 
 

@@ -4,6 +4,7 @@ A dead rank takes down its whole group, and a group cannot admit a newcomer, so 
 """
 
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -12,14 +13,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed
 
-from expertd.links import torch_private
+from expertd.links import gloo_listener, torch_private
 from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
 from expertd.planner.plan import NCCL_LINK_BYTES
+from expertd.runtime import ports
+from expertd.runtime.addresses import bind
 from expertd.runtime.sizes import format_size
 
 log = logging.getLogger("expertd")
@@ -69,6 +73,17 @@ def _stop_preempting() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def _create_device(host: str) -> Any:
+    """A device listens on one port of `host` for as long as its group exists."""
+    group: Any = torch.distributed.ProcessGroupGloo
+    if not ports.is_restricted():
+        return group.create_device(hostname=host)
+    gc.collect()  # tracebacks keep a lost link in a cycle, and with it a port that other processes may need
+    listener = ports.listen_in_range(host, partial(bind, listen=True))
+    with listener, gloo_listener.listening_on(listener):
+        return group.create_device(hostname=host)
+
+
 class Pair(ABC):
     """One rank of a group. Failures raise RuntimeError."""
 
@@ -101,7 +116,7 @@ class GlooPair(Pair):
         self._store = TorchStore(store, "gloo/")  # C++ does not keep the Python object alive
         group: Any = torch.distributed.ProcessGroupGloo
         with ThreadPoolExecutor(1, initializer=_stop_preempting) as thread:  # gloo's thread inherits that
-            device = thread.submit(group.create_device, hostname=host).result()
+            device = thread.submit(_create_device, host).result()
         options = torch_private.gloo_options(device, timedelta(seconds=RENDEZVOUS_TIMEOUT))
         self._group = group(self._store, rank, 2, options)
 

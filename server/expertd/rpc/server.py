@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import COMMON_OPTIONS
+from expertd.runtime import ports
 from expertd.runtime.addresses import Address, bind
 from expertd.runtime.errors import ExpertdError
 
@@ -34,15 +35,22 @@ class RpcServer:
         )
         self._health.set(LIVE, health_pb2.HealthCheckResponse.SERVING)
         self.set_serving(False)
+        if address.port or not ports.is_restricted():
+            self.address = self._listen(address, auth)
+        else:
+            self.address = ports.listen_in_range(address.host, lambda one: self._listen(one, auth))
+
+    def _listen(self, address: Address, auth: ClusterAuth) -> Address:
         with bind(address, listen=False) as reserved:  # names the cause, where gRPC would not
-            self.address = Address(address.host, reserved.getsockname()[1])
+            bound = Address(address.host, reserved.getsockname()[1])
             try:
                 if credentials := auth.server_credentials():
-                    self.grpc.add_secure_port(str(self.address), credentials)
+                    self.grpc.add_secure_port(str(bound), credentials)
                 else:
-                    self.grpc.add_insecure_port(str(self.address))
+                    self.grpc.add_insecure_port(str(bound))
             except RuntimeError as error:
                 raise ExpertdError(f"cannot listen on {address}") from error
+        return bound
 
     def set_serving(self, serving: bool) -> None:
         status = health_pb2.HealthCheckResponse

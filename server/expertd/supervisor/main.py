@@ -105,6 +105,9 @@ def _router_addresses(config: ServeConfig) -> list[Address]:
         raise ExpertdError(
             f"{config.routers} routers need ports {first} to {ports[-1]}; lower --listen's port"
         )
+    # A link could take the port of a router that is being replaced.
+    if (links := config.link_ports) and any(links.first <= port <= links.last for port in ports):
+        raise ExpertdError(f"--link-ports {links} includes a router's own port; move it or --listen")
     return [Address(host, port) for port in ports]
 
 
