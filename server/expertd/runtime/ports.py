@@ -30,5 +30,5 @@ def listen_in_range(host: str, listen: Callable[[Address], T]) -> T:
             return listen(Address(host, port))
     raise ExpertdError(
         f"no port of --link-ports {_allowed[0]}-{_allowed[-1]} is free on {host}; widen the range, "
-        "since each end of a link takes one, and so does each worker"
+        "since each worker and each end of a link takes one, and a lost link keeps its own for a while"
     )
