@@ -27,7 +27,7 @@ from expertd_protos import model_pb2 as expertd__protos_dot_model__pb2
 from expertd_protos import worker_pb2 as expertd__protos_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65xpertd_protos/router.proto\x12\nexpertd.v1\x1a\x1b\x65xpertd_protos/layers.proto\x1a\x1a\x65xpertd_protos/model.proto\x1a\x1b\x65xpertd_protos/worker.proto\"\x11\n\x0fGetModelRequest\"\x15\n\x13GetTokenizerRequest\"t\n\x0eTokenizerFiles\x12\x34\n\x05\x66iles\x18\x01 \x03(\x0b\x32%.expertd.v1.TokenizerFiles.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x13\n\x11GetExpertsRequest\"7\n\x0c\x45xpertLayers\x12\'\n\x06layers\x18\x01 \x03(\x0b\x32\x17.expertd.v1.ExpertLayer\"n\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x05start\x18\x02 \x01(\x0b\x32\x16.expertd.v1.GenerationH\x00\x12$\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x12.expertd.v1.CancelH\x00\x42\x08\n\x06\x61\x63tion\"\x08\n\x06\x43\x61ncel\"\xf2\x04\n\nGeneration\x12\x0e\n\x06prompt\x18\x01 \x03(\r\x12\x11\n\tgenerated\x18\x02 \x03(\r\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\r\n\x05top_k\x18\x06 \x01(\r\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x15\n\x08logprobs\x18\t \x01(\rH\x02\x88\x01\x01\x12\x14\n\x0cscore_prompt\x18\n \x01(\x08\x12\x12\n\nrequest_id\x18\x0b \x01(\t\x12\r\n\x05min_p\x18\x0c \x01(\x01\x12\x18\n\x10presence_penalty\x18\r \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0e \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0f \x01(\x01H\x03\x88\x01\x01\x12\x39\n\nlogit_bias\x18\x10 \x03(\x0b\x32%.expertd.v1.Generation.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x11 \x01(\t\x12\x16\n\x0ereturn_experts\x18\x12 \x01(\x08\x12\x1d\n\x15return_prompt_experts\x18\x13 \x01(\x08\x12\x13\n\x0bstop_tokens\x18\x14 \x03(\r\x12\x12\n\nmin_tokens\x18\x15 \x01(\r\x12\r\n\x05group\x18\x16 \x01(\x04\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x0b\n\t_logprobsB\x15\n\x13_repetition_penalty\"+\n\x04Step\x12#\n\x07outputs\x18\x01 \x03(\x0b\x32\x12.expertd.v1.Output\"\xac\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\x05token\x18\x02 \x01(\rH\x00\x88\x01\x01\x12 \n\x05score\x18\x03 \x01(\x0b\x32\x11.expertd.v1.Score\x12(\n\rprompt_scores\x18\x04 \x03(\x0b\x32\x11.expertd.v1.Score\x12\"\n\x06\x66inish\x18\x05 \x01(\x0e\x32\x12.expertd.v1.Finish\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x16\n\x0equeued_seconds\x18\x08 \x01(\x01\x12 \n\x05route\x18\t \x01(\x0b\x32\x11.expertd.v1.Route\x12(\n\rprompt_routes\x18\n \x03(\x0b\x32\x11.expertd.v1.RouteB\x08\n\x06_token\"(\n\x05Route\x12\x0f\n\x07\x65xperts\x18\x01 \x03(\r\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\"B\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\xbe\x01\n\x0bJoinRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12&\n\x08identity\x18\x02 \x01(\x0b\x32\x14.expertd.v1.Identity\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x10\n\x08locality\x18\x06 \x01(\t\x12\x0b\n\x03gpu\x18\x07 \x01(\t\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x0f\n\x07parcels\x18\t \x01(\x08\x12\r\n\x05\x63ores\x18\n \x03(\r\"&\n\nMembership\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04link\x18\x02 \x01(\t\"$\n\x11GetClusterRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"{\n\x07\x43luster\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\'\n\x06router\x18\x03 \x01(\x0b\x32\x17.expertd.v1.RouterState\x12(\n\x07workers\x18\x04 \x03(\x0b\x32\x17.expertd.v1.WorkerState\"\x8a\x02\n\x0bRouterState\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x11\n\tkv_blocks\x18\x06 \x01(\r\x12\x16\n\x0ekv_blocks_used\x18\x07 \x01(\r\x12\r\n\x05steps\x18\x08 \x01(\x04\x12\x13\n\x0bpreemptions\x18\t \x01(\x04\x12\n\n\x02id\x18\n \x01(\t\x12\x10\n\x08\x64raining\x18\x0b \x01(\x08\x12\x18\n\x10worker_failovers\x18\x0c \x01(\x04\x12\x12\n\nplacements\x18\r \x01(\x04\x12\x13\n\x0blayer_calls\x18\x0e \x01(\x04\"\xcb\x01\n\x0bWorkerState\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0c\n\x04link\x18\x05 \x01(\t\x12\r\n\x05state\x18\x06 \x01(\t\x12\x0f\n\x07\x65xperts\x18\x07 \x01(\r\x12&\n\x05stats\x18\x08 \x01(\x0b\x32\x17.expertd.v1.WorkerStats\x12\x13\n\x0bround_trips\x18\t \x01(\x04\x12\x1a\n\x12round_trip_seconds\x18\n \x01(\x01\"\x12\n\x10GetCensusRequest\"2\n\x06\x43\x65nsus\x12(\n\x07\x65xperts\x18\x01 \x03(\x0b\x32\x17.expertd.v1.ExpertState\"g\n\x0b\x45xpertState\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x0e\n\x06\x65xpert\x18\x02 \x01(\r\x12\x0f\n\x07workers\x18\x03 \x03(\t\x12\x0c\n\x04tier\x18\x04 \x01(\t\x12\x0c\n\x04rows\x18\x05 \x01(\x04\x12\x0c\n\x04load\x18\x06 \x01(\x01*\x83\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x12\x12\n\x0e\x46INISH_INVALID\x10\x03\x12\x16\n\x12\x46INISH_UNAVAILABLE\x10\x04\x12\x11\n\rFINISH_FAILED\x10\x05\x32\x86\x04\n\x06Router\x12:\n\x08GetModel\x12\x1b.expertd.v1.GetModelRequest\x1a\x11.expertd.v1.Model\x12K\n\x0cGetTokenizer\x12\x1f.expertd.v1.GetTokenizerRequest\x1a\x1a.expertd.v1.TokenizerFiles\x12\x45\n\nGetExperts\x12\x1d.expertd.v1.GetExpertsRequest\x1a\x18.expertd.v1.ExpertLayers\x12@\n\nGetCluster\x12\x1d.expertd.v1.GetClusterRequest\x1a\x13.expertd.v1.Cluster\x12=\n\tGetCensus\x12\x1c.expertd.v1.GetCensusRequest\x1a\x12.expertd.v1.Census\x12\x35\n\x08Generate\x12\x13.expertd.v1.Command\x1a\x10.expertd.v1.Step(\x01\x30\x01\x12\x39\n\x05Infer\x12\x18.expertd.v1.InferRequest\x1a\x16.expertd.v1.InferReply\x12\x39\n\x04Join\x12\x17.expertd.v1.JoinRequest\x1a\x16.expertd.v1.Membership0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65xpertd_protos/router.proto\x12\nexpertd.v1\x1a\x1b\x65xpertd_protos/layers.proto\x1a\x1a\x65xpertd_protos/model.proto\x1a\x1b\x65xpertd_protos/worker.proto\"\x11\n\x0fGetModelRequest\"\x15\n\x13GetTokenizerRequest\"t\n\x0eTokenizerFiles\x12\x34\n\x05\x66iles\x18\x01 \x03(\x0b\x32%.expertd.v1.TokenizerFiles.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x13\n\x11GetExpertsRequest\"P\n\x0c\x45xpertLayers\x12\'\n\x06layers\x18\x01 \x03(\x0b\x32\x17.expertd.v1.ExpertLayer\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\"d\n\x13\x46\x65tchExpertsRequest\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.expertd.v1.Identity\x12%\n\x07\x65xperts\x18\x02 \x03(\x0b\x32\x14.expertd.v1.ExpertId\"-\n\x0b\x45xpertPiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\"n\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x05start\x18\x02 \x01(\x0b\x32\x16.expertd.v1.GenerationH\x00\x12$\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x12.expertd.v1.CancelH\x00\x42\x08\n\x06\x61\x63tion\"\x08\n\x06\x43\x61ncel\"\xf2\x04\n\nGeneration\x12\x0e\n\x06prompt\x18\x01 \x03(\r\x12\x11\n\tgenerated\x18\x02 \x03(\r\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\r\n\x05top_k\x18\x06 \x01(\r\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x15\n\x08logprobs\x18\t \x01(\rH\x02\x88\x01\x01\x12\x14\n\x0cscore_prompt\x18\n \x01(\x08\x12\x12\n\nrequest_id\x18\x0b \x01(\t\x12\r\n\x05min_p\x18\x0c \x01(\x01\x12\x18\n\x10presence_penalty\x18\r \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0e \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0f \x01(\x01H\x03\x88\x01\x01\x12\x39\n\nlogit_bias\x18\x10 \x03(\x0b\x32%.expertd.v1.Generation.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x11 \x01(\t\x12\x16\n\x0ereturn_experts\x18\x12 \x01(\x08\x12\x1d\n\x15return_prompt_experts\x18\x13 \x01(\x08\x12\x13\n\x0bstop_tokens\x18\x14 \x03(\r\x12\x12\n\nmin_tokens\x18\x15 \x01(\r\x12\r\n\x05group\x18\x16 \x01(\x04\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x0b\n\t_logprobsB\x15\n\x13_repetition_penalty\"+\n\x04Step\x12#\n\x07outputs\x18\x01 \x03(\x0b\x32\x12.expertd.v1.Output\"\xac\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\x05token\x18\x02 \x01(\rH\x00\x88\x01\x01\x12 \n\x05score\x18\x03 \x01(\x0b\x32\x11.expertd.v1.Score\x12(\n\rprompt_scores\x18\x04 \x03(\x0b\x32\x11.expertd.v1.Score\x12\"\n\x06\x66inish\x18\x05 \x01(\x0e\x32\x12.expertd.v1.Finish\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x16\n\x0equeued_seconds\x18\x08 \x01(\x01\x12 \n\x05route\x18\t \x01(\x0b\x32\x11.expertd.v1.Route\x12(\n\rprompt_routes\x18\n \x03(\x0b\x32\x11.expertd.v1.RouteB\x08\n\x06_token\"(\n\x05Route\x12\x0f\n\x07\x65xperts\x18\x01 \x03(\r\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\"B\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\xbe\x01\n\x0bJoinRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12&\n\x08identity\x18\x02 \x01(\x0b\x32\x14.expertd.v1.Identity\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x10\n\x08locality\x18\x06 \x01(\t\x12\x0b\n\x03gpu\x18\x07 \x01(\t\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x0f\n\x07parcels\x18\t \x01(\x08\x12\r\n\x05\x63ores\x18\n \x03(\r\"&\n\nMembership\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04link\x18\x02 \x01(\t\"$\n\x11GetClusterRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"{\n\x07\x43luster\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\'\n\x06router\x18\x03 \x01(\x0b\x32\x17.expertd.v1.RouterState\x12(\n\x07workers\x18\x04 \x03(\x0b\x32\x17.expertd.v1.WorkerState\"\x8a\x02\n\x0bRouterState\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x11\n\tkv_blocks\x18\x06 \x01(\r\x12\x16\n\x0ekv_blocks_used\x18\x07 \x01(\r\x12\r\n\x05steps\x18\x08 \x01(\x04\x12\x13\n\x0bpreemptions\x18\t \x01(\x04\x12\n\n\x02id\x18\n \x01(\t\x12\x10\n\x08\x64raining\x18\x0b \x01(\x08\x12\x18\n\x10worker_failovers\x18\x0c \x01(\x04\x12\x12\n\nplacements\x18\r \x01(\x04\x12\x13\n\x0blayer_calls\x18\x0e \x01(\x04\"\xcb\x01\n\x0bWorkerState\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0c\n\x04link\x18\x05 \x01(\t\x12\r\n\x05state\x18\x06 \x01(\t\x12\x0f\n\x07\x65xperts\x18\x07 \x01(\r\x12&\n\x05stats\x18\x08 \x01(\x0b\x32\x17.expertd.v1.WorkerStats\x12\x13\n\x0bround_trips\x18\t \x01(\x04\x12\x1a\n\x12round_trip_seconds\x18\n \x01(\x01\"\x12\n\x10GetCensusRequest\"2\n\x06\x43\x65nsus\x12(\n\x07\x65xperts\x18\x01 \x03(\x0b\x32\x17.expertd.v1.ExpertState\"g\n\x0b\x45xpertState\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x0e\n\x06\x65xpert\x18\x02 \x01(\r\x12\x0f\n\x07workers\x18\x03 \x03(\t\x12\x0c\n\x04tier\x18\x04 \x01(\t\x12\x0c\n\x04rows\x18\x05 \x01(\x04\x12\x0c\n\x04load\x18\x06 \x01(\x01*\x83\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x12\x12\n\x0e\x46INISH_INVALID\x10\x03\x12\x16\n\x12\x46INISH_UNAVAILABLE\x10\x04\x12\x11\n\rFINISH_FAILED\x10\x05\x32\xd2\x04\n\x06Router\x12:\n\x08GetModel\x12\x1b.expertd.v1.GetModelRequest\x1a\x11.expertd.v1.Model\x12K\n\x0cGetTokenizer\x12\x1f.expertd.v1.GetTokenizerRequest\x1a\x1a.expertd.v1.TokenizerFiles\x12\x45\n\nGetExperts\x12\x1d.expertd.v1.GetExpertsRequest\x1a\x18.expertd.v1.ExpertLayers\x12J\n\x0c\x46\x65tchExperts\x12\x1f.expertd.v1.FetchExpertsRequest\x1a\x17.expertd.v1.ExpertPiece0\x01\x12@\n\nGetCluster\x12\x1d.expertd.v1.GetClusterRequest\x1a\x13.expertd.v1.Cluster\x12=\n\tGetCensus\x12\x1c.expertd.v1.GetCensusRequest\x1a\x12.expertd.v1.Census\x12\x35\n\x08Generate\x12\x13.expertd.v1.Command\x1a\x10.expertd.v1.Step(\x01\x30\x01\x12\x39\n\x05Infer\x12\x18.expertd.v1.InferRequest\x1a\x16.expertd.v1.InferReply\x12\x39\n\x04Join\x12\x17.expertd.v1.JoinRequest\x1a\x16.expertd.v1.Membership0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,8 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIZERFILES_FILESENTRY']._serialized_options = b'8\001'
   _globals['_GENERATION_LOGITBIASENTRY']._loaded_options = None
   _globals['_GENERATION_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISH']._serialized_start=2625
-  _globals['_FINISH']._serialized_end=2756
+  _globals['_FINISH']._serialized_start=2799
+  _globals['_FINISH']._serialized_end=2930
   _globals['_GETMODELREQUEST']._serialized_start=129
   _globals['_GETMODELREQUEST']._serialized_end=146
   _globals['_GETTOKENIZERREQUEST']._serialized_start=148
@@ -51,41 +51,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETEXPERTSREQUEST']._serialized_start=289
   _globals['_GETEXPERTSREQUEST']._serialized_end=308
   _globals['_EXPERTLAYERS']._serialized_start=310
-  _globals['_EXPERTLAYERS']._serialized_end=365
-  _globals['_COMMAND']._serialized_start=367
-  _globals['_COMMAND']._serialized_end=477
-  _globals['_CANCEL']._serialized_start=479
-  _globals['_CANCEL']._serialized_end=487
-  _globals['_GENERATION']._serialized_start=490
-  _globals['_GENERATION']._serialized_end=1116
-  _globals['_GENERATION_LOGITBIASENTRY']._serialized_start=1007
-  _globals['_GENERATION_LOGITBIASENTRY']._serialized_end=1055
-  _globals['_STEP']._serialized_start=1118
-  _globals['_STEP']._serialized_end=1161
-  _globals['_OUTPUT']._serialized_start=1164
-  _globals['_OUTPUT']._serialized_end=1464
-  _globals['_ROUTE']._serialized_start=1466
-  _globals['_ROUTE']._serialized_end=1506
-  _globals['_SCORE']._serialized_start=1508
-  _globals['_SCORE']._serialized_end=1574
-  _globals['_JOINREQUEST']._serialized_start=1577
-  _globals['_JOINREQUEST']._serialized_end=1767
-  _globals['_MEMBERSHIP']._serialized_start=1769
-  _globals['_MEMBERSHIP']._serialized_end=1807
-  _globals['_GETCLUSTERREQUEST']._serialized_start=1809
-  _globals['_GETCLUSTERREQUEST']._serialized_end=1845
-  _globals['_CLUSTER']._serialized_start=1847
-  _globals['_CLUSTER']._serialized_end=1970
-  _globals['_ROUTERSTATE']._serialized_start=1973
-  _globals['_ROUTERSTATE']._serialized_end=2239
-  _globals['_WORKERSTATE']._serialized_start=2242
-  _globals['_WORKERSTATE']._serialized_end=2445
-  _globals['_GETCENSUSREQUEST']._serialized_start=2447
-  _globals['_GETCENSUSREQUEST']._serialized_end=2465
-  _globals['_CENSUS']._serialized_start=2467
-  _globals['_CENSUS']._serialized_end=2517
-  _globals['_EXPERTSTATE']._serialized_start=2519
-  _globals['_EXPERTSTATE']._serialized_end=2622
-  _globals['_ROUTER']._serialized_start=2759
-  _globals['_ROUTER']._serialized_end=3277
+  _globals['_EXPERTLAYERS']._serialized_end=390
+  _globals['_FETCHEXPERTSREQUEST']._serialized_start=392
+  _globals['_FETCHEXPERTSREQUEST']._serialized_end=492
+  _globals['_EXPERTPIECE']._serialized_start=494
+  _globals['_EXPERTPIECE']._serialized_end=539
+  _globals['_COMMAND']._serialized_start=541
+  _globals['_COMMAND']._serialized_end=651
+  _globals['_CANCEL']._serialized_start=653
+  _globals['_CANCEL']._serialized_end=661
+  _globals['_GENERATION']._serialized_start=664
+  _globals['_GENERATION']._serialized_end=1290
+  _globals['_GENERATION_LOGITBIASENTRY']._serialized_start=1181
+  _globals['_GENERATION_LOGITBIASENTRY']._serialized_end=1229
+  _globals['_STEP']._serialized_start=1292
+  _globals['_STEP']._serialized_end=1335
+  _globals['_OUTPUT']._serialized_start=1338
+  _globals['_OUTPUT']._serialized_end=1638
+  _globals['_ROUTE']._serialized_start=1640
+  _globals['_ROUTE']._serialized_end=1680
+  _globals['_SCORE']._serialized_start=1682
+  _globals['_SCORE']._serialized_end=1748
+  _globals['_JOINREQUEST']._serialized_start=1751
+  _globals['_JOINREQUEST']._serialized_end=1941
+  _globals['_MEMBERSHIP']._serialized_start=1943
+  _globals['_MEMBERSHIP']._serialized_end=1981
+  _globals['_GETCLUSTERREQUEST']._serialized_start=1983
+  _globals['_GETCLUSTERREQUEST']._serialized_end=2019
+  _globals['_CLUSTER']._serialized_start=2021
+  _globals['_CLUSTER']._serialized_end=2144
+  _globals['_ROUTERSTATE']._serialized_start=2147
+  _globals['_ROUTERSTATE']._serialized_end=2413
+  _globals['_WORKERSTATE']._serialized_start=2416
+  _globals['_WORKERSTATE']._serialized_end=2619
+  _globals['_GETCENSUSREQUEST']._serialized_start=2621
+  _globals['_GETCENSUSREQUEST']._serialized_end=2639
+  _globals['_CENSUS']._serialized_start=2641
+  _globals['_CENSUS']._serialized_end=2691
+  _globals['_EXPERTSTATE']._serialized_start=2693
+  _globals['_EXPERTSTATE']._serialized_end=2796
+  _globals['_ROUTER']._serialized_start=2933
+  _globals['_ROUTER']._serialized_end=3527
 # @@protoc_insertion_point(module_scope)

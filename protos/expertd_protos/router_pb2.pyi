@@ -140,20 +140,80 @@ class ExpertLayers(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LAYERS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    weights_version: _builtins.str
+    """Changes whenever the weights may have, which the identity's sample can miss. It is empty if the router
+    has no FetchExperts.
+    """
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.ExpertLayer]: ...
     def __init__(
         self,
         *,
         layers: _abc.Iterable[_model_pb2.ExpertLayer] | None = ...,
+        weights_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExpertLayers: _TypeAlias = ExpertLayers  # noqa: Y015
+
+@_typing.final
+class FetchExpertsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def identity(self) -> _model_pb2.Identity: ...
+    @_builtins.property
+    def experts(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.ExpertId]:
+        """each at most once"""
+
+    def __init__(
+        self,
+        *,
+        identity: _model_pb2.Identity | None = ...,
+        experts: _abc.Iterable[_worker_pb2.ExpertId] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "identity", b"identity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchExpertsRequest: _TypeAlias = FetchExpertsRequest  # noqa: Y015
+
+@_typing.final
+class ExpertPiece(_message.Message):
+    """The experts come in the order asked for, and no piece has bytes of two. An expert is its gate, up and down
+    matrices; a matrix is its values, bias, scales, zeros and global scale, those that it has. Each of these is
+    row-major, quantised if the identity's precision is int8 or int4, and padded to a multiple of 64 bytes.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    checksum: _builtins.int
+    """the CRC-32 of the expert's bytes so far"""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        checksum: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertPiece: _TypeAlias = ExpertPiece  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):

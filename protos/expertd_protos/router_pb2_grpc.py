@@ -51,6 +51,11 @@ class RouterStub:
                 request_serializer=expertd__protos_dot_router__pb2.GetExpertsRequest.SerializeToString,
                 response_deserializer=expertd__protos_dot_router__pb2.ExpertLayers.FromString,
                 _registered_method=True)
+        self.FetchExperts = channel.unary_stream(
+                '/expertd.v1.Router/FetchExperts',
+                request_serializer=expertd__protos_dot_router__pb2.FetchExpertsRequest.SerializeToString,
+                response_deserializer=expertd__protos_dot_router__pb2.ExpertPiece.FromString,
+                _registered_method=True)
         self.GetCluster = channel.unary_unary(
                 '/expertd.v1.Router/GetCluster',
                 request_serializer=expertd__protos_dot_router__pb2.GetClusterRequest.SerializeToString,
@@ -95,6 +100,13 @@ class RouterServicer:
 
     def GetExperts(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchExperts(self, request, context):
+        """For a worker without the checkpoint. FAILED_PRECONDITION means another model, or an unreadable one.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -152,6 +164,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.GetExperts,
                     request_deserializer=expertd__protos_dot_router__pb2.GetExpertsRequest.FromString,
                     response_serializer=expertd__protos_dot_router__pb2.ExpertLayers.SerializeToString,
+            ),
+            'FetchExperts': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchExperts,
+                    request_deserializer=expertd__protos_dot_router__pb2.FetchExpertsRequest.FromString,
+                    response_serializer=expertd__protos_dot_router__pb2.ExpertPiece.SerializeToString,
             ),
             'GetCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCluster,
@@ -260,6 +277,33 @@ class Router:
             '/expertd.v1.Router/GetExperts',
             expertd__protos_dot_router__pb2.GetExpertsRequest.SerializeToString,
             expertd__protos_dot_router__pb2.ExpertLayers.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchExperts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/expertd.v1.Router/FetchExperts',
+            expertd__protos_dot_router__pb2.FetchExpertsRequest.SerializeToString,
+            expertd__protos_dot_router__pb2.ExpertPiece.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,8 @@ class RouterStub:
     GetModel: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetModelRequest, _model_pb2.Model]
     GetTokenizer: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetTokenizerRequest, _router_pb2.TokenizerFiles]
     GetExperts: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetExpertsRequest, _router_pb2.ExpertLayers]
+    FetchExperts: _grpc.UnaryStreamMultiCallable[_router_pb2.FetchExpertsRequest, _router_pb2.ExpertPiece]
+    """For a worker without the checkpoint. FAILED_PRECONDITION means another model, or an unreadable one."""
     GetCluster: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]
     GetCensus: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetCensusRequest, _router_pb2.Census]
     Generate: _grpc.StreamStreamMultiCallable[_router_pb2.Command, _router_pb2.Step]
@@ -57,6 +59,8 @@ class RouterAsyncStub(RouterStub):
     GetModel: _aio.UnaryUnaryMultiCallable[_router_pb2.GetModelRequest, _model_pb2.Model]  # type: ignore[assignment]
     GetTokenizer: _aio.UnaryUnaryMultiCallable[_router_pb2.GetTokenizerRequest, _router_pb2.TokenizerFiles]  # type: ignore[assignment]
     GetExperts: _aio.UnaryUnaryMultiCallable[_router_pb2.GetExpertsRequest, _router_pb2.ExpertLayers]  # type: ignore[assignment]
+    FetchExperts: _aio.UnaryStreamMultiCallable[_router_pb2.FetchExpertsRequest, _router_pb2.ExpertPiece]  # type: ignore[assignment]
+    """For a worker without the checkpoint. FAILED_PRECONDITION means another model, or an unreadable one."""
     GetCluster: _aio.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]  # type: ignore[assignment]
     GetCensus: _aio.UnaryUnaryMultiCallable[_router_pb2.GetCensusRequest, _router_pb2.Census]  # type: ignore[assignment]
     Generate: _aio.StreamStreamMultiCallable[_router_pb2.Command, _router_pb2.Step]  # type: ignore[assignment]
@@ -93,6 +97,14 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.GetExpertsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.ExpertLayers, _abc.Awaitable[_router_pb2.ExpertLayers]]: ...
+
+    @_abc_1.abstractmethod
+    def FetchExperts(
+        self,
+        request: _router_pb2.FetchExpertsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_router_pb2.ExpertPiece], _abc.AsyncIterator[_router_pb2.ExpertPiece]]:
+        """For a worker without the checkpoint. FAILED_PRECONDITION means another model, or an unreadable one."""
 
     @_abc_1.abstractmethod
     def GetCluster(

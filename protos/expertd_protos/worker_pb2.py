@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65xpertd_protos/worker.proto\x12\nexpertd.v1\"$\n\x06Letter\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\")\n\x08\x45xpertId\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x0e\n\x06\x65xpert\x18\x02 \x01(\r\"D\n\x0bLoadRequest\x12%\n\x07\x65xperts\x18\x01 \x03(\x0b\x32\x14.expertd.v1.ExpertId\x12\x0e\n\x06router\x18\x02 \x01(\t\"\x0b\n\tLoadReply\"\x10\n\x0eMeasureRequest\"%\n\x0bMeasurement\x12\x16\n\x0e\x65xpert_seconds\x18\x01 \x01(\x01\"\x11\n\x0fGetStatsRequest\"\xd1\x02\n\x0bWorkerStats\x12\x18\n\x10resident_experts\x18\x01 \x01(\r\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06misses\x18\x05 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x06 \x01(\r\x12\x14\n\x0c\x62udget_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x08 \x01(\x04\x12\x11\n\tevictions\x18\t \x01(\x04\x12\x14\n\x0cloaded_bytes\x18\n \x01(\x04\x12\x12\n\ncold_bytes\x18\x0b \x01(\x04\x12\x17\n\x0fstalled_seconds\x18\x0c \x01(\x01\x12\x11\n\tplacement\x18\r \x01(\x04\x12\x12\n\nrebalancer\x18\x0e \x01(\t\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12\x17\n\x0finstruction_set\x18\x10 \x01(\t\"$\n\x12GetActivityRequest\x12\x0e\n\x06router\x18\x01 \x01(\t\"C\n\x08\x41\x63tivity\x12\r\n\x05marks\x18\x01 \x01(\x12\x12\x12\n\nuser_ticks\x18\x02 \x01(\x04\x12\x14\n\x0csystem_ticks\x18\x03 \x01(\x04\"\x17\n\x15GetExpertStatsRequest\"\\\n\x0b\x45xpertStats\x12\r\n\x05tiers\x18\x01 \x03(\t\x12\x0c\n\x04rows\x18\x02 \x03(\x04\x12\r\n\x05loads\x18\x03 \x03(\x01\x12\x0e\n\x06placed\x18\x04 \x03(\x08\x12\x11\n\tplacement\x18\x05 \x01(\x04\x32\x8d\x03\n\x06Worker\x12\x36\n\x08OpenLink\x12\x12.expertd.v1.Letter\x1a\x12.expertd.v1.Letter(\x01\x30\x01\x12\x36\n\x04Load\x12\x17.expertd.v1.LoadRequest\x1a\x15.expertd.v1.LoadReply\x12>\n\x07Measure\x12\x1a.expertd.v1.MeasureRequest\x1a\x17.expertd.v1.Measurement\x12@\n\x08GetStats\x12\x1b.expertd.v1.GetStatsRequest\x1a\x17.expertd.v1.WorkerStats\x12L\n\x0eGetExpertStats\x12!.expertd.v1.GetExpertStatsRequest\x1a\x17.expertd.v1.ExpertStats\x12\x43\n\x0bGetActivity\x12\x1e.expertd.v1.GetActivityRequest\x1a\x14.expertd.v1.Activityb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65xpertd_protos/worker.proto\x12\nexpertd.v1\"$\n\x06Letter\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\")\n\x08\x45xpertId\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x0e\n\x06\x65xpert\x18\x02 \x01(\r\"D\n\x0bLoadRequest\x12%\n\x07\x65xperts\x18\x01 \x03(\x0b\x32\x14.expertd.v1.ExpertId\x12\x0e\n\x06router\x18\x02 \x01(\t\"\x0b\n\tLoadReply\"\x10\n\x0eMeasureRequest\"%\n\x0bMeasurement\x12\x16\n\x0e\x65xpert_seconds\x18\x01 \x01(\x01\"\x11\n\x0fGetStatsRequest\"\x83\x03\n\x0bWorkerStats\x12\x18\n\x10resident_experts\x18\x01 \x01(\r\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06misses\x18\x05 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x06 \x01(\r\x12\x14\n\x0c\x62udget_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x08 \x01(\x04\x12\x11\n\tevictions\x18\t \x01(\x04\x12\x14\n\x0cloaded_bytes\x18\n \x01(\x04\x12\x12\n\ncold_bytes\x18\x0b \x01(\x04\x12\x17\n\x0fstalled_seconds\x18\x0c \x01(\x01\x12\x11\n\tplacement\x18\r \x01(\x04\x12\x12\n\nrebalancer\x18\x0e \x01(\t\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12\x17\n\x0finstruction_set\x18\x10 \x01(\t\x12\x15\n\rfetched_bytes\x18\x11 \x01(\x04\x12\x19\n\x11\x66\x65tch_cache_bytes\x18\x12 \x01(\x04\"$\n\x12GetActivityRequest\x12\x0e\n\x06router\x18\x01 \x01(\t\"C\n\x08\x41\x63tivity\x12\r\n\x05marks\x18\x01 \x01(\x12\x12\x12\n\nuser_ticks\x18\x02 \x01(\x04\x12\x14\n\x0csystem_ticks\x18\x03 \x01(\x04\"\x17\n\x15GetExpertStatsRequest\"\\\n\x0b\x45xpertStats\x12\r\n\x05tiers\x18\x01 \x03(\t\x12\x0c\n\x04rows\x18\x02 \x03(\x04\x12\r\n\x05loads\x18\x03 \x03(\x01\x12\x0e\n\x06placed\x18\x04 \x03(\x08\x12\x11\n\tplacement\x18\x05 \x01(\x04\x32\x8d\x03\n\x06Worker\x12\x36\n\x08OpenLink\x12\x12.expertd.v1.Letter\x1a\x12.expertd.v1.Letter(\x01\x30\x01\x12\x36\n\x04Load\x12\x17.expertd.v1.LoadRequest\x1a\x15.expertd.v1.LoadReply\x12>\n\x07Measure\x12\x1a.expertd.v1.MeasureRequest\x1a\x17.expertd.v1.Measurement\x12@\n\x08GetStats\x12\x1b.expertd.v1.GetStatsRequest\x1a\x17.expertd.v1.WorkerStats\x12L\n\x0eGetExpertStats\x12!.expertd.v1.GetExpertStatsRequest\x1a\x17.expertd.v1.ExpertStats\x12\x43\n\x0bGetActivity\x12\x1e.expertd.v1.GetActivityRequest\x1a\x14.expertd.v1.Activityb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,15 +46,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATSREQUEST']._serialized_start=264
   _globals['_GETSTATSREQUEST']._serialized_end=281
   _globals['_WORKERSTATS']._serialized_start=284
-  _globals['_WORKERSTATS']._serialized_end=621
-  _globals['_GETACTIVITYREQUEST']._serialized_start=623
-  _globals['_GETACTIVITYREQUEST']._serialized_end=659
-  _globals['_ACTIVITY']._serialized_start=661
-  _globals['_ACTIVITY']._serialized_end=728
-  _globals['_GETEXPERTSTATSREQUEST']._serialized_start=730
-  _globals['_GETEXPERTSTATSREQUEST']._serialized_end=753
-  _globals['_EXPERTSTATS']._serialized_start=755
-  _globals['_EXPERTSTATS']._serialized_end=847
-  _globals['_WORKER']._serialized_start=850
-  _globals['_WORKER']._serialized_end=1247
+  _globals['_WORKERSTATS']._serialized_end=671
+  _globals['_GETACTIVITYREQUEST']._serialized_start=673
+  _globals['_GETACTIVITYREQUEST']._serialized_end=709
+  _globals['_ACTIVITY']._serialized_start=711
+  _globals['_ACTIVITY']._serialized_end=778
+  _globals['_GETEXPERTSTATSREQUEST']._serialized_start=780
+  _globals['_GETEXPERTSTATSREQUEST']._serialized_end=803
+  _globals['_EXPERTSTATS']._serialized_start=805
+  _globals['_EXPERTSTATS']._serialized_end=897
+  _globals['_WORKER']._serialized_start=900
+  _globals['_WORKER']._serialized_end=1297
 # @@protoc_insertion_point(module_scope)

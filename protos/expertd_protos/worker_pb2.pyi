@@ -173,6 +173,8 @@ class WorkerStats(_message.Message):
     REBALANCER_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
+    FETCHED_BYTES_FIELD_NUMBER: _builtins.int
+    FETCH_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     resident_experts: _builtins.int
     resident_bytes: _builtins.int
     rows: _builtins.int
@@ -201,6 +203,10 @@ class WorkerStats(_message.Message):
     """it wants to leave"""
     instruction_set: _builtins.str
     """of its kernels, such as avx512 or sm_90"""
+    fetched_bytes: _builtins.int
+    """received from routers, by a worker without the checkpoint"""
+    fetch_cache_bytes: _builtins.int
+    """of fetched experts on its disk now"""
     def __init__(
         self,
         *,
@@ -220,10 +226,12 @@ class WorkerStats(_message.Message):
         rebalancer: _builtins.str = ...,
         draining: _builtins.bool = ...,
         instruction_set: _builtins.str = ...,
+        fetched_bytes: _builtins.int = ...,
+        fetch_cache_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "capacity", b"capacity", "cold_bytes", b"cold_bytes", "draining", b"draining", "evictions", b"evictions", "hits", b"hits", "instruction_set", b"instruction_set", "loaded_bytes", b"loaded_bytes", "misses", b"misses", "pinned_bytes", b"pinned_bytes", "placement", b"placement", "rebalancer", b"rebalancer", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "capacity", b"capacity", "cold_bytes", b"cold_bytes", "draining", b"draining", "evictions", b"evictions", "fetch_cache_bytes", b"fetch_cache_bytes", "fetched_bytes", b"fetched_bytes", "hits", b"hits", "instruction_set", b"instruction_set", "loaded_bytes", b"loaded_bytes", "misses", b"misses", "pinned_bytes", b"pinned_bytes", "placement", b"placement", "rebalancer", b"rebalancer", "resident_bytes", b"resident_bytes", "resident_experts", b"resident_experts", "rows", b"rows", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,6 +17,7 @@ from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import slot_bytes
 from expertd.worker import worker
 from expertd.worker.expert_check import check_layers
+from expertd.worker.fetching.supply import ExpertSupply
 from expertd_kernels import Activation, Encoding, Expert, ExpertShape, Format, Share
 from expertd_kernels.on_device import DeviceKernels, PairMask
 from expertd_kernels.reference import ReferenceKernels
@@ -37,7 +38,7 @@ GGUF_MIX = {"token_embd": Format.Q6_K, "attn_q": Format.Q4_K, "_exps": Format.Q4
 
 def start(source, bench):
     loaded = self_check.load_checked(source, bench)
-    check_layers(bench, source.checkpoint, source.experts(), None)
+    check_layers(bench, source.checkpoint, source.experts(), None, ExpertSupply())
     return loaded
 
 

@@ -246,7 +246,7 @@ def test_a_dry_run_reads_only_the_header_of_the_default_quant(hub, quants, tmp_p
     assert not list(tmp_path.rglob("*.gguf"))
 
 
-def test_a_worker_on_another_host_downloads_the_routers_quant(hub, tmp_path):
+def test_a_worker_on_another_host_downloads_nothing(hub, tmp_path):
     environment, fetched = hub
     address, elsewhere = f"127.0.0.1:{free_port()}", tmp_path / "elsewhere"
     with Server("some/llamacpp:UD-Q2_K_XL", "--workers=0", f"--listen={address}", env=environment) as server:
@@ -264,6 +264,23 @@ main()
         fetched.clear()
         own_cache = environment | {"HF_HUB_CACHE": str(elsewhere)}
         launcher = sys.executable, "-c", script
-        with Command("worker", f"--join={address}", env=own_cache, prefix=launcher):
+        with Command("worker", f"--join={address}", env=own_cache, prefix=launcher) as worker:
             wait_for(lambda: [worker.state for worker in sdk.cluster().workers] == ["ready"] * 2)
-            assert len(downloaded(fetched, ".gguf")) == len(list(elsewhere.rglob("*Q2_K_XL*.gguf"))) == 2
+            assert "its experts are fetched into" in worker.output and not fetched and not elsewhere.exists()
+
+
+def test_a_worker_takes_its_own_hub_copy_and_downloads_one_only_for_a_released_router(hub):
+    environment, fetched = hub
+    folder = f"/another/host/models--some--llamacpp/snapshots/{COMMIT}/UD-Q2_K_XL"
+    script = f"""
+from expertd.worker import expert_source
+from expertd_protos import model_pb2
+model = model_pb2.Model(folder="{folder}/m-UD-Q2_K_XL-00001-of-00002.gguf", revision="{COMMIT}")
+assert expert_source._find_checkpoint(model, None) is None
+path = expert_source._download_checkpoint(model)
+assert expert_source._find_checkpoint(model, None) == path
+next(path.parent.glob("*00002-of*")).unlink()
+assert expert_source._find_checkpoint(model, None) is None
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | environment, check=True)
+    assert len(downloaded(fetched, ".gguf")) == 2

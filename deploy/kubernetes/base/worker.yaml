@@ -25,7 +25,7 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: shm, mountPath: /dev/shm}
-          # It answers once it has learnt the model from a router, and has the checkpoint.
+          # It answers once it has learnt the model from a router. It then fetches its experts into /models.
           startupProbe: {grpc: {port: 7001, service: live}, periodSeconds: 5, failureThreshold: 1440}
           livenessProbe: {grpc: {port: 7001, service: live}, timeoutSeconds: 5}
           readinessProbe: {grpc: {port: 7001}, periodSeconds: 5, timeoutSeconds: 5}

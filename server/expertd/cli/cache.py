@@ -11,7 +11,7 @@ from expertd.weights import derived, inventory
 
 app = typer.Typer(
     name="cache",
-    help="List or remove the copies made of models: quantised experts, and converted layers.",
+    help="List or remove the copies made of models: quantised or fetched experts, and converted layers.",
     no_args_is_help=True,
 )
 

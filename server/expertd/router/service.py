@@ -20,12 +20,14 @@ from expertd.router.cluster.placer import Placer
 from expertd.router.codec import decode_generation, decode_inference, encode_member, encode_output
 from expertd.router.engine.core import EngineOutput, RequestStream
 from expertd.router.engine.sequence import FinishReason
+from expertd.router.expert_stream import expert_stream
 from expertd.router.layer_batcher import LayerBatcher
 from expertd.router.loop import EngineLoop
 from expertd.router.served import ServedLanguageModel
 from expertd.rpc import tensors
 from expertd.runtime.errors import DeviceFailed, ExpertdError, Unavailable
 from expertd.runtime.process import announce_answering
+from expertd.weights import derived
 from expertd_protos import layers_pb2, model_pb2, router_pb2, router_pb2_grpc
 
 # How long `GetCluster` waits for a worker's figures before it gives the last ones.
@@ -48,6 +50,11 @@ class RouterService(router_pb2_grpc.RouterServicer):
     admission: Admission
     _clients: set[RequestStream] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.experts.weights_version = self.model.revision or derived.digest(
+            self.admission.checkpoint.file_states
+        )
+
     def GetModel(self, request: router_pb2.GetModelRequest, context: Context) -> model_pb2.Model:
         return self.model
 
@@ -58,6 +65,11 @@ class RouterService(router_pb2_grpc.RouterServicer):
 
     def GetExperts(self, request: router_pb2.GetExpertsRequest, context: Context) -> router_pb2.ExpertLayers:
         return self.experts
+
+    def FetchExperts(
+        self, request: router_pb2.FetchExpertsRequest, context: Context
+    ) -> Iterator[router_pb2.ExpertPiece]:
+        return expert_stream(self.admission.checkpoint, self.model.identity, self.experts, request, context)
 
     def GetCluster(self, request: router_pb2.GetClusterRequest, context: Context) -> router_pb2.Cluster:
         announce_answering()

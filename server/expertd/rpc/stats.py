@@ -26,6 +26,8 @@ class WorkerStats:
     rebalancer: str = ""
     draining: bool = False
     instruction_set: str = ""
+    fetched_bytes: int = 0
+    fetch_cache_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -43,13 +43,27 @@ def _clamp_kind(layer: ExpertLayer) -> str:
 def identity(
     protocol: int, checkpoint: Checkpoint, settings: str, expert_format: Format | None
 ) -> model_pb2.Identity:
-    """It has our newest protocol if we do not know the one asked for."""
     return model_pb2.Identity(
-        protocol=protocol if protocol in PROTOCOLS else PROTOCOLS[-1],
+        protocol=_spoken(protocol),
         precision=expert_format or checkpoint.precision,
         fingerprint=checkpoint.fingerprint,
         settings=settings,
     )
+
+
+def adopted(router: model_pb2.Identity) -> model_pb2.Identity:
+    """The identity of a worker that takes its experts from that router."""
+    return model_pb2.Identity(
+        protocol=_spoken(router.protocol),
+        precision=router.precision,
+        fingerprint=router.fingerprint,
+        settings=router.settings,
+    )
+
+
+def _spoken(protocol: int) -> int:
+    """Our newest, if we do not know the one asked for."""
+    return protocol if protocol in PROTOCOLS else PROTOCOLS[-1]
 
 
 def expert_format_of(identity: model_pb2.Identity) -> Format | None:
@@ -95,18 +109,19 @@ def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
     ]
 
 
-def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
+def decode_expert(expert: model_pb2.ExpertRegions) -> ExpertRegions:
     def region(r: model_pb2.Region) -> Region:
         place = r.file, r.offset, tuple(r.shape), Format(r.format), tuple(r.strides)
         return Region(*place, (r.block[0], r.block[1]), layout=r.layout)
 
-    def expert(e: model_pb2.ExpertRegions) -> ExpertRegions:
-        return ExpertRegions.of({field.name: region(r) for field, r in e.ListFields()})
+    return ExpertRegions.of({field.name: region(r) for field, r in expert.ListFields()})
 
+
+def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
     return [
         ExpertLayer(
             Activation(layer.activation),
-            tuple(map(expert, layer.experts)),
+            tuple(map(decode_expert, layer.experts)),
             CLAMPS[layer.clamp_kind or "offset"](*layer.clamp) if layer.clamp else None,
         )
         for layer in layers

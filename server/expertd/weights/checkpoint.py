@@ -193,6 +193,11 @@ class Checkpoint:
         for shard in self.shards:
             shard.check_unchanged()
 
+    @property
+    def file_states(self) -> list[tuple[int, int]]:
+        """Each file's size and time of modification."""
+        return [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in self.shards)]
+
     def region(self, name: str, *shape: int, formats: Mapping[str, Format] = FORMATS) -> Region:
         """The tensor of that name, which must have that shape, and one of the types that `formats` maps."""
         entry = self.describe(name)

@@ -42,6 +42,9 @@ class Provenance(NamedTuple):
                     return cls(source, states, checksums)
         return None
 
+    def write(self, folder: Path) -> None:
+        (folder / RECORD).write_text(json.dumps(self._asdict(), indent=2) + "\n")
+
 
 class Lease:
     """A folder is in use for as long as this exists."""
@@ -90,8 +93,7 @@ def obtain(
         with building(folder, Path.exists) as new:
             write(new)
             checksums = {path.name: _checksum(path) for path in new.iterdir()}
-            record = Provenance(str(source.absolute()), states, checksums)
-            (new / RECORD).write_text(json.dumps(record._asdict(), indent=2) + "\n")
+            Provenance(str(source.absolute()), states, checksums).write(new)
             return Lease(new)
 
 

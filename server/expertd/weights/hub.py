@@ -83,12 +83,11 @@ def locate(
 
 def snapshot_of(repository: str, revision: str | None) -> Snapshot:
     """Downloads nothing."""
-    from huggingface_hub import constants, model_info, resolve_revision
+    from huggingface_hub import model_info, resolve_revision
 
     with explained(repository, revision):
         commit = resolve_revision(repository, revision=revision, local_files_only=_offline()).resolved
-    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    folder = cache / f"models--{repository.replace('/', '--')}" / "snapshots" / commit
+    folder = snapshot_folder(repository, commit)
     try:
         with explained(repository, revision):
             # `list_repo_files` would keep trying an unreachable hub for 23 s.
@@ -99,6 +98,14 @@ def snapshot_of(repository: str, revision: str | None) -> Snapshot:
             raise
     cached = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
     return Snapshot(repository, folder, cached, listed=False)
+
+
+def snapshot_folder(repository: str, commit: str) -> Path:
+    """Where this host's cache has that commit, or would have it."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    return cache / f"models--{repository.replace('/', '--')}" / "snapshots" / commit
 
 
 def origin_of(path: Path) -> Origin | None:

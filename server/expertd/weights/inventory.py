@@ -14,6 +14,7 @@ from expertd.weights import derived
 _DIGEST = "[0-9a-f]{16}"
 _COPY = re.compile(
     rf"(experts/{_DIGEST}-(?P<format>\w+)/v\d+|layers/{_DIGEST})-{_DIGEST}(?P<unfinished>-\w+\.part)?"
+    rf"|(?P<fetched>fetched)/{_DIGEST}-{_DIGEST}-\d+"
 )
 _LOCK = re.compile(rf"(experts|layers)/{_DIGEST}(-\w+)?\.lock")
 
@@ -35,7 +36,7 @@ class DerivedCopy(NamedTuple):
 
 def copies() -> list[DerivedCopy]:
     root, found = derived.root(), []
-    for path in sorted((*root.glob("experts/*/*"), *root.glob("layers/*"))):
+    for path in sorted((*root.glob("experts/*/*"), *root.glob("fetched/*"), *root.glob("layers/*"))):
         name = _COPY.fullmatch(str(path.relative_to(root)))
         if name and path.is_dir() and not path.is_symlink():
             record = derived.Provenance.read(path)
@@ -45,8 +46,9 @@ def copies() -> list[DerivedCopy]:
                 state = CopyState.LEFT_OVER
             else:
                 state = CopyState.CURRENT if record and _is_current(record) else CopyState.STALE
-            kind = f"{name['format']} experts" if name["format"] else "layers"
-            found.append(DerivedCopy(path, kind, record.source if record else None, _size(path), state))
+            kind = f"{name['format']} experts" if name["format"] else name["fetched"] or "layers"
+            size = _size(path, sparse=bool(name["fetched"]))
+            found.append(DerivedCopy(path, kind, record.source if record else None, size, state))
     return found
 
 
@@ -75,11 +77,13 @@ def _is_current(record: derived.Provenance) -> bool:
         return True
 
 
-def _size(folder: Path) -> int:
+def _size(folder: Path, *, sparse: bool) -> int:
     size = 0
     with contextlib.suppress(FileNotFoundError):  # its writer has just finished
         for path in folder.rglob("*"):
-            size += path.lstat().st_size if path.is_file() else 0
+            if path.is_file():
+                state = path.lstat()
+                size += state.st_blocks * 512 if sparse else state.st_size
     return size
 
 

@@ -15,7 +15,7 @@ from expertd.weights import derived
 from expertd.weights.checkpoint import FORMATS, SINGLE_FILE, Checkpoint
 from expertd.weights.experts import ExpertLayer, ExpertRegions, aligned
 from expertd.weights.regions import Region
-from expertd_kernels import Format, integers
+from expertd_kernels import Format, Host, integers
 
 log = logging.getLogger("expertd")
 VERSION = 1  # raise it with any change to the bytes, and the protocol in `wire.py` too
@@ -49,6 +49,11 @@ class _LeasedCheckpoint(Checkpoint):
         self._lease = lease
 
 
+def quantized(values: Host, format: Format) -> Host:
+    """Any rows of a float32 matrix, as they are stored. A bias stays as it is."""
+    return integers.quantise(values, format.bits) if values.ndim == 2 else values
+
+
 def quantized_sizes(layers: Sequence[ExpertLayer], format: Format) -> list[ExpertLayer]:
     """The layers with the sizes that they will have, and no place yet."""
     return _layers(layers, format, lambda stack: stack.region)
@@ -60,12 +65,11 @@ def open_quantized(
     """Opens what a worker reads."""
     if format is None:
         return source, layers
-    states = [(state.st_size, state.st_mtime_ns) for state in (os.fstat(one.fd) for one in source.shards)]
     family = derived.root("experts") / f"{derived.digest(source.path.resolve())}-{format}"
     places = [
         (r.file, r.offset, r.shape, r.strides) for stack in _stacks(layers, format) for r in stack.sources
     ]
-    folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, states, places])}"
+    folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, source.file_states, places])}"
 
     def write(into: Path) -> None:
         stacks = list(_stacks(layers, format))
@@ -118,8 +122,7 @@ def _write(path: Path, source: Checkpoint, stacks: list[_Stack]) -> None:
     header = header.ljust(aligned(8 + len(header)) - 8)
 
     def converted(region: Region, format: Format) -> bytes:
-        values = source.read_floats(region)
-        return (integers.quantise(values, format.bits) if values.ndim == 2 else values).tobytes()
+        return quantized(source.read_floats(region), format).tobytes()
 
     with path.open("wb") as file, ThreadPoolExecutor(usable_cores()) as threads:
         file.write(len(header).to_bytes(8, "little") + header)

@@ -9,6 +9,7 @@ import numpy as np
 
 from expertd.rpc.stats import MEASURED_EXPERTS, MEASURED_ROWS
 from expertd.weights.experts import ExpertId
+from expertd.worker.fetching.supply import ExpertSupply
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import TableMover
 from expertd_kernels import ExpertTable, Kernels, Share
@@ -17,27 +18,37 @@ _SECONDS, _SAMPLE_BYTES = 0.1, 128 << 20
 
 
 def expert_seconds(
-    kernels: Kernels, cache: ExpertCache, mover: TableMover, every_expert: Sequence[ExpertId]
+    kernels: Kernels,
+    cache: ExpertCache,
+    mover: TableMover,
+    supply: ExpertSupply,
+    candidates: Sequence[ExpertId],
 ) -> float:
-    """The seconds that a resident expert takes. It changes no count, and calls go on meanwhile."""
+    """The seconds that a resident expert takes. It changes no count, and calls go on meanwhile.
+
+    If none is resident, it loads some of the `candidates` for the time.
+    """
     count = max(_SAMPLE_BYTES // mover.slots.pools[-1].size, 1)
+    temporary = [] if cache else _sample(candidates, count)
+    for key in filter(cache.has_room, temporary):
+        with supply.holding([key]), cache.lock:
+            cache.fill([key], counted=False)
     with cache.lock:
-        temporary = [] if cache else _sample(every_expert, count)
-        cache.fill(temporary, counted=False)
         calls = _calls_on(_sample(cache, count))
     # All but the waits for the lock counts, since a throttled process is stopped at any point.
     experts, waited = 0, 0.0
     began = time.perf_counter()
     while not experts or time.perf_counter() < began + _SECONDS:
-        layer, wanted = next(calls)
+        layer, wanted = next(calls, (0, []))
         asked = time.perf_counter()
         with cache.lock:
             waited += time.perf_counter() - asked
-            if all((layer, expert) in cache for expert in wanted):
+            if wanted and all((layer, expert) in cache for expert in wanted):
                 _run_call(kernels, mover.tables[layer], wanted)
                 experts += len(wanted)
             else:  # they were evicted meanwhile
-                cache.fill([] if cache else every_expert[:1])
+                with supply.holding(spare := [] if cache else candidates[:1]):
+                    cache.fill(spare)
                 calls = _calls_on(_sample(cache, count))
         time.sleep(0)  # so that a waiting call gets the lock
     seconds = time.perf_counter() - began - waited

@@ -8,6 +8,7 @@ import numpy as np
 
 from expertd.hardware.devices import check_device
 from expertd.weights.experts import expert_ids
+from expertd.worker.fetching.supply import ExpertSupply
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import TableMover
 from expertd.worker.offload.split_call import SplitCall
@@ -15,12 +16,12 @@ from expertd_kernels import AnyShare, Array, ExpertTable, Host, Kernels
 
 
 class ExpertExecutor:
-    def __init__(self, kernels: Kernels, cache: ExpertCache, mover: TableMover) -> None:
+    def __init__(self, kernels: Kernels, cache: ExpertCache, mover: TableMover, supply: ExpertSupply) -> None:
         self.kernels = kernels
         self.tables = mover.tables
         self.shapes = [table.shape for table in mover.tables]
         self.on_work: Callable[[], None] | None = None  # runs under the cache's lock, before each call
-        self._cache, self._mover = cache, mover
+        self._cache, self._mover, self._supply = cache, mover, supply
         self._rows = [[0] * max(shape.experts for shape in self.shapes) for _ in self.shapes]
         self._device_has_counted = self._is_held = False
         self._tallies: list[Host] = []
@@ -44,7 +45,9 @@ class ExpertExecutor:
             else:
                 may_miss = not cache.holds(layer, set(ids) - {-1})
             call = SplitCall(self.kernels, self._mover, layer, share, out, may_miss=may_miss)
-            cache.run(layer, call.counts, len(share.x), call.compute)
+            misses = ((layer, expert) for expert in call.counts if (layer, expert) not in cache)
+            with self._supply.holding(misses, for_call=True):
+                cache.run(layer, call.counts, len(share.x), call.compute)
             for expert, count in call.counts.items():
                 rows[expert] += count
             return call.result()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from expertd.hardware.kernel_check import checking
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertLayer
+from expertd.worker.fetching.supply import ExpertSupply
 
 if TYPE_CHECKING:
     from expertd_kernels.self_check import Bench
@@ -14,15 +15,21 @@ _TOP_K = 8  # A worker learns the model's own only with its first step.
 
 
 def check_layers(
-    bench: "Bench", checkpoint: Checkpoint, layers: Sequence[ExpertLayer], expert_memory: int | None
+    bench: "Bench",
+    checkpoint: Checkpoint,
+    layers: Sequence[ExpertLayer],
+    expert_memory: int | None,
+    supply: ExpertSupply,
 ) -> None:
     """It takes one layer of each kind: its last expert, and its first if there is room for two."""
     from expertd_kernels.self_check import check_experts
 
-    kinds = {(layer.shape, *layer.encodings, *layer.experts[0].parts): layer for layer in layers}
+    kinds = {(layer.shape, *layer.encodings, *layer.experts[0].parts): n for n, layer in enumerate(layers)}
     with checking(bench):
-        for layer in kinds.values():
+        for number in kinds.values():
+            layer = layers[number]
             last = len(layer.experts) - 1
             ids = {last} if expert_memory and expert_memory < 2 * layer.experts[0].nbytes else {0, last}
-            experts = {id: layer.experts[id].bind(checkpoint.read, checkpoint.read) for id in ids}
+            with supply.holding((number, id) for id in ids):
+                experts = {id: layer.experts[id].bind(checkpoint.read, checkpoint.read) for id in ids}
             check_experts(bench, layer.shape, experts, min(_TOP_K, len(layer.experts)))

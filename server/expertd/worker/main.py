@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from expertd.config.commands import WorkerConfig
@@ -18,18 +17,13 @@ from expertd.hardware.devices import Device, free_memory
 from expertd.planner.plan import Role, WorkerLimits, plan
 from expertd.planner.requirements import Requirements
 from expertd.planner.slots import ExpertSizes
-from expertd.rpc import wire
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.channels import RetryLog
 from expertd.rpc.server import RpcServer
 from expertd.runtime.addresses import Address, bind, own_host_towards
-from expertd.runtime.errors import ExpertdError
 from expertd.runtime.process import DRAIN_SECONDS, Terminated
-from expertd.weights import hub
 from expertd.weights.experts import ExpertLayer
-from expertd.weights.gguf import download
-from expertd.weights.gguf.container import first_part, is_gguf, open_checkpoint
-from expertd.weights.quantized_cache import open_quantized
+from expertd.worker.expert_source import open_experts
 from expertd.worker.registration import learn_model, stay_member
 from expertd.worker.service import WorkerService
 from expertd.worker.worker import Worker
@@ -47,13 +41,8 @@ def main(config: WorkerConfig) -> None:
     server = RpcServer(own, _SERVICE, auth) if (own := config.bind or config.advertise) else None
     first, model, layers = learn_model(config.join, auth)
     server = server or RpcServer(Address(_own_host(first, config.join), 0), _SERVICE, auth)
-    checkpoint = open_checkpoint(_find_model(model, config.model_path))
-    format = wire.expert_format_of(model.identity)  # it takes this, and its activations, from the router
-    identity = wire.identity(model.identity.protocol, checkpoint, model.identity.settings, format)
-    if difference := wire.difference(model.identity, identity):  # the byte ranges would mean nothing
-        raise ExpertdError(f"cannot join {first}: {difference}")
-    checkpoint, experts = open_quantized(checkpoint, wire.decode_layers(layers.layers), format)
-    worker = Worker.start(checkpoint, experts, kernels, _limits(config, device.name, model, experts))
+    checkpoint, experts, identity, supply = open_experts(config, auth, first, model, layers)
+    worker = Worker.start(checkpoint, experts, kernels, _limits(config, device.name, model, experts), supply)
 
     fatal: SimpleQueue[Exception] = SimpleQueue()
     service = WorkerService(worker, None if server.address.is_wildcard else server.address.host, fatal.put)
@@ -143,33 +132,3 @@ def _limits(
     roles = [Role("worker", device, experts=requirements.experts.count, nccl_links=links)]
     (own,) = plan(requirements, roles, free_memory([device]), derive(MemoryConfig, config)).budgets
     return WorkerLimits(own.experts, own.host_memory, config.idle_offload, config.threads)
-
-
-def _find_model(model: model_pb2.Model, given: Path | None) -> Path:
-    if given and not given.is_dir():
-        return first_part(given)
-    if is_gguf(Path(model.folder)):
-        return _find_gguf(Path(model.folder), given)
-    if given:
-        return given
-    # A hub folder by the router's name may be this host's own download, and unfinished.
-    if (folder := Path(model.folder)).is_dir() and not (model.revision and hub.missing_weights(folder)):
-        return folder
-    if model.revision:
-        return hub.locate(model.name, model.revision)
-    raise ExpertdError(
-        f"the router's folder {model.folder} is missing; restore it, or give `expertd worker` --model-path"
-    )
-
-
-def _find_gguf(routers: Path, folder: Path | None) -> Path:
-    if folder:
-        nested = folder / routers.parent.name / routers.name
-        return nested if nested.exists() else folder / routers.name
-    if download.is_incomplete(routers):
-        return download.fetch(routers)
-    if not routers.exists():
-        raise ExpertdError(
-            f"the router's file {routers} is missing; restore it, or give `expertd worker` --model-path"
-        )
-    return routers

@@ -12,6 +12,7 @@ import numpy as np
 from expertd.planner.slots import Slots
 from expertd.runtime.watchdog import WatchedLock
 from expertd.weights.experts import ExpertId
+from expertd.worker.fetching.supply import ExpertSupply
 from expertd.worker.idle import IdleOffloader
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import TableMover
@@ -26,10 +27,12 @@ class Placement(NamedTuple):
 
 
 class ExpertShard:
-    def __init__(self, cache: ExpertCache, mover: TableMover, idle: IdleOffloader) -> None:
+    def __init__(
+        self, cache: ExpertCache, mover: TableMover, idle: IdleOffloader, supply: ExpertSupply
+    ) -> None:
         self.placement = Placement()
         self.changing = WatchedLock()
-        self._cache, self._mover, self._idle = cache, mover, idle
+        self._cache, self._mover, self._idle, self._supply = cache, mover, idle, supply
         self._evict_strays_at = math.inf
 
     def place(self, experts: Sequence[ExpertId]) -> None:
@@ -37,7 +40,10 @@ class ExpertShard:
         placed = frozenset(experts)
         with self.changing:
             self._idle.forget_all_but(placed)
+            self._supply.assign(placed)
+            self._stock(experts)
             self._load(list(experts))
+            self._stock(experts)  # A small disk now holds those that found no slot.
             if placed != self.placement.experts or not self.placement.version:
                 self.placement = Placement(self.placement.version + 1, placed)
             self._evict_strays_at = time.monotonic() + _STALE_ROUTING_SECONDS
@@ -50,6 +56,7 @@ class ExpertShard:
             with self._cache.lock:
                 self._evict_strays_at = math.inf
                 self._cache.offload(self._cache.keys() - self.placement.experts)
+            self._supply.assign(self.placement.experts)
         finally:
             self.changing.release()
 
@@ -64,6 +71,9 @@ class ExpertShard:
                 self._pin([])
         finally:
             self.changing.release()
+
+    def _stock(self, experts: Sequence[ExpertId]) -> None:
+        self._supply.stock(key for key in experts if key not in self._cache)
 
     def _load(self, order: list[ExpertId]) -> None:
         cache, pinned = self._cache, self._mover.pinned
@@ -93,9 +103,10 @@ class ExpertShard:
         missing = [key for key in order if key not in cache and key not in self._idle.offloaded]
         keys = np.array(missing)
         for first in range(0, len(missing), _LOADED_AT_ONCE):
-            with cache.lock:
+            some = list(filter(cache.has_room, missing[first : first + _LOADED_AT_ONCE]))
+            with self._supply.holding(some), cache.lock:
                 self._idle.usage.touch(keys, time.monotonic())
-                cache.fill(missing[first : first + _LOADED_AT_ONCE])
+                cache.fill(some)
             time.sleep(0)
 
 

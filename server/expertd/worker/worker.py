@@ -21,6 +21,7 @@ from expertd.weights.experts import ExpertId, ExpertLayer, expert_ids
 from expertd.worker import benchmark
 from expertd.worker.compute import ExpertExecutor
 from expertd.worker.expert_check import check_layers
+from expertd.worker.fetching.supply import ExpertSupply
 from expertd.worker.idle import IdleOffloader
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import HostMover, TableMover
@@ -39,8 +40,10 @@ class Worker:
         layers: Sequence[ExpertLayer],
         kernels: Kernels,
         limits: WorkerLimits | None = None,
+        supply: ExpertSupply | None = None,
     ) -> None:
         limits = limits or WorkerLimits()
+        self._supply = supply = supply or ExpertSupply()
         self._experts = expert_ids([len(layer.experts) for layer in layers])
         sizes = ExpertSizes.of(layers)
         sizes.check(limits.expert_memory)
@@ -50,7 +53,7 @@ class Worker:
         if kernels.host_weights:
             self.mover: TableMover = HostMover(checkpoint, layers, kernels, slots)
             self._cache = ExpertCache(slots, self.mover, policy, expert_bytes)
-            self.executor = ExpertExecutor(kernels, self._cache, self.mover)
+            self.executor = ExpertExecutor(kernels, self._cache, self.mover, supply)
             self._idle = IdleOffloader(self._cache, self.executor, limits.idle_offload)
         else:  # These import torch, which a CPU worker does without.
             from expertd.worker.device_idle import DeviceIdleOffloader
@@ -59,21 +62,27 @@ class Worker:
 
             self.mover = mover = DeviceMover(checkpoint, layers, kernels, slots, limits.host_memory)
             if slots.capacity < sizes.count and (cpu := _cpu_kernels(kernels.device, limits.threads)):
-                mover.enable_cold(cpu)
+                with supply.holding([(0, 0)]):  # the one that it times
+                    mover.enable_cold(cpu)
             self._cache = cache = DeviceCache(slots, mover, policy, expert_bytes)
-            self.executor = ExpertExecutor(kernels, cache, mover)
+            self.executor = ExpertExecutor(kernels, cache, mover, supply)
             self._idle = DeviceIdleOffloader(cache, mover, self.executor, limits.idle_offload)
-        self._shard = ExpertShard(self._cache, self.mover, self._idle)
+        self._shard = ExpertShard(self._cache, self.mover, self._idle, supply)
         self._instruction_set = _instruction_set(kernels)
 
     @classmethod
     def start(
-        cls, checkpoint: Checkpoint, layers: Sequence[ExpertLayer], kernels: Kernels, limits: WorkerLimits
+        cls,
+        checkpoint: Checkpoint,
+        layers: Sequence[ExpertLayer],
+        kernels: Kernels,
+        limits: WorkerLimits,
+        supply: ExpertSupply | None = None,
     ) -> Self:
         """Makes a worker that does its housekeeping for the life of the process."""
         if bench := bench_for(kernels):
-            check_layers(bench, checkpoint, layers, limits.expert_memory)
-        worker = cls(checkpoint, layers, kernels, limits)
+            check_layers(bench, checkpoint, layers, limits.expert_memory, supply or ExpertSupply())
+        worker = cls(checkpoint, layers, kernels, limits, supply)
         threading.Thread(target=worker._keep_house, name="housekeeping", daemon=True).start()
         return worker
 
@@ -88,7 +97,8 @@ class Worker:
         self._shard.place(experts)
 
     def measure(self) -> float:
-        parts = self.executor.kernels, self._cache, self.mover, self._experts
+        candidates = sorted(self._shard.placement.experts) or self._experts  # its own need no fetch
+        parts = self.executor.kernels, self._cache, self.mover, self._supply, candidates
 
         def run() -> float:
             with self._shard.changing:
@@ -101,11 +111,11 @@ class Worker:
     def activity(self, thread: threading.Thread | None = None) -> Activity:
         """That of the thread, or of the one that has the cache while it waits. By default, the latter's."""
         cache, cold, on_host = self._cache, self.mover.cold, self.executor.kernels.host_weights
-        holder = cache.lock.holder
+        holder, fetching = cache.lock.holder, self._supply.progress
         if thread and thread is not holder and thread not in cache.lock.waiting:
-            return watchdog.activity_of(thread, (), on_host=on_host)
+            return watchdog.activity_of(thread, fetching, on_host=on_host)
         disk_reads = resource.getrusage(resource.RUSAGE_SELF).ru_inblock  # other threads load for it
-        counters = cache.lock.turns, cache.version, cold.bytes_computed if cold else 0, disk_reads
+        counters = cache.lock.turns, cache.version, cold.bytes_computed if cold else 0, disk_reads, fetching
         return watchdog.activity_of(holder, counters, on_host=on_host) if holder else Activity(hash(counters))
 
     def watch(self, timeout: float, has_router: Callable[[threading.Thread | None], bool]) -> None:
@@ -163,6 +173,8 @@ class Worker:
             stalled_seconds=cache.stalled_seconds + (cold.stalled_seconds if cold else 0),
             placement=self._shard.placement.version,
             instruction_set=self._instruction_set,
+            fetched_bytes=self._supply.fetched_bytes,
+            fetch_cache_bytes=self._supply.disk_bytes,
         )
 
     def experts(self) -> ExpertStats:

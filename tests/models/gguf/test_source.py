@@ -108,7 +108,8 @@ def test_a_worker_opens_one_without_torch_or_transformers(tmp_path):
     path = ggufs.write(tmp_path / "m.gguf", METADATA, TENSORS)
     script = f"""
 import pathlib, sys
-from expertd.worker.main import open_checkpoint
+import expertd.worker.main
+from expertd.weights.gguf.container import open_checkpoint
 print(open_checkpoint(pathlib.Path({str(path)!r})).precision, *{{"torch", "transformers"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "float32\n"

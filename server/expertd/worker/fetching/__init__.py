@@ -1,0 +1,1 @@
+"""How a worker without a checkpoint gets its experts from a router."""
