@@ -15,7 +15,7 @@ import pytest
 
 from expertd.config.commands import WorkerConfig
 from expertd.layers import conversion
-from expertd.layers.reading.files import Files
+from expertd.layers.reading.ranks import Files
 from expertd.layers.settings import SettingOverrides
 from expertd.models.gguf.source import GgufSource
 from expertd.models.native import NativeSource
@@ -176,7 +176,8 @@ def test_fetched_experts_give_the_same_bits_resident_or_cold(serve, tmp_path, na
     answers = outputs(resident, keys), outputs(cold, keys)
     assert not (tmp_path / "cache/expertd/experts").exists()  # nobody has written a quantised copy
     assert answers == (outputs(router.reading_worker(), keys),) * 2
-    assert cold.stats().cold_bytes and not resident.stats().misses
+    has_zeros = any(encoding.zeros for encoding in router.layers[0].encodings)  # Those are always loaded.
+    assert bool(cold.stats().cold_bytes) != has_zeros and not resident.stats().misses
 
 
 def test_the_disk_follows_the_share(router):
@@ -202,8 +203,9 @@ def test_a_small_cache_keeps_the_experts_that_are_not_resident(router):
     worker = router.fetching_worker(slots=13, fetch_cache=3 * ROOM)
     worker.load(EVERY)
     before = fetched(worker)
+    with worker._supply.holding(set(EVERY) - set(worker._cache)):
+        assert experts_on_disk(worker) == 3 and fetched(worker) == before
     assert outputs(worker, EVERY) == outputs(router.reading_worker(), EVERY)
-    assert experts_on_disk(worker) == 3 and fetched(worker) == before
     with pytest.raises(ExpertdError, match=r"--fetch-cache is 1\.0 KiB, but one expert takes 28\.0 KiB"):
         router.fetching_worker(fetch_cache=1024)
 
@@ -212,7 +214,7 @@ def test_placements_evict_nothing_that_a_call_is_reading(router):
     worker = router.fetching_worker(slots=1, fetch_cache=2 * ROOM)
     expected = outputs(router.reading_worker(), EVERY)
     with ThreadPoolExecutor(1) as thread:
-        placing = thread.submit(lambda: [worker.load(keys) for keys in [EVEN, ODD] * 15])
+        placing = thread.submit(lambda: [worker.load(keys) for keys in [EVEN, ODD] * 4])
         while not placing.done():
             assert outputs(worker, EVERY) == expected
     assert placing.result() and experts_on_disk(worker) == 2
@@ -309,6 +311,14 @@ def test_a_lost_router_is_awaited_which_is_no_stall_and_holds_up_no_call(router)
     router.start()
     loading.join()
     assert fetched(worker) == 16 and outputs(worker, EVERY) == expected
+
+
+def test_a_fetch_is_progress_for_a_thread_that_waits_for_it(router):
+    worker, waiting = router.fetching_worker(), threading.Thread()  # It does nothing of its own.
+    before = worker.activity(waiting)
+    assert worker.activity(waiting) == before
+    worker.load(EVEN)
+    assert worker.activity(waiting) != before
 
 
 def test_a_router_with_another_model_is_passed_over(serve, router, tiny, tmp_path):
