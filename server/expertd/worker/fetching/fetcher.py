@@ -22,7 +22,7 @@ _MAX_FAILURES = 3  # in a row, of a router that answers
 _LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 
 
-class Piece(NamedTuple):
+class CheckedPiece(NamedTuple):
     key: ExpertId
     offset: int  # in the expert
     data: bytes
@@ -49,7 +49,7 @@ class Fetcher:
         self._failures = Counter[Address]()
         self._problems: dict[Address, str] = {}  # as last logged
 
-    def pieces(self, keys: Sequence[ExpertId]) -> Iterator[Piece]:
+    def pieces(self, keys: Sequence[ExpertId]) -> Iterator[CheckedPiece]:
         """Gives each expert's in order, checked. One whose transfer fails starts again at offset 0.
 
         It waits for lost routers without limit, and raises once every router keeps failing in another way.
@@ -62,7 +62,7 @@ class Fetcher:
                 self._note_failure(error)
                 self._turn_to_next_router()
 
-    def _transfer(self, left: deque[ExpertId]) -> Iterator[Piece]:
+    def _transfer(self, left: deque[ExpertId]) -> Iterator[CheckedPiece]:
         """Takes each expert off the queue once it is whole."""
         experts = [worker_pb2.ExpertId(layer=layer, expert=expert) for layer, expert in left]
         router = self._auth.sign(router_pb2_grpc.RouterStub(self._channel))
@@ -77,7 +77,7 @@ class Fetcher:
                     checksum = zlib.crc32(data, checksum)
                     if checksum != piece.checksum or not 0 < len(data) <= self._sizes[key] - offset:
                         raise _BadTransfer("expert {1} of layer {0} arrived damaged".format(*key))
-                    yield Piece(key, offset, data, checksum)
+                    yield CheckedPiece(key, offset, data, checksum)
                     offset += len(data)
                 left.popleft()
                 self._failures.clear()
