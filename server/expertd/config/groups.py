@@ -7,8 +7,8 @@ from typing import Annotated
 
 from expertd.config.option import Option
 from expertd.config.values import (
+    AutoChoice,
     BackendChoice,
-    GraphChoice,
     KernelChoice,
     LinkChoice,
     LogFormat,
@@ -218,11 +218,11 @@ class DispatchConfig:
         ),
     ] = None
     cuda_graphs: Annotated[
-        GraphChoice, Option("auto replays a GPU's decode steps from CUDA graphs, on its workers too.")
-    ] = GraphChoice.AUTO
+        AutoChoice, Option("auto replays a GPU's decode steps from CUDA graphs, on its workers too.")
+    ] = AutoChoice.AUTO
     overlap: Annotated[
-        GraphChoice, Option("auto runs attention beside the experts, where the workers have their own cores.")
-    ] = GraphChoice.AUTO
+        AutoChoice, Option("auto runs attention beside the experts, where the workers have their own cores.")
+    ] = AutoChoice.AUTO
     replicas: Annotated[
         float | None,
         Option(

@@ -15,7 +15,7 @@ class LinkChoice(StrEnum):
     NCCL = "nccl"
 
 
-class GraphChoice(StrEnum):
+class AutoChoice(StrEnum):
     AUTO = "auto"
     OFF = "off"
 

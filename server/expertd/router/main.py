@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from expertd.config.commands import RouterConfig
-from expertd.config.values import GraphChoice
+from expertd.config.values import AutoChoice
 from expertd.hardware.devices import Device, free_memory
 from expertd.hardware.topology import HostState, Location, has_local_worker, worker_name
 from expertd.links.local import LocalLink
@@ -78,7 +78,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     tokenizer = source.tokenizer_files() if kv else {}
     loaded, language = load_model(source, kernels), None
     if loaded.language and kv:
-        graphs, overlap = config.cuda_graphs is GraphChoice.AUTO, config.overlap is GraphChoice.AUTO
+        graphs, overlap = config.cuda_graphs is AutoChoice.AUTO, config.overlap is AutoChoice.AUTO
         engine = make_engine(
             loaded.language,
             dispatcher,

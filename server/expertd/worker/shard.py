@@ -13,6 +13,7 @@ from expertd.hardware.host import free_memory
 from expertd.planner.slots import Slots
 from expertd.runtime.watchdog import WatchedLock
 from expertd.weights.experts import ExpertId
+from expertd.worker.fetching.supply import ExpertSupply
 from expertd.worker.idle import IdleOffloader
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import TableMover
@@ -29,12 +30,18 @@ class Placement(NamedTuple):
 
 class ExpertShard:
     def __init__(
-        self, cache: ExpertCache, mover: TableMover, idle: IdleOffloader, neighbours: int = 1
+        self,
+        cache: ExpertCache,
+        mover: TableMover,
+        idle: IdleOffloader,
+        supply: ExpertSupply,
+        neighbours: int,
     ) -> None:
         """`neighbours` counts the workers like it that share its host's memory, itself included."""
         self.placement = Placement()
         self.changing = WatchedLock()
-        self._cache, self._mover, self._idle, self._neighbours = cache, mover, idle, neighbours
+        self._cache, self._mover, self._idle, self._supply = cache, mover, idle, supply
+        self._neighbours = neighbours
         self._fitting_bytes = self._offloaded_bytes = 0
         self._evict_strays_at = math.inf
 
@@ -43,7 +50,10 @@ class ExpertShard:
         placed = frozenset(experts)
         with self.changing:
             self._idle.forget_all_but(placed)
+            self._supply.assign(placed)
+            self._stock(experts)
             self._load(list(experts))
+            self._stock(experts)  # A small disk now holds those that found no slot.
             if placed != self.placement.experts or not self.placement.version:
                 self.placement = Placement(self.placement.version + 1, placed)
             self._evict_strays_at = time.monotonic() + _STALE_ROUTING_SECONDS
@@ -57,6 +67,7 @@ class ExpertShard:
                 self._evict_strays_at = math.inf
                 self._cache.wanted &= self.placement.experts
                 self._cache.offload(self._cache.keys() - self.placement.experts)
+            self._supply.assign(self.placement.experts)
         finally:
             self.changing.release()
 
@@ -93,6 +104,9 @@ class ExpertShard:
                 room = max(int(_PAGE_CACHE_SHARE * free_memory()) // self._neighbours - unloaded, 0)
             page_cache.room = room if room < self._offloaded_bytes else None
 
+    def _stock(self, experts: Sequence[ExpertId]) -> None:
+        self._supply.stock(key for key in experts if key not in self._cache)
+
     def _load(self, order: list[ExpertId]) -> None:
         cache, pinned = self._cache, self._mover.pinned
         if len(order) > cache.capacity:
@@ -126,9 +140,10 @@ class ExpertShard:
         missing = [key for key in order if key not in cache and key not in self._idle.offloaded]
         keys = np.array(missing)
         for first in range(0, len(missing), _LOADED_AT_ONCE):
-            with cache.lock:
+            some = list(filter(cache.has_room, missing[first : first + _LOADED_AT_ONCE]))
+            with self._supply.holding(some), cache.lock:
                 self._idle.usage.touch(keys, time.monotonic())
-                cache.fill(missing[first : first + _LOADED_AT_ONCE])
+                cache.fill(some)
             time.sleep(0)
 
 
