@@ -192,6 +192,8 @@ class Worker(BaseModel):
     round_trips: int = 0
     round_trip_seconds: float = 0.0
     instruction_set: str = ""
+    fetched_bytes: int = 0
+    fetch_cache_bytes: int = 0
 
 
 class Expert(BaseModel):

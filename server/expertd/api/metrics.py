@@ -54,6 +54,7 @@ _WORKER_GAUGES = {
     "resident_bytes": "Bytes of experts in fast memory",
     "budget_bytes": "The most bytes of experts that it may hold",
     "pinned_bytes": "Bytes of experts in pinned host memory",
+    "fetch_cache_bytes": "Bytes of fetched experts on its disk",
 }
 _WORKER_COUNTERS = {
     "rows": "(row, expert) pairs computed",
@@ -65,6 +66,7 @@ _WORKER_COUNTERS = {
     "loaded_bytes": "Bytes moved into fast memory",
     "cold_bytes": "Bytes of experts computed outside fast memory",
     "stalled_seconds": "Time that calls waited for experts' bytes",
+    "fetched_bytes": "Bytes of experts fetched from routers",
 }
 
 

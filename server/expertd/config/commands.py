@@ -77,14 +77,14 @@ class ServeConfig(
     routers: Annotated[
         int,
         Option(
-            "Routers, which share the workers. Each takes one of the first devices.",
+            "Routers, which share the workers. They take the first devices, and ports from --listen's on.",
             limits={"min": 1, "max": 64},
         ),
     ] = 1
     devices: Annotated[
         Sequence[str] | None,
         Option(
-            "The router's device, then each worker's, as in 1,0,cpu. Default: every GPU, the fastest first.",
+            "Each router's device, then each worker's, as in 1,0,cpu. Default: every GPU, the fastest first.",
             parse_devices,
             "LIST",
         ),
