@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from expertd.links import gloo_listener, process_groups
+from expertd.links.base import LinkError
 from expertd.links.store import RendezvousStore
 from expertd.rpc.auth import ClusterAuth
 from expertd.rpc.server import RpcServer
@@ -42,9 +43,11 @@ def test_a_device_holds_its_port_until_it_is_garbage_and_an_exhausted_range_is_e
     cycle = [process_groups._create_device(HOST)]
     cycle.append(cycle)
     assert listening(psutil.Process()) - before == {only_port}
-    for take in (process_groups._create_device, lambda host: RpcServer(Address(host, 0), "", ClusterAuth())):
-        with pytest.raises(ExpertdError, match=f"no port of --link-ports {only_port}-{only_port} is free"):
-            take(HOST)
+    message = f"no port of --link-ports {only_port}-{only_port} is free"
+    with pytest.raises(LinkError, match=message):  # which ends no process
+        process_groups._create_device(HOST)
+    with pytest.raises(ExpertdError, match=message):
+        RpcServer(Address(HOST, 0), "", ClusterAuth())
     del cycle
     assert process_groups._create_device(HOST)
 

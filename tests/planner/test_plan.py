@@ -200,7 +200,9 @@ def test_cpu_routers_each_get_a_kv_cache_and_are_refused_if_not_all_fit(qwen):
 def test_a_dry_run_has_a_row_for_each_router(qwen_folder, capsys):
     imagined = {"imagine_gpus": [80 * GB] * 3, "imagine_ram": 64 * GB}
     print_plan(ServeConfig(model=str(qwen_folder), routers=2, dry_run=True, **imagined))
-    rows = re.findall(r"(\w+ \d) +(cuda:\d) .* 3072 of 3072", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert "It fits whole." in printed
+    rows = re.findall(r"(\w+ \d) +(cuda:\d) .* 3072 of 3072", printed)
     assert rows == [("router 0", "cuda:0"), ("router 1", "cuda:1"), ("worker 0", "cuda:2")]
 
 

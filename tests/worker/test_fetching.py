@@ -32,7 +32,7 @@ from expertd.weights import expert_pieces, inventory
 from expertd.weights.experts import expert_ids, slot_bytes
 from expertd.weights.quantized_cache import open_quantized
 from expertd.worker.expert_source import open_experts
-from expertd.worker.fetching import fetch_log, fetcher
+from expertd.worker.fetching import fetch_cache, fetch_log, fetcher
 from expertd.worker.worker import Worker
 from expertd_kernels import Format, Share
 from expertd_protos import model_pb2, router_pb2, router_pb2_grpc, worker_pb2
@@ -182,20 +182,22 @@ def test_fetched_experts_give_the_same_bits_resident_or_cold(serve, tmp_path, na
 
 def test_the_disk_follows_the_share(router):
     worker, expected = router.fetching_worker(slots=3), outputs(router.reading_worker(), EVERY)
-    worker.measure()
-    assert fetched(worker) == 3 and experts_on_disk(worker) == 0
+    for _ in range(2):
+        worker.measure()
+        assert fetched(worker) == 3 and experts_on_disk(worker) == 3
     worker.load(EVEN)
-    assert fetched(worker) == 3 + 8 and experts_on_disk(worker) == 8
+    assert fetched(worker) == 9 and experts_on_disk(worker) == 9  # Two of those three are in its share.
 
     for _ in range(2):  # It inherits the others, and fetches each once.
         assert outputs(worker, EVERY) == expected
-        assert fetched(worker) == 3 + 16 and experts_on_disk(worker) == 16
+        assert fetched(worker) == 16 and experts_on_disk(worker) == 16
     worker.housekeeping(time.monotonic() + 10)
     assert experts_on_disk(worker) == 9
     worker.load(ODD[:4])
     assert experts_on_disk(worker) == 4 and worker.stats().fetch_cache_bytes == 4 * ROOM
     worker.load([])  # as when it drains
-    assert experts_on_disk(worker) == 4
+    worker.measure()
+    assert experts_on_disk(worker) == 4 and fetched(worker) <= 16 + 4
     assert outputs(worker, EVERY) == expected  # Some were last computed cold, from where holes are now.
 
 
@@ -208,6 +210,15 @@ def test_a_small_cache_keeps_the_experts_that_are_not_resident(router):
     assert outputs(worker, EVERY) == outputs(router.reading_worker(), EVERY)
     with pytest.raises(ExpertdError, match=r"--fetch-cache is 1\.0 KiB, but one expert takes 28\.0 KiB"):
         router.fetching_worker(fetch_cache=1024)
+
+
+def test_inheriting_more_than_its_disk_has_room_for_fills_no_disk(router, monkeypatch):
+    worker = router.fetching_worker(slots=1)
+    monkeypatch.setattr(fetch_cache, "_SPARE_DISK", 0)
+    monkeypatch.setattr(file_of(worker), "free_bytes", lambda: (10 - experts_on_disk(worker)) * ROOM)
+    worker.load(EVEN)
+    assert outputs(worker, EVERY) == outputs(router.reading_worker(), EVERY)
+    assert experts_on_disk(worker) == 10
 
 
 def test_placements_evict_nothing_that_a_call_is_reading(router):
@@ -224,7 +235,7 @@ def test_a_device_worker_fetches_for_its_pinned_memory_too(router):
     config = WorkerConfig(join=[router.address], fetch_cache=ROOM)
     checkpoint, layers, _, supply = open_experts(config, AUTH, router.address, router.model, router.experts)
     worker = Worker(checkpoint, layers, triton_kernels(), WorkerLimits(SIZE, 4 * SIZE), supply)
-    assert experts_on_disk(worker) == 0  # It has timed one.
+    assert experts_on_disk(worker) == 1  # It has timed one.
     worker.load(EVERY[:4])
     assert len(worker.mover.pinned) == 2
     actual, expected = (

@@ -40,7 +40,7 @@ def parse_imagined_host(text: str) -> ImaginedHost:
 def parse_imagined_link(text: str) -> ImaginedLink:
     pattern = rf"{_NUMBER}\s*([kmg])(?:bit|bit/s|bps)(?:,\s*{_NUMBER}\s*(ms|us))?"
     match = re.fullmatch(pattern, text.strip().lower())
-    if not match:
+    if not match or "Bps" in text:  # those are bytes
         raise ValueError(f"{text!r} is not a link such as 10Gbit or 100Mbit,2ms")
     rate, prefix, latency, unit = match.groups()
     if not float(rate):

@@ -20,10 +20,12 @@ import torch
 import torch.distributed
 
 from expertd.links import gloo_listener, torch_private
+from expertd.links.base import LinkError
 from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
 from expertd.planner.plan import NCCL_LINK_BYTES
 from expertd.runtime import ports
 from expertd.runtime.addresses import bind
+from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
 
 log = logging.getLogger("expertd")
@@ -79,7 +81,10 @@ def _create_device(host: str) -> Any:
     if not ports.is_restricted():
         return group.create_device(hostname=host)
     gc.collect()  # tracebacks keep a lost link in a cycle, and with it a port that other processes may need
-    listener = ports.listen_in_range(host, partial(bind, listen=True))
+    try:
+        listener = ports.listen_in_range(host, partial(bind, listen=True))
+    except ExpertdError as error:  # It costs this link only, and the next try may find a port.
+        raise LinkError(str(error)) from error
     with listener, gloo_listener.listening_on(listener):
         return group.create_device(hostname=host)
 

@@ -78,7 +78,7 @@ class DecoderSource(ModelSource):
         runs = (self._formats.runs(one) for found in sublayers for one in found.matrices.values())
         projections = [run.matrix for some in runs for run in some]
         head = [run.matrix for run in self._formats.runs(outer.get("head", outer["embedding"]))]
-        return TokenPath(projections, head, len(sublayers), self._top_k, self.tensors.format)
+        return TokenPath(projections, head, len(sublayers), self._top_k, self.has_narrow_rows)
 
     def load(self, kernels: Kernels) -> LoadedModel:
         if slow := [format for format in self.tensors.formats() if format.traits.codebook]:

@@ -34,7 +34,7 @@ class TokenPath(NamedTuple):
     head: list[StoredMatrix]
     sublayers: int
     top_k: int
-    format: Format  # the model's plain one
+    narrow_rows: bool
 
 
 class LoadedModel(NamedTuple):

@@ -60,6 +60,10 @@ class ExpertHost:
     def offloaded(self) -> int:
         return max(self.placed - self.capacity, 0)
 
+    def on_disk(self, expert_bytes: float) -> float:
+        """How many offloaded experts the page cache has no room for. It keeps the hottest."""
+        return max(self.offloaded - self.page_cache / expert_bytes, 0)
+
 
 class TokenTime(NamedTuple):
     """In seconds."""
@@ -84,7 +88,9 @@ def decode_time(
     def reply_seconds(host: ExpertHost, count: Host) -> Host:
         each = work.expert_bytes / rates.experts.bytes_per_second / host.speed
         misses = random.binomial(count, (host.offloaded / host.placed) ** _MISS_EXPONENT)
-        busy = _busy_seconds(work, rates, host, count - misses, misses, each)
+        uncached = host.on_disk(work.expert_bytes) / max(host.offloaded, 1)
+        reads = random.binomial(misses, uncached**_MISS_EXPONENT)
+        busy = _busy_seconds(work, rates, host, count, misses, reads, each)
         return np.where(count > 0, busy + host.round_trip + (transfer if host.remote else 0), 0)
 
     layer = np.max(list(map(reply_seconds, hosts, needed)), axis=0).mean()
@@ -107,9 +113,10 @@ def prefill_time(
     flops = tokens * work.top_k * work.expert_flops / work.experts_used
 
     def reply_seconds(host: ExpertHost) -> float:
-        count, misses = (work.experts_used * part / work.experts for part in (host.placed, host.offloaded))
+        parts = host.placed, host.offloaded, host.on_disk(work.expert_bytes)
+        count, misses, reads = (work.experts_used * part / work.experts for part in parts)
         busy = _busy_seconds(
-            work, rates, host, count - misses, misses, flops / rates.experts.flops / host.speed
+            work, rates, host, count, misses, reads, flops / rates.experts.flops / host.speed
         )
         return float(busy) + host.round_trip + (transfer if host.remote else 0)
 
@@ -123,14 +130,15 @@ def _busy_seconds(
     work: ModelWorkload,
     rates: HostRates,
     host: ExpertHost,
-    hits: Host | float,
+    count: Host | float,
     misses: Host | float,
+    reads: Host | float,
     each: float,
 ) -> Host:
-    """A host's time for one call, in which the arithmetic of an expert takes `each` seconds."""
-    computing = (hits + misses) * each
-    if host.offloaded * work.expert_bytes <= host.page_cache:
-        copy = (_CACHED_MISS - 1) * work.expert_bytes / rates.experts.bytes_per_second / host.speed
-        return np.asarray(computing + misses * copy)
-    reading = misses * work.expert_bytes / rates.disk
-    return np.asarray(computing + np.maximum(reading - (hits + _MISS_OVERLAP * misses) * each, 0))
+    """A host's time for a call of `count` experts, each of which takes `each` seconds of arithmetic.
+
+    `misses` of them are not resident, and `reads` of those are not in the page cache either.
+    """
+    copy = (_CACHED_MISS - 1) * work.expert_bytes / rates.experts.bytes_per_second / host.speed
+    computing, after_reading = count * each + misses * copy, (1 - _MISS_OVERLAP) * reads * each
+    return np.asarray(np.maximum(computing, reads * work.expert_bytes / rates.disk + after_reading))

@@ -11,6 +11,7 @@ from expertd.planner.kv_cache import MAX_RUNNING, MODEST_CONTEXT, MODEST_SEQUENC
 from expertd.planner.requirements import Requirements
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
+from expertd.weights.experts import WAVE_BYTES
 
 MIB, GIB = 1 << 20, 1 << 30
 # What a process takes before any weights: with torch; without it; and CUDA's, on the device and on the host.
@@ -157,6 +158,8 @@ def is_short(model: Requirements, one: Budget) -> bool:
 def _fixed(model: Requirements, role: Role) -> Budget:
     runtime = _CUDA if role.device != "cpu" else _LIGHT if role.light else _TORCH
     overhead = runtime + role.nccl_links * NCCL_LINK_BYTES + (model.worker_scratch if role.experts else 0)
+    if role.experts and role.device == "cpu":  # It stages at least two experts, however large.
+        overhead += max(_STAGING_SLOTS * model.experts.largest - WAVE_BYTES, 0)
     if not role.router:
         return Budget(role, overhead)
     graphs = 0 if role.device == "cpu" else model.graph_scratch

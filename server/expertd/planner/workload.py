@@ -8,7 +8,6 @@ from statistics import fmean
 from expertd.models.source import TokenPath
 from expertd.weights.experts import ExpertLayer
 from expertd.weights.regions import StoredMatrix
-from expertd_kernels import Format
 
 PROMPT_TOKENS = 512
 
@@ -46,7 +45,7 @@ class ModelWorkload:
 
 
 def workload_of(path: TokenPath, layers: Sequence[ExpertLayer], max_batch_tokens: int) -> ModelWorkload:
-    sent = 4 if path.format is Format.FLOAT32 else 2
+    sent = 2 if path.narrow_rows else 4
     return ModelWorkload(
         sublayers=path.sublayers,
         projection_bytes=bytes_of(path.projections),

@@ -64,6 +64,11 @@ class WatchedLock:
 
     __enter__, __exit__ = acquire, release
 
+    def give_way(self) -> None:
+        """Between two turns of one thread, which would otherwise get the lock before a waiter has woken."""
+        while self.waiting and not self.holder:
+            time.sleep(0)
+
 
 def activity_of(thread: threading.Thread, counters: Hashable, *, on_host: bool) -> Activity:
     """Processor time counts only for kernels that run `on_host`, since a wait for a GPU spins."""

@@ -45,7 +45,8 @@ def print_plan(config: ServeConfig) -> None:
         share = f"{resident(one)} of {one.role.experts}" if one.role.experts else ""
         table.add_row(one.role.name, one.role.device, *cells, share, pinned)
     Console(width=120).print(table)
-    offloaded = count - sum(map(resident, budgets))
+    local = min(resident(one) for one in budgets if one.role.router)  # Routers' own workers hold the same.
+    offloaded = count - local - sum(resident(one) for one in budgets if not one.role.router)
     how = (
         f"with {offloaded} experts ({format_size(sizes.bytes_for(offloaded))}) offloaded"
         if offloaded

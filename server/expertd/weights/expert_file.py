@@ -91,6 +91,11 @@ class ExpertFile(Shard):
         """The disk that it takes."""
         return _whole_blocks(self.sizes[key])
 
+    def free_bytes(self) -> int:
+        """On its disk."""
+        disk = os.fstatvfs(self.fd)
+        return disk.f_bavail * disk.f_frsize
+
     def expert_at(self, offset: int) -> ExpertId:
         return self._keys[bisect.bisect_right(self._starts, offset) - 1]
 

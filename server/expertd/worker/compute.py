@@ -31,7 +31,8 @@ class ExpertExecutor:
     def compute(self, layer: int, share: AnyShare, out: Host | None = None) -> Array:
         cache, table, rows = self._cache, self._mover.tables[layer], self._rows[layer]
         with cache.lock:
-            self._begin_work()
+            is_probe = self.on_work is not None and not share.on_device and (share.pairs[1] < 0).all()
+            self._begin_work(is_probe=bool(is_probe))
             may_miss = True
             if share.on_device:
                 if cache.residents_in(layer) == table.shape.experts:
@@ -71,9 +72,9 @@ class ExpertExecutor:
                 return
         yield None
 
-    def _begin_work(self) -> None:
+    def _begin_work(self, *, is_probe: bool = False) -> None:
         self._mover.bind_thread()
-        if self.on_work:
+        if self.on_work and not is_probe:
             self.on_work()
 
     def _are_resident(self, owned: Host) -> bool:

@@ -111,6 +111,6 @@ def _within(folder: Path, routers: Path) -> Path:
 
 
 def _is_whole(path: Path) -> bool:
-    with contextlib.suppress(OSError):  # it may be another user's
+    with contextlib.suppress(OSError, ExpertdError):  # it may be another user's
         return all(map(Path.exists, parts_of(path))) if is_gguf(path) else has_weight_files(path)
     return False

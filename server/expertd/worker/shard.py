@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ class ExpertShard:
             with self._cache.lock:
                 self._evict_strays_at = math.inf
                 self._cache.wanted &= self.placement.experts
+                self._cache.inherited = set()
                 self._cache.offload(self._cache.keys() - self.placement.experts)
             self._supply.assign(self.placement.experts)
         finally:
@@ -77,7 +78,7 @@ class ExpertShard:
             return
         try:
             absent = self.placement.experts.difference(self._cache)
-            self._fill(sorted(filter(self._cache.has_room, absent), key=lambda key: key[::-1]))
+            self._fill(_across_layers(filter(self._cache.has_room, absent)))
             if not absent and self._mover.pinned:
                 self._pin([])
         finally:
@@ -91,18 +92,26 @@ class ExpertShard:
             with self._cache.lock:
                 wanted, self._cache.wanted = self._cache.wanted, set()
             self._idle.offloaded -= wanted
-            self._fill(sorted(wanted))
+            self._fill(_across_layers(wanted))
         finally:
             self.changing.release()
 
     def weigh_page_cache(self) -> None:
         """Finds its share of the memory that will be free once every worker has loaded its experts."""
         if page_cache := self._mover.page_cache:
-            room = 0
-            if self._offloaded_bytes:
+            room, inherited = 0, self._cache.inherited.copy()
+            offloaded = self._offloaded_bytes
+            if inherited:
+                offloaded = self._bytes_of(
+                    _split_by_room([*self.placement.experts, *inherited], self._mover.slots)[1]
+                )
+            if offloaded:
                 unloaded = max(self._fitting_bytes - self._cache.resident_bytes, 0)
                 room = max(int(_PAGE_CACHE_SHARE * free_memory()) // self._neighbours - unloaded, 0)
-            page_cache.room = room if room < self._offloaded_bytes else None
+            page_cache.room = room if room < offloaded else None
+
+    def _bytes_of(self, keys: Iterable[ExpertId]) -> int:
+        return sum(self._mover.slots.of_layer[layer].size for layer, _ in keys)
 
     def _stock(self, experts: Sequence[ExpertId]) -> None:
         self._supply.stock(key for key in experts if key not in self._cache)
@@ -110,16 +119,13 @@ class ExpertShard:
     def _load(self, order: list[ExpertId]) -> None:
         cache, pinned = self._cache, self._mover.pinned
         if len(order) > cache.capacity:
-            order.sort(key=lambda key: key[1])  # some of every layer
+            order = _across_layers(order)
         with cache.lock:
             cache.offload(cache.keys() - set(order))
             cache.expect(order)
         # Those that are resident keep their slots, and those that are pinned need not be read again.
         fitting, overflow = _split_by_room(sorted(order, key=lambda key: key not in cache), self._mover.slots)
-        sizes = [pool.size for pool in self._mover.slots.of_layer]
-        self._fitting_bytes, self._offloaded_bytes = (
-            sum(sizes[key[0]] for key in keys) for keys in (fitting, overflow)
-        )
+        self._fitting_bytes, self._offloaded_bytes = self._bytes_of(fitting), self._bytes_of(overflow)
         self.weigh_page_cache()
         if overflow:
             self._pin(sorted(overflow, key=lambda key: key not in pinned) + fitting)
@@ -133,18 +139,23 @@ class ExpertShard:
         while not done:
             with self._cache.lock:
                 done = len(list(islice(pinning, _LOADED_AT_ONCE))) < _LOADED_AT_ONCE
-            time.sleep(0)  # so that a waiting call gets the lock
+            self._cache.lock.give_way()
 
     def _fill(self, order: Sequence[ExpertId]) -> None:
         cache = self._cache
         missing = [key for key in order if key not in cache and key not in self._idle.offloaded]
-        keys = np.array(missing)
-        for first in range(0, len(missing), _LOADED_AT_ONCE):
-            some = list(filter(cache.has_room, missing[first : first + _LOADED_AT_ONCE]))
+        keys, left, lookups = np.array(missing), filter(cache.has_room, missing), cache.hits + cache.misses
+        # Every layer's call may wait for a batch, so once calls come, it loads one at a time.
+        while some := list(islice(left, _LOADED_AT_ONCE if cache.hits + cache.misses == lookups else 1)):
             with self._supply.holding(some), cache.lock:
                 self._idle.usage.touch(keys, time.monotonic())
                 cache.fill(some)
-            time.sleep(0)
+            cache.lock.give_way()
+
+
+def _across_layers(keys: Iterable[ExpertId]) -> list[ExpertId]:
+    """If room runs out, every layer then has some."""
+    return sorted(keys, key=lambda key: key[::-1])
 
 
 def _split_by_room(order: Sequence[ExpertId], slots: Slots) -> tuple[list[ExpertId], list[ExpertId]]:

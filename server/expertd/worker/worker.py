@@ -97,7 +97,7 @@ class Worker:
         self._shard.place(experts)
 
     def measure(self) -> float:
-        candidates = sorted(self._shard.placement.experts) or self._experts  # its own need no fetch
+        candidates = sorted(self._shard.placement.experts or self._supply.share) or self._experts
         parts = self.executor.kernels, self._cache, self.mover, self._supply, candidates
 
         def run() -> float:

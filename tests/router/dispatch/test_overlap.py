@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from expertd.hardware.topology import Location
@@ -99,6 +100,14 @@ def test_it_is_used_where_it_gains_and_tried_now_and_then_elsewhere(monkeypatch,
             clock.now += cost if overlaps else 1
         chosen.append(overlaps)
     assert sum(chosen) == overlapped
+
+
+@pytest.mark.parametrize(("capacity", "tried"), [(16, True), (15, False)])
+def test_a_prefill_that_would_read_offloaded_experts_twice_is_not_tried(capacity, tried):
+    member = SimpleNamespace(competes=False, stats=SimpleNamespace(capacity=capacity))
+    table = SimpleNamespace(members=(member,), placed=np.ones((1, 16), bool))
+    with OverlapChooser(SimpleNamespace(current_table=table)).step(64, 1) as overlaps:
+        assert overlaps is tried
 
 
 @pytest.mark.parametrize(

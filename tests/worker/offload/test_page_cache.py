@@ -70,6 +70,16 @@ def test_the_page_cache_goes_to_the_hottest_that_are_not_resident(short, tiny):
     )
 
 
+def test_inherited_experts_count_against_the_page_cache(short, tiny):
+    parts = short(tiny, 2, 1.5)
+    (worker,) = parts.workers
+    worker.load([(0, 0), (0, 1)])
+    for expert, is_short in [(0, False), (2, False), (3, True)]:
+        one_expert(parts, expert)
+        worker.housekeeping(0)
+        assert bool(worker.mover.page_cache.bypass) is is_short
+
+
 @pytest.mark.skipif(not shutil.which("fincore"), reason="it needs fincore (util-linux)")
 def test_neither_resident_nor_streamed_experts_enter_the_page_cache(short, tiny, tmp_path):
     parts = short(shutil.copytree(tiny, tmp_path / "model"), 6, 0)

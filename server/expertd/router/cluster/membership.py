@@ -94,9 +94,13 @@ class Membership:
                 self._rebuild_table()
 
     def lose(self, member: Member, error: LinkError) -> None:
-        """Drops a worker whose link has failed. When this returns, the routing table no longer has it."""
+        """Drops a worker whose link has failed, for its own reason if it gives one."""
         member.store.wait_closed(_REASON_SECONDS)
-        member.store.close(str(error))
+        self.drop(member, str(error))
+
+    def drop(self, member: Member, reason: str) -> None:
+        """When this returns, the routing table no longer has it."""
+        member.store.close(reason)
         member.link.abort()
         self._remove(member)  # another thread may have closed the store, and not yet come this far
 

@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -33,11 +33,9 @@ log = logging.getLogger("expertd.router")
 _REPLICAS = 0.25  # by default, unless all workers share one processor, where a replica would gain nothing
 _DISCOVERY_SECONDS = 3.0  # for workers that are warm already to find a new router
 _ENOUGH_ROWS = 64  # lately, for the average expert. Fewer say little of which are hot.
-_SECOND_LOOKS = (
-    4.0,
-    12.0,
-    30.0,
-)  # seconds between them, at a newcomer that seemed slow: its host may have been busy
+# The seconds between further measurements of a newcomer of another speed, since a host may have been busy.
+_SECOND_LOOKS = 4.0, 12.0, 30.0
+_PATIENCE_SECONDS = 2.0  # with a newcomer's loading, once another worker has gone or is going
 _WORTH_MOVING = 0.95  # of the imbalance, after a rebalancing
 
 
@@ -59,6 +57,7 @@ class Placer:
         self._discovery_ends = self._looks_again_at = math.inf
         self._second_looks: list[float] = []
         self._speeds_matter = False  # to the last quotas
+        self._left_loading: set[Member] = set()  # Placements pass them over until they have finished.
         self._placing, self._queued = threading.Lock(), threading.Lock()
         membership.listeners.append(self._place_soon)
 
@@ -95,7 +94,7 @@ class Placer:
                 self._try_placing(rebalancing=False)
 
     def _try_placing(self, *, rebalancing: bool) -> None:
-        present = self._membership.present()
+        present = [member for member in self._membership.present() if member not in self._left_loading]
         situation = [(one, one.stats.draining, self._leads(one) or -one.placement) for one in present]
         staying = [member for member in present if not member.stats.draining]
         changed, looks_again = situation != self._settled, time.monotonic() >= self._looks_again_at
@@ -105,35 +104,38 @@ class Placer:
             or not (staying and (changed or rebalancing or looks_again))
         ):
             return
+        if not all(map(self._membership.speed_of, staying)):
+            self._second_looks = list(_SECOND_LOOKS)
         try:
-            held, target = self._decide(staying, changed, looks_again)
+            held, target = self._decide(staying, changed, looks_again, follows_load=changed or rebalancing)
             if target is not None:
                 self._carry_out(staying, held, target)
-            self._tell([one for one in present if one.stats.draining], np.zeros((len(present), 0), bool))
+            draining = [member for member in present if member.stats.draining]
+            self._tell(draining, np.zeros((len(draining), 0), bool))
             self._settled = situation
             if changed or looks_again:
-                self._plan_second_look(changed)
+                self._plan_second_look()
             if changed:
                 gc.collect()  # tracebacks keep a lost worker's link in a cycle, and its descriptors with it
         except Unavailable as error:  # that loss, or that new router, brings another placement
             log.debug("a placement was given up: %s", error)
 
-    def _plan_second_look(self, changed: bool) -> None:
+    def _plan_second_look(self) -> None:
         self._looks_again_at = math.inf
-        if changed:
-            self._second_looks = list(_SECOND_LOOKS)
-        if self._second_looks and self._speeds_matter:
+        if not self._speeds_matter:
+            self._second_looks = []
+        if self._second_looks:
             seconds = self._second_looks.pop(0)
             self._looks_again_at = time.monotonic() + seconds
             self._place_in(seconds)
 
     def _decide(
-        self, workers: Sequence[Member], changed: bool, looks_again: bool
+        self, workers: Sequence[Member], changed: bool, looks_again: bool, *, follows_load: bool
     ) -> tuple[Host, Host | None]:
         """What the workers hold, and what they should hold, unless that is not worth a move."""
         layers, total = self._membership.layers, len(self._keys)
         held = np.array([np.zeros(total, bool) if one.placed is None else one.placed for one in workers])
-        load = self._load(workers) if len(workers) > 1 else None
+        load = self._load(workers) if follows_load and len(workers) > 1 else None
         if not changed and not looks_again and load is None:
             return held, None
         capacities = np.array([member.stats.capacity for member in workers])
@@ -179,8 +181,31 @@ class Placer:
                 member.load([self._keys[n] for n in np.flatnonzero(row)])
                 self._membership.refresh(member)
 
-        with ThreadPoolExecutor(len(workers) or 1) as threads:
-            list(threads.map(tell, workers, placed))
+        def staying() -> set[Member]:
+            return {member for member in self._membership.present() if not member.stats.draining}
+
+        before, threads = staying(), ThreadPoolExecutor(len(workers) or 1)
+        loads = {threads.submit(tell, one, row): one for one, row in zip(workers, placed, strict=True)}
+        threads.shutdown(wait=False)
+        while unfinished := wait(loads, _PATIENCE_SECONDS).not_done:
+            only_newcomers = all(loads[load].placed is None for load in unfinished)
+            is_needed = before - staying() or (staying() - before and not self._membership.current_table)
+            if self._membership.started and only_newcomers and is_needed:
+                for load in unfinished:
+                    self._leave_loading(loads[load], load)
+                raise Unavailable("other workers cannot wait for a newcomer to load")
+        for load in loads:
+            load.result()
+
+    def _leave_loading(self, member: Member, load: Future[None]) -> None:
+        """Fetching a share may take minutes."""
+
+        def take_back(_: object) -> None:
+            self._left_loading.discard(member)
+            self._place_soon()
+
+        self._left_loading.add(member)
+        load.add_done_callback(take_back)
 
     def _load(self, workers: Sequence[Member]) -> Host | None:
         """Asks the workers, so that the load counts every router's rows."""

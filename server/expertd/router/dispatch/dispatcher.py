@@ -150,7 +150,7 @@ class Dispatcher:
         """No link may be left in the middle of a call."""
         for member in posted:
             if member.link.kind != "local":
-                self.membership.lose(member, LinkError(f"a call could not be sent: {error}"))
+                self.membership.drop(member, f"a call could not be sent: {error}")
             member.in_use.release()
 
 

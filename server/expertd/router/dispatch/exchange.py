@@ -132,7 +132,7 @@ class Exchange:
         """The workers wait for the rest of a step that the router has failed in."""
         if order.replay:  # how much of a graph has been launched is not known
             for member in self._links:
-                self._dispatcher.membership.lose(member, LinkError("the router failed in mid-step"))
+                self._dispatcher.membership.drop(member, "the router failed in mid-step")
             return
         self._each_link(lambda _, link: link.join())
         for link in list(self._links.values())[:1]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from expertd.models.moe import Deferred, Experts, Forward, Pending, added
 from expertd.router.cluster.member import Member
 from expertd.router.cluster.membership import Membership
+from expertd.router.cluster.table import RoutingTable
 from expertd_kernels import Array, Kernels
 
 _FEWEST_TOKENS = 8
@@ -71,6 +72,13 @@ class _Trials:
         return is_faster if self.steps % _STEPS_A_RETRY else not is_faster
 
 
+def _may_gain(table: RoutingTable, is_prefill: bool) -> bool:
+    """Each half of a prefill would read nearly every offloaded expert, so that is not even tried."""
+    if all(member.competes for member in table.members):
+        return False
+    return not is_prefill or all(table.placed.sum(1) <= [member.stats.capacity for member in table.members])
+
+
 class OverlapChooser:
     """Each micro-batch reads the weights again, which may cost more than it saves. So both ways are timed."""
 
@@ -82,14 +90,14 @@ class OverlapChooser:
     @contextlib.contextmanager
     def step(self, tokens: int, sequences: int) -> Iterator[bool]:
         """Says whether the step in the block is to overlap."""
-        table = self._membership.current_table
-        if tokens < _FEWEST_TOKENS or not table or all(member.competes for member in table.members):
+        table, is_prefill = self._membership.current_table, tokens > 2 * sequences
+        if tokens < _FEWEST_TOKENS or not table or not _may_gain(table, is_prefill):
             yield False
             return
         if table.members != self._members:
             self._members = table.members
             self._trials.clear()
-        trials = self._trials[tokens.bit_length(), tokens > 2 * sequences]
+        trials = self._trials[tokens.bit_length(), is_prefill]
         overlaps, began = trials.next_overlaps(), time.perf_counter()
         yield overlaps
         trials.steps += 1

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ from expertd_kernels import Host
 log = logging.getLogger("expertd.worker")
 # Of the share. With the checksums and the file system's own blocks, that stays within 1.2 times.
 _DEFAULT_LIMIT = 1.15
+_SPARE_DISK = 256 << 20
 
 
 class FetchCache(ExpertSupply):
@@ -39,7 +41,6 @@ class FetchCache(ExpertSupply):
         self._stored = dict.fromkeys(file.recover())  # the least recently used first
         self._checked: set[ExpertId] = set()  # stored, and known to be sound
         self._held = Counter[ExpertId]()
-        self._samples: set[ExpertId] = set()  # fetched though they are not in the share
         self._share = set(self._stored)  # the last run's stands until the first placement
         self.disk_bytes = self._share_bytes = self._room_of(self._stored)
         self._fetching = threading.Lock()
@@ -48,6 +49,11 @@ class FetchCache(ExpertSupply):
     @property
     def progress(self) -> Hashable:
         return self.fetched_bytes, len(self._checked), self._fetcher.waits
+
+    @property
+    def share(self) -> Collection[ExpertId]:
+        with self._lock:
+            return frozenset(self._share)
 
     def assign(self, placed: Collection[ExpertId]) -> None:
         if not placed:  # A worker that drains or stands by is likely to get its last share again.
@@ -59,7 +65,8 @@ class FetchCache(ExpertSupply):
     def stock(self, keys: Iterable[ExpertId]) -> None:
         keys = list(keys)
         totals = itertools.accumulate(map(self._file.room_of, keys))
-        fitting = [key for key, total in zip(keys, totals, strict=True) if total <= self._limit]
+        limit = min(self._limits())
+        fitting = [key for key, total in zip(keys, totals, strict=True) if total <= limit]
         wanted = [key for key in fitting if key not in self._checked]
         with self._lock:
             self._touch(fitting)  # so that those to come do not evict the others
@@ -85,9 +92,14 @@ class FetchCache(ExpertSupply):
         finally:
             self._release(keys)
 
-    @property
-    def _limit(self) -> float:
-        return self._given_limit or _DEFAULT_LIMIT * self._share_bytes
+    def _limits(self) -> tuple[float, float]:
+        """The bytes beyond which experts outside the share go, and those beyond which any do.
+
+        A worker that has had no share keeps the few that it was timed on, since it will be timed again.
+        """
+        disk = self.disk_bytes + self._file.free_bytes() - _SPARE_DISK
+        usual = self._given_limit or _DEFAULT_LIMIT * self._share_bytes or math.inf
+        return usual, min(self._given_limit or math.inf, disk)
 
     def _hold(self, keys: Sequence[ExpertId], for_call: bool) -> None:
         with self._lock:
@@ -110,9 +122,6 @@ class FetchCache(ExpertSupply):
     def _release(self, keys: Sequence[ExpertId]) -> None:
         with self._lock:
             self._held -= Counter(keys)
-            for key in self._samples - self._held.keys() - self._share:
-                self._discard(key)
-            self._samples &= self._held.keys()
             self._trim()
 
     def _check(self, key: ExpertId) -> bool:
@@ -147,22 +156,20 @@ class FetchCache(ExpertSupply):
             self._stored[key] = None
             self._checked.add(key)
             self.disk_bytes += self._file.room_of(key)
-            if key not in self._share:
-                self._samples.add(key)
 
     def _trim(self, room: int = 0) -> None:
         """Leaves that much free. Experts outside the share go first, and then the least recently used."""
-        if self.disk_bytes + room <= self._limit:
+        usual, most = self._limits()
+        if self.disk_bytes + room <= min(usual, most):
             return
         for key in sorted(self._stored, key=self._share.__contains__):
-            is_spared = key in self._held or (key in self._share and not self._given_limit)
-            if self.disk_bytes + room > self._limit and not is_spared:
+            limit = most if key in self._share else min(usual, most)
+            if self.disk_bytes + room > limit and key not in self._held:
                 self._discard(key)
 
     def _discard(self, key: ExpertId) -> None:
         del self._stored[key]
         self._checked.discard(key)
-        self._samples.discard(key)
         self.disk_bytes -= self._file.room_of(key)
         self._file.discard(key)
 

@@ -14,6 +14,11 @@ class ExpertSupply:
     disk_bytes = 0
 
     @property
+    def share(self) -> Collection[ExpertId]:
+        """Those that it keeps, if the others would have to be fetched."""
+        return ()
+
+    @property
     def progress(self) -> Hashable:
         """It changes for as long as a fetch is not stalled."""
         return None

@@ -75,8 +75,9 @@ class ExpertCache(Mapping[ExpertId, int]):
         self._pools = {pool: _PoolState(pool.slots) for pool in slots.pools}
         self._pool_of = [self._pools[pool] for pool in slots.of_layer]
         self._ranked_at = self._observing_until = 0
-        self._placed = [list[int]() for _ in expert_bytes]
+        self._placed = [set[int]() for _ in expert_bytes]
         self.wanted: set[ExpertId] = set()  # to be loaded between calls
+        self.inherited: set[ExpertId] = set()  # those that calls have named, though they are not placed here
 
     def __getitem__(self, key: ExpertId) -> int:
         return self._slots[key[0]][key[1]]
@@ -96,9 +97,9 @@ class ExpertCache(Mapping[ExpertId, int]):
 
     def expect(self, placed: Iterable[ExpertId]) -> None:
         """These are the experts that calls will name."""
-        self._placed, self.wanted = [[] for _ in self._placed], set()
+        self._placed, self.wanted, self.inherited = [set() for _ in self._placed], set(), set()
         for layer, expert in placed:
-            self._placed[layer].append(expert)
+            self._placed[layer].add(expert)
 
     def holds(self, layer: int, experts: set[int]) -> bool:
         return experts <= self._slots[layer].keys()
@@ -182,8 +183,11 @@ class ExpertCache(Mapping[ExpertId, int]):
         victims = self._victims(layer, counts)
         admitting = not policy.is_bulk(rows)
         misses = [(layer, expert) for expert in counts if expert not in self._slots[layer]]
+        if any(self._placed):
+            self.inherited.update(key for key in misses if key[1] not in self._placed[layer])
         for key in sorted(misses, key=policy.score, reverse=True):
-            if self._is_inherited(key) and self._mover.computes_cold(counts[key[1]]):
+            # A lost worker's experts come all at once, and loading them all would pause every stream.
+            if key in self.inherited and self.has_room(key) and self._mover.computes_cold(counts[key[1]]):
                 self.wanted.add(key)
                 cold.append(key[1])
                 continue
@@ -194,10 +198,6 @@ class ExpertCache(Mapping[ExpertId, int]):
             else:
                 cold.append(key[1])
         return queue, cold
-
-    def _is_inherited(self, key: ExpertId) -> bool:
-        """A lost worker's experts come all at once, and loading them all would pause every stream."""
-        return self.has_room(key) and any(self._placed) and key[1] not in self._placed[key[0]]
 
     def _victims(self, layer: int, needed: Container[int], among: int | None = None) -> Iterator[ExpertId]:
         coldest = islice(self._pool_of[layer].ranking, among)

@@ -87,6 +87,7 @@ class TableMover(ABC):
 class HostMover(TableMover):
     """All slots in one slab of huge pages. A miss is cheaper to compute in place, where it can be."""
 
+    cold: StagedExperts
     page_cache: PageCache
 
     def __init__(
@@ -105,15 +106,17 @@ class HostMover(TableMover):
         self._in_place = all(layer.readable_in_place for layer in layers)
         self._slab = reserve(slots.nbytes, huge_pages=True)
 
+    def install(self, key: ExpertId, slot: int) -> None:
+        """A page cache that is short of room keeps no second copy."""
+        super().install(key, slot)
+        self.page_cache.drop(key)
+
     def remove(self, key: ExpertId) -> None:
         super().remove(key)
-        assert self.cold
         self.cold.forget(key)
 
     def load(self, key: ExpertId, slot: int) -> Future[None]:
-        """A page cache that is short of room keeps no second copy."""
-        self.page_cache.drop(key)
-        direct = self.page_cache.bypass
+        direct = None if key in self.page_cache else self.page_cache.bypass
         threads, source = (self._readers, direct) if direct else (self._loaders, self._checkpoint)
         return threads.submit(read_into, self._memory(slot), self._regions(key), source)
 
@@ -123,6 +126,8 @@ class HostMover(TableMover):
         firsts = sorted(slot for slot in empty if slot - 1 not in empty)
         for first, last in zip(firsts, sorted(slot for slot in empty if slot + 1 not in empty), strict=True):
             release(self._slab[self.slots.span(first).start : self.slots.span(last).stop])
+        if len(empty) == self.slots.capacity:
+            self.cold.free_memory()
 
     def computes_cold(self, rows: int) -> bool:
         return self._in_place or bool(self.page_cache.bypass)

@@ -31,6 +31,9 @@ class PageCache:
         """What to read the others from, if room is short."""
         return None if self.room is None else self._direct
 
+    def __contains__(self, key: ExpertId) -> bool:
+        return key in self._held
+
     def admits(self, key: ExpertId) -> bool:
         """Whether an expert that a call needs is to be read through it."""
         room = self.room

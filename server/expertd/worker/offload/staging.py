@@ -13,7 +13,7 @@ from expertd.worker.offload.cold import ColdExperts, in_waves
 from expertd.worker.offload.page_cache import PageCache
 from expertd.worker.offload.slot_layout import expert_in, read_into
 from expertd_kernels import ExpertTable, Host, Kernels, Share
-from expertd_kernels.memory import reserve
+from expertd_kernels.memory import release, reserve
 
 
 class StagedExperts(ColdExperts):
@@ -30,7 +30,7 @@ class StagedExperts(ColdExperts):
         self._page_cache, self._readers = page_cache, readers
         size = slot_bytes(layers)
         self._staged_wave = max(WAVE_BYTES // 2 // size, 1)
-        memory = reserve(2 * self._staged_wave * size, huge_pages=True)
+        self._memory = memory = reserve(2 * self._staged_wave * size, huge_pages=True)
         self._free = [memory[start : start + size] for start in range(0, len(memory), size)][::-1]
         self._sources: dict[ExpertId, Checkpoint] = {}  # of those that this call stages
         self._reads: dict[ExpertId, tuple[Host, Future[None]]] = {}
@@ -79,6 +79,11 @@ class StagedExperts(ColdExperts):
             for key in staged:
                 self.forget(key)
             self._release(staged)
+
+    def free_memory(self) -> None:
+        """Between calls."""
+        self._release(list(self._reads))
+        release(self._memory)
 
     def _release(self, keys: Sequence[ExpertId]) -> None:
         for slot, read in map(self._reads.pop, keys):
