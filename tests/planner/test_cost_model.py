@@ -56,9 +56,10 @@ def test_a_layer_waits_for_its_slowest_host():
     assert decode_layer(half, replace(half, speed=0.01)) == pytest.approx(40, rel=0.03)
 
 
-def test_a_miss_costs_a_read_unless_the_page_cache_holds_all_that_is_offloaded():
+def test_a_miss_costs_a_read_unless_the_page_cache_holds_it():
     none = replace(WHOLE, capacity=0)
-    assert decode_layer(replace(none, page_cache=319 * 10**6)) == pytest.approx(160, rel=0.01)
+    assert decode_layer(none) == pytest.approx(160, rel=0.01)
+    assert decode_layer(replace(none, page_cache=160 * 10**6)) == pytest.approx(40, rel=0.03)
     assert decode_layer(replace(none, page_cache=320 * 10**6)) == pytest.approx(1.6)
 
 
@@ -74,7 +75,7 @@ def test_each_step_of_a_prefill_reads_each_missing_expert_once(monkeypatch):
     assert prefill_layer(replace(WHOLE, capacity=0), work=replace(WORK, prefill_steps=2)) == pytest.approx(
         1600
     )
-    assert prefill_layer(replace(WHOLE, capacity=240)) == pytest.approx(320)  # the residents hide the reads
+    assert prefill_layer(replace(WHOLE, capacity=240)) == pytest.approx(320.8)  # residents hide the reads
 
 
 def test_remote_hosts_share_the_link_and_overlap_only_a_router_that_has_no_experts():

@@ -46,6 +46,10 @@ class DecoderSource(ModelSource):
             return _names(self.tensors.formats())
         return f"{_names(dense)} with experts in {_names(experts)}"
 
+    @property
+    def plain_format(self) -> Format:
+        return self.tensors.format
+
     @cached_property
     def _formats(self) -> DenseFormats:
         return DenseFormats(self.tensors.format, int8=self.expert_format is not None)

@@ -74,10 +74,14 @@ class ModelSource(ABC):
         return self.checkpoint.precision
 
     @property
+    def plain_format(self) -> Format:
+        """That of its activations. Single layers' are their users' inputs, so they keep every bit."""
+        return Format.FLOAT32
+
+    @property
     def has_narrow_rows(self) -> bool:
-        """Whether 16 bits do for the rows that go to experts. Single layers' rows are their users' inputs."""
-        is_float32 = all(layer.encodings[1].format is Format.FLOAT32 for layer in self.experts())
-        return bool(self.context) and (bool(self.expert_format) or not is_float32)
+        """Whether 16 bits do for the rows that go to experts."""
+        return self.plain_format is not Format.FLOAT32 or bool(self.expert_format)
 
     @abstractmethod
     def experts(self) -> list[ExpertLayer]:

@@ -16,7 +16,7 @@ from expertd.models.source import LoadedModel, ModelSource, Scratch, worker_scra
 from expertd.models.state import StateSizes
 from expertd.weights.experts import ExpertLayer
 from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
-from expertd_kernels import Kernels
+from expertd_kernels import Format, Kernels
 
 log = logging.getLogger("expertd.router")
 _UNLIMITED_CONTEXT = 1 << 17  # for a model whose config names none
@@ -41,6 +41,10 @@ class TransformersSource(ModelSource):
         if self.meta.quantization:
             return f"{self.meta.quantization.name}, through transformers"
         return f"{self.checkpoint.precision if self.has_weights else self.meta.format}, through transformers"
+
+    @property
+    def plain_format(self) -> Format:
+        return self.meta.format
 
     @cached_property
     def _layout(self) -> CheckpointLayout:
