@@ -224,7 +224,7 @@ def test_only_a_gpu_router_keeps_decode_scratch_for_its_graphs(qwen, qwen_folder
 def test_a_tight_fit_keeps_a_usable_context_and_pins_only_what_is_left(qwen):
     memory = {"expert_memory": 17 * GIB}
     (router, _), kv = planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 3 * GIB // 2}, **memory)
-    assert kv.max_model_len == 2048 and router.pinned < 100 * MIB
+    assert kv.max_model_len == 2048 and 100 * MIB < router.pinned <= 128 * MIB  # half of what is left
     with pytest.raises(ExpertdError, match="for --host-memory"):
         planned(qwen, ONE_GPU, {"cuda:0": 24 * GB, "cpu": 4 * GB}, host_memory=9 * GB)
 

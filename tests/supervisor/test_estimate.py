@@ -87,7 +87,7 @@ def test_a_host_with_room_takes_what_is_offloaded(serve, granite, given_rates):
         ("16GiB", "16GiB", "1Gbit", "decode: everything fits already, and the link is too slow."),
         ("1500MiB", "16GiB", "100Mbit", "would slow prefill: the link is too slow."),
         ("1500MiB", "16GiB,speed=0.01", "10Gbit", "would not help decode: it is too slow or too small"),
-        ("1500MiB", "16GiB,speed=0.6", "10Gbit", "would not help prefill: it computes the offloaded experts"),
+        ("1500MiB", "16GiB,speed=0.6", "10Gbit", "would slow prefill: it computes the offloaded experts"),
         ("16GiB", "16GiB,speed=0.01", "10Gbit", "would not help prefill: everything fits already."),
     ],
 )

@@ -16,6 +16,7 @@ from expertd.weights.experts import WAVE_BYTES
 MIB, GIB = 1 << 20, 1 << 30
 # What a process takes before any weights: with torch; without it; and CUDA's, on the device and on the host.
 _TORCH, _LIGHT, _CUDA, _CUDA_HOST = 320 * MIB, 64 * MIB, GIB, GIB
+_FRONT_END = 256 * MIB  # It has no torch, but a tokenizer, and its clients' bodies.
 NCCL_LINK_BYTES = 256 * MIB  # an estimate of what one communicator takes on the GPU at each end
 _HEADROOM = 0.1  # of free memory, which defaults leave alone. On a host it is the page cache's.
 _CPU_KV = 4 * GIB  # or one whole context if that is more, since a CPU serves few long requests at once
@@ -39,7 +40,7 @@ class Role(NamedTuple):
     device: str
     router: bool = False
     experts: int = 0  # how many will be placed on it
-    light: bool = False  # it never imports torch
+    runtime: int = _TORCH  # what it takes on a CPU before any weights
     nccl_links: int = 0
 
 
@@ -110,12 +111,12 @@ def roles_of(layout: DeviceLayout, experts: int, link: str) -> list[Role]:
             f"worker {index}",
             device,
             experts=placed,
-            light=light and device == "cpu",
+            runtime=_LIGHT if light else _TORCH,
             nccl_links=nccl_links(device, layout.routers),
         )
         for index, (device, placed) in enumerate(zip(layout.workers, counts[local:], strict=True))
     ]
-    return [*routers, *workers, Role("front end", "cpu")]
+    return [*routers, *workers, Role("front end", "cpu", runtime=_FRONT_END)]
 
 
 def plan(
@@ -156,7 +157,7 @@ def is_short(model: Requirements, one: Budget) -> bool:
 
 
 def _fixed(model: Requirements, role: Role) -> Budget:
-    runtime = _CUDA if role.device != "cpu" else _LIGHT if role.light else _TORCH
+    runtime = _CUDA if role.device != "cpu" else role.runtime
     overhead = runtime + role.nccl_links * NCCL_LINK_BYTES + (model.worker_scratch if role.experts else 0)
     if role.experts and role.device == "cpu":  # It stages at least two experts, however large.
         overhead += max(_STAGING_SLOTS * model.experts.largest - WAVE_BYTES, 0)
