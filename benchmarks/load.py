@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from expertd.terminal import load
@@ -31,7 +32,17 @@ async def prefill(url: str, tokens: int = 512) -> float:
 
 
 async def decode(url: str, streams: int, tokens: int, first_topic: int = 0) -> float:
+    return await _decode(url, load.prompts(streams, first_topic=first_topic), tokens)
+
+
+async def decode_many(url: str, streams: int, tokens: int) -> float:
+    """Prompts have three tokens, or the first answers would end before the last had begun."""
+    starts = range(0, len(TEXT_IDS), len(TEXT_IDS) // streams)[:streams]
+    return await _decode(url, [TEXT_IDS[start : start + 3] for start in starts], tokens)
+
+
+async def _decode(url: str, prompts: Sequence[str | list[int]], tokens: int) -> float:
     """Counts streamed tokens only while every stream is decoding."""
     async with AsyncClient(url, timeout=900, retries=0) as client:
-        run = await load.run(client, load.prompts(streams, first_topic=first_topic), streams, tokens)
-    return run.decode_rate(streams) or float("nan")
+        run = await load.run(client, prompts, len(prompts), tokens)
+    return run.decode_rate(len(prompts)) or float("nan")

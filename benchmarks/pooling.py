@@ -41,7 +41,7 @@ def wire(model: str) -> None:
 def speed(model: str, rounds: int) -> None:
     workloads = {
         "Prefill, 512 tokens": load.prefill,
-        "Decode, 64 streams": lambda url: load.decode(url, streams=64, tokens=40),
+        "Decode, 64 streams": lambda url: load.decode_many(url, streams=64, tokens=24),
         "Decode, 1 stream": lambda url: load.decode(url, streams=1, tokens=32),
     }
     rates: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
@@ -49,6 +49,7 @@ def speed(model: str, rounds: int) -> None:
         pools = {way: pool(hosts, model, 1, f"--overlap={way}", pinned=True) for way in ("off", "auto")}
         for _ in range(4):  # in which it tries both ways
             asyncio.run(load.prefill(pools["auto"][0]))
+        asyncio.run(workloads["Decode, 64 streams"](pools["auto"][0]))
         cases = [("off", None), ("off", GIGABIT), ("auto", None), ("auto", GIGABIT)]
         for turn in range(rounds):
             for column, workload in workloads.items():

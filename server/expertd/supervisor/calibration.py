@@ -21,7 +21,7 @@ from expertd.planner.workload import ModelWorkload, bytes_of, flops_of
 from expertd.weights.experts import ExpertLayer, aligned
 from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import Host, Kernels, Share
-from expertd_kernels.memory import reserve
+from expertd_kernels.memory import HUGE_PAGE, reserve
 
 _KERNEL_SECONDS, _DISK_SECONDS = 0.25, 0.5  # for each rate
 _SAMPLE_BYTES = 256 << 20  # of weights, so that the processor's cache does not flatter
@@ -51,7 +51,8 @@ def measure_disk(work: ModelWorkload, path: Path) -> float | None:
     each = min(-(-int(min(work.expert_bytes, _LARGEST_READ)) // _DIRECT_ALIGNMENT), blocks)
     if not each:
         return None
-    buffers = [reserve(each * _DIRECT_ALIGNMENT, huge_pages=True) for _ in range(work.top_k)]
+    size = each * _DIRECT_ALIGNMENT  # Whole huge pages, as a worker has, make fewer requests of the disk.
+    buffers = [reserve(size + -size % HUGE_PAGE, huge_pages=True)[:size] for _ in range(work.top_k)]
 
     def read(fd: int, buffer: Host) -> int:
         return os.preadv(fd, [buffer.data], random.randint(0, blocks - each) * _DIRECT_ALIGNMENT)

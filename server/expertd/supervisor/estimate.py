@@ -88,12 +88,12 @@ def _imagined_workers(model: Requirements, host: ImaginedHost) -> HostWorkers:
 
 
 def _workers_of(model: Requirements, budgets: Sequence[Budget], free: int, speed: float = 1.0) -> HostWorkers:
-    """One short request touches little of the KV cache, so the page cache has that memory too."""
+    """One short request touches little of the KV cache or the scratch, so the page cache has that memory."""
     # A worker inside a router serves no other router, and a stream has the first.
     workers = [one for one in budgets if one.role.experts and (one is budgets[0] or not one.role.router)]
     capacities = tuple(model.experts.slots(one.experts).capacity for one in workers)
     experts = model.experts.bytes_for(min(sum(capacities), model.experts.count))
-    held = experts + sum(one.overhead + one.dense for one in budgets)
+    held = experts + sum(int(cost_model.USED_OVERHEAD * one.overhead) + one.dense for one in budgets)
     return HostWorkers(capacities, max(free - held, 0), speed)
 
 
