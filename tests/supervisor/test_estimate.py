@@ -1,5 +1,6 @@
 """A dry run's estimate: its options, what it says on given rates, and that it can time any kind of model."""
 
+import errno
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from expertd.planner.workload import workload_of
 from expertd.runtime import process
 from expertd.runtime.errors import ExpertdError
 from expertd.supervisor import calibration, dry_run, estimate
+from expertd.worker.offload import direct
 from expertd_kernels import Format
 from tests.support import ggufs
 
@@ -131,14 +133,13 @@ def test_the_kernels_are_timed_from_a_config_alone(serve, tmp_path, changes, opt
 
 def test_a_gguf_files_disk_is_timed_unless_it_refuses_direct_io(serve, tmp_path, monkeypatch):
     def refuse(*_):
-        raise OSError
+        raise OSError(errno.EINVAL, "Invalid argument")
 
     file = ggufs.write(tmp_path / "a.gguf", *ggufs.granite({"_exps": Format.Q4_K, "attn_q": Format.Q6_K}))
     monkeypatch.setattr(os, "O_DIRECT", 0)  # The test's folder may be on a file system without it.
     assert "Measured: its disk reads" in serve(file, "--estimate")
-    monkeypatch.setattr(os, "preadv", refuse)
-    source = NativeSource(folder_of(tmp_path, SMALL), has_weights=False)
-    assert calibration.measure_disk(workload_of(source.token_path(), source.experts(), 512), file) is None
+    monkeypatch.setattr(direct, "_DirectShard", refuse)
+    assert "since the weights cannot be read with direct I/O" in serve(file, "--estimate")
 
 
 def test_the_options_come_from_the_command_line_the_environment_or_a_file(serve, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Times this host's CPU kernels on matrices like a model's, and its disk on the model's checkpoint."""
 
 import itertools
-import os
 import random
 import statistics
 import time
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -18,15 +16,17 @@ from expertd.hardware.devices import Device
 from expertd.hardware.host import free_memory
 from expertd.planner.cost_model import KernelRates
 from expertd.planner.workload import ModelWorkload, bytes_of, flops_of
-from expertd.weights.experts import ExpertLayer, aligned
+from expertd.weights.checkpoint import Checkpoint
+from expertd.weights.experts import WAVE_BYTES, ExpertLayer, aligned, slot_bytes
 from expertd.weights.regions import Region, StoredMatrix
+from expertd.worker.offload.direct import reopen_direct
+from expertd.worker.offload.slot_layout import read_into
 from expertd_kernels import Host, Kernels, Share
-from expertd_kernels.memory import HUGE_PAGE, reserve
+from expertd_kernels.memory import reserve
 
 _KERNEL_SECONDS, _DISK_SECONDS = 0.25, 0.5  # for each rate
 _SAMPLE_BYTES = 256 << 20  # of weights, so that the processor's cache does not flatter
 _FILLER = 0x3A  # Bytes of this value make no format's numbers denormal, which would slow the kernels.
-_DIRECT_ALIGNMENT, _LARGEST_READ = 4096, 16 << 20
 
 
 def measure_kernels(
@@ -45,28 +45,21 @@ def measure_kernels(
         return thread.submit(measure).result()
 
 
-def measure_disk(work: ModelWorkload, path: Path) -> float | None:
-    """The bytes a second at which a token's experts are read at once. None if direct I/O is refused."""
-    blocks = path.stat().st_size // _DIRECT_ALIGNMENT
-    each = min(-(-int(min(work.expert_bytes, _LARGEST_READ)) // _DIRECT_ALIGNMENT), blocks)
-    if not each:
+def measure_disk(checkpoint: Checkpoint, layers: Sequence[ExpertLayer], top_k: int) -> float | None:
+    """The bytes a second at which a worker reads a token's experts. None if direct I/O is refused."""
+    if not (direct := reopen_direct(checkpoint)):
         return None
-    size = each * _DIRECT_ALIGNMENT  # Whole huge pages, as a worker has, make fewer requests of the disk.
-    buffers = [reserve(size + -size % HUGE_PAGE, huge_pages=True)[:size] for _ in range(work.top_k)]
+    size, bytes_read = slot_bytes(layers), []
+    slots = [reserve(size, huge_pages=True) for _ in range(min(top_k, max(WAVE_BYTES // size, 1)))]
 
-    def read(fd: int, buffer: Host) -> int:
-        return os.preadv(fd, [buffer.data], random.randint(0, blocks - each) * _DIRECT_ALIGNMENT)
+    def read_wave() -> None:
+        experts = random.choices(random.choice(layers).experts, k=len(slots))
+        list(threads.map(partial(read_into, checkpoint=direct), slots, experts))
+        bytes_read.append(sum(one.nbytes for one in experts))
 
-    def open_direct(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_DIRECT)
-
-    try:
-        with open(path, "rb", 0, opener=open_direct) as file, ThreadPoolExecutor(len(buffers)) as threads:
-            calls = [lambda: list(threads.map(partial(read, file.fileno()), buffers))]
-            seconds = statistics.fmean(_time_calls(calls, _DISK_SECONDS))
-    except OSError:
-        return None
-    return sum(map(len, buffers)) / seconds
+    with ThreadPoolExecutor(len(slots)) as threads:
+        seconds = _time_calls([read_wave], _DISK_SECONDS)
+    return statistics.fmean(bytes_read) / statistics.fmean(seconds)
 
 
 def _dense_rates(kernels: Kernels, work: ModelWorkload, projections: Sequence[StoredMatrix]) -> KernelRates:

@@ -62,8 +62,7 @@ def print_estimate(
 def _measure(config: ServeConfig, source: ModelSource, path: TokenPath, work: ModelWorkload) -> HostRates:
     """Prints the rates too."""
     dense, experts = measure_kernels(work, path.projections, served_experts(source), config.threads)
-    files = [shard.path for shard in source.checkpoint.shards] if source.has_weights else []
-    measured = measure_disk(work, max(files, key=lambda file: file.stat().st_size)) if files else None
+    measured = measure_disk(source.checkpoint, source.experts(), work.top_k) if source.has_weights else None
     disk = measured or cost_model.NOMINAL_DISK
     print(
         f"Measured: this host computes experts at {experts.bytes_per_second / 1e9:.1f} GB/s in decode, "
@@ -72,7 +71,7 @@ def _measure(config: ServeConfig, source: ModelSource, path: TokenPath, work: Mo
     if measured:
         print(f"Measured: its disk reads {disk / 1e9:.2f} GB/s.")
     else:
-        why = "cannot be read with direct I/O" if files else "are not on this host"
+        why = "cannot be read with direct I/O" if source.has_weights else "are not on this host"
         print(f"Assumed: its disk reads {disk / 1e9:.2f} GB/s, since the weights {why}.")
     return HostRates(dense, experts, disk)
 
