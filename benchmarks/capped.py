@@ -90,7 +90,7 @@ def main() -> None:
     files = [folder / name for name in weight_files(folder)]
     with contextlib.ExitStack() as stack:
         capped = stack.enter_context(memory_cap(options.cap))
-        print(f"{processor()}; the disk reads {disk_rate(files[0]) / 1e9:.2f} GB/s\n")
+        print(f"{processor()}\n")
         print(
             "| Tokens/s | Decode, 1 stream | Prefill, 512 tokens | GB/s read in decode |\n|---|---|---|---|"
         )
@@ -100,8 +100,11 @@ def main() -> None:
             settings = ["-m", str(options.gguf), "-t", str(usable_cores()), "-np", "1", "-c", "2048"]
             with running([*capped, options.llama_server, *settings]) as server:
                 measure("llama-server", server, options.rounds)
+            evict([options.gguf])  # or its pages would count against the cap
         evict(files)
+        rate = disk_rate(files[0])
         with_a_further_host(options.model, capped, options.rounds)
+        print(f"\nThe disk reads {rate / 1e9:.2f} GB/s.\n", flush=True)
         evict(files)
         imagined = ["--dry-run", "--imagine-host=8GiB", "--imagine-link=1Gbit,0.05ms"]
         subprocess.run([*capped, *expertd(options.model, *imagined)], check=True)

@@ -129,10 +129,11 @@ def test_idle_experts_get_only_the_host_memory_that_nothing_else_needs(qwen):
         (["--imagine-gpus=48GB", "--max-batch-tokens=64", "--offload-batch-tokens=2000"], 2000),
         (["--imagine-gpus=48GB", "--max-batch-tokens=8192"], 8192),
         (["--imagine-gpus=80GB"], 512),
-        (["--imagine-gpus=none", "--imagine-ram=32GB"], 512),
+        (["--imagine-gpus=none", "--imagine-ram=32GB"], 2048),
+        (["--imagine-gpus=none"], 512),
     ],
 )
-def test_steps_grow_only_for_a_gpu_that_offloads_and_only_if_no_size_is_given(
+def test_steps_grow_only_where_experts_are_offloaded_and_only_if_no_size_is_given(
     qwen_folder, monkeypatch, capsys, options, tokens
 ):
     configs = []

@@ -76,9 +76,9 @@ def test_granites_token_takes_what_the_manual_says(granite):
 
 
 def test_a_host_with_room_takes_what_is_offloaded(serve, granite, given_rates):
-    output = serve(granite, "--imagine-ram=3GiB", "--expert-memory=600MiB", "--imagine-host=4GiB")
+    output = serve(granite, "--imagine-ram=2200MiB", "--expert-memory=300MiB", "--imagine-host=4GiB")
     alone, helped = rows(output)
-    assert (alone[:2], helped[:2]) == (("768", 368), ("400, 368", 0))
+    assert (alone[:2], helped[:2]) == (("768", 568), ("200, 568", 0))
     assert helped[2] > 1.5 * alone[2] and "Host 1 would make decode" in output
     assert "Assumed: its disk reads 1.00 GB/s, since the weights are not on this host" in output
 

@@ -52,11 +52,12 @@ def print_plan(config: ServeConfig) -> None:
         if offloaded
         else "whole"
     )
+    if kv and any(is_short(model, one) for one in budgets):
+        print(f"A step has up to {model.max_batch_tokens} tokens.")
     if short := [one for one in budgets if one.role.device != "cpu" and is_short(model, one)]:
         pools = sizes.slots(max(one.experts for one in short)).pools
         borrowed = sum(pool.size * streaming_slots(len(pool.slots), max(sizes.counts)) for pool in pools)
-        steps = f"A step has up to {model.max_batch_tokens} tokens. " if kv else ""
-        print(f"{steps}A large one streams experts through {format_size(borrowed)} of a GPU's slots.")
+        print(f"A large step streams experts through {format_size(borrowed)} of a GPU's slots.")
     if idle := sum(one.idle for one in budgets):
         print(f"While the GPUs are idle, their experts take up to {format_size(idle)} of pinned memory.")
     if kv and kv.pools.slots:
