@@ -152,6 +152,7 @@ FAULTS = [
     ("gate", "deepseek_v3", argument("scoring", lambda how: how._replace(scale=1.69)), "error is"),
     ("dense_expert", "deepseek_v3", result(lambda y: y * 1.1), "error is"),
     ("split", "deepseek_v3", argument("x", lambda x: x.flip(0)), "values differ"),
+    ("deal", "deepseek_v3", argument("weights", lambda weights: weights.flip(0)), "values differ"),
     ("combine", "deepseek_v3", argument("slots", lambda slots: slots.clamp(min=0)), "error is"),
     ("pack", "deepseek_v3", argument("ids", lambda ids: ids + 1), "float32 frame"),
     ("sum_experts", "deepseek_v3", argument("scale", lambda _: 1.0), "error is"),

@@ -20,10 +20,9 @@ def test_real_processes_on_interpreted_kernels_match_transformers(tiny, link):
         options = {"echo": True, "logprobs": 0, "max_tokens": 2, "temperature": 0, "return_token_ids": True}
         (choice,) = server.ready().sdk.complete(prompt, **options).choices
         cluster = server.sdk.cluster()
-        for process in (*cluster.routers, *cluster.workers):  # the C++ kernels are not even loaded
-            assert "libtriton" in libraries(process.pid) and "expertd_kernels/cpu" not in libraries(
-                process.pid
-            )
+        for process in (*cluster.routers, *cluster.workers):
+            assert "libtriton" in libraries(process.pid)
+        assert {worker.instruction_set for worker in cluster.workers} == {"interpreted"}
     tokens = prompt + choice.token_ids
     expected = models.oracle_logits(models.build("granitemoe"), tokens).log_softmax(1)
     assert choice.token_ids == expected[-3:-1].argmax(1).tolist()

@@ -1,6 +1,6 @@
 """Checks of a worker's experts, and of the router's kernels on either side of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from expertd_kernels.interface import Expert, ExpertShape, Owners, Share
+from expertd_kernels.interface import Expert, ExpertShape, Owners, Share, WeightedShare
 from expertd_kernels.on_device import PairMask, RowFrame, frame_parts
 from expertd_kernels.reference import Table
 from expertd_kernels.self_check.bench import POOL, Bench, BothSides
@@ -81,7 +81,8 @@ def check_experts(bench: Bench, shape: ExpertShape, experts: Mapping[int, Expert
 def check_exchange(bench: Bench, shape: ExpertShape, top_k: int) -> None:
     """The kernels that send a layer's rows to its workers, and that weight their replies."""
     description = f"rows of {shape.hidden_size} for {top_k} of {shape.experts} experts, in float32"
-    for name, probe in {"split": _split, "combine": _combine, "pack": _pack, "sum_experts": _sum}.items():
+    probes = {"split": _split, "deal": _deal, "combine": _combine, "pack": _pack, "sum_experts": _sum}
+    for name, probe in probes.items():
         bench.check(name, description, partial(probe, bench, shape, top_k))
 
 
@@ -96,12 +97,32 @@ def _split(bench: Bench, shape: ExpertShape, top_k: int) -> None:
             labelled.append(torch.cat([share.x.cpu()[rows], labels], 1))
         return torch.cat([*labelled, torch.zeros(1, shape.hidden_size + 2)])[slots.cpu()]
 
+    for call in _routed_rows(bench, shape, top_k):
+        bench.compare_exactly(followed(*bench.actual(call)), followed(*bench.expected(call)), "values")
+
+
+def _deal(bench: Bench, shape: ExpertShape, top_k: int) -> None:
+    """Each worker must get its pairs in order, each with its row, expert, token and weight."""
+
+    def listed(shares: list[WeightedShare[Tensor]]) -> Tensor:
+        labelled = []
+        for worker, (x, (rows, experts), tokens, weights) in enumerate(shares):
+            labels = np.column_stack([np.full_like(experts, worker), experts, tokens, weights])
+            labelled.append(torch.cat([x.cpu()[rows], torch.from_numpy(labels).float()], 1))
+        return torch.cat(labelled)
+
+    for call in _routed_rows(bench, shape, top_k):
+        call["weights"] = bench.gains(_ROWS, top_k)
+        bench.compare_exactly(listed(bench.actual(call)), listed(bench.expected(call)), "values")
+
+
+def _routed_rows(bench: Bench, shape: ExpertShape, top_k: int) -> Iterator[dict[str, Any]]:
+    """For one worker and for several. One pair is a dropped one."""
     x, ids = bench.floats(_ROWS, shape.hidden_size), bench.integers(shape.experts, _ROWS, top_k)
     ids[1, 0] = -1
     for workers in (1, _WORKERS):
         owners = Owners(bench.integers(workers, shape.experts).numpy())
-        call = {"x": x, "ids": ids, "owners": owners, "workers": workers}
-        bench.compare_exactly(followed(*bench.actual(call)), followed(*bench.expected(call)), "values")
+        yield {"x": x, "ids": ids, "owners": owners, "workers": workers}
 
 
 def _combine(bench: Bench, shape: ExpertShape, top_k: int) -> None:

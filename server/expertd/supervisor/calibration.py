@@ -49,7 +49,7 @@ def measure_disk(checkpoint: Checkpoint, layers: Sequence[ExpertLayer], top_k: i
     """The bytes a second at which a worker reads a token's experts. None if direct I/O is refused."""
     if not (direct := reopen_direct(checkpoint)):
         return None
-    size, bytes_read = slot_bytes(layers), []
+    size, bytes_read = slot_bytes(layers), list[int]()
     slots = [reserve(size, huge_pages=True) for _ in range(min(top_k, max(WAVE_BYTES // size, 1)))]
 
     def read_wave() -> None:

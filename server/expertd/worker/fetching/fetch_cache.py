@@ -70,6 +70,7 @@ class FetchCache(ExpertSupply):
         wanted = [key for key in fitting if key not in self._checked]
         with self._lock:
             self._touch(fitting)  # so that those to come do not evict the others
+        self._log.finish()  # with those that it was timed on, or that calls have needed
         self._log.expect(sum(key not in self._stored for key in wanted))
         count = max(WAVE_BYTES // self._largest, 1)
         for first in range(0, len(wanted), count):
