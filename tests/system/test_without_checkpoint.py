@@ -1,7 +1,6 @@
 """Workers in mount namespaces that hide the checkpoint."""
 
 import contextlib
-import re
 import shutil
 import subprocess
 
@@ -76,7 +75,7 @@ def test_a_worker_fetches_its_share_and_then_what_it_inherits(tmp_path):
         wait_for(lambda: [one.state for one in sdk.cluster().workers] == ["ready"] * 2)
         assert answer() == expected
         assert 2 * share <= on_disk() <= 1.2 * 2 * share
-        assert all(re.search(r"fetched \d+( of \d+)? experts: .+/s", guest.output) for guest in guests)
+        assert all("fetched 16 experts: " in guest.output for guest in guests)  # It was timed on all.
 
         guests[0].process.kill()
         assert answer() == expected

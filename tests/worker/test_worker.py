@@ -13,7 +13,7 @@ from expertd.planner.plan import WorkerLimits
 from expertd.router.engine.sequence import EngineRequest
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.experts import slot_bytes
-from expertd.worker.offload import cold, mover
+from expertd.worker.offload import mover
 from expertd_kernels import Share
 from tests.support import models
 from tests.support.engines import Parts, bits, generate
@@ -37,7 +37,7 @@ def limited(folder, unlimited, slots, **limits):
 
 @pytest.mark.parametrize("slots", [1, 2, 7])
 def test_a_budget_changes_no_bit(tiny, unlimited, monkeypatch, slots):
-    monkeypatch.setattr(cold, "WAVE_BYTES", 3 * slot_bytes(unlimited.layers))
+    monkeypatch.setattr("expertd.weights.experts.WAVE_BYTES", 3 * slot_bytes(unlimited.layers))
     read = mover.read_into
     monkeypatch.setattr(
         mover, "read_into", lambda *arguments: (time.sleep(0.001), read(*arguments))

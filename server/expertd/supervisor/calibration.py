@@ -17,7 +17,7 @@ from expertd.hardware.host import free_memory
 from expertd.planner.cost_model import KernelRates
 from expertd.planner.workload import ModelWorkload, bytes_of, flops_of
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.experts import WAVE_BYTES, ExpertLayer, aligned, slot_bytes
+from expertd.weights.experts import ExpertLayer, aligned, experts_in_wave, slot_bytes
 from expertd.weights.regions import Region, StoredMatrix
 from expertd.worker.offload.direct import reopen_direct
 from expertd.worker.offload.slot_layout import read_into
@@ -50,7 +50,7 @@ def measure_disk(checkpoint: Checkpoint, layers: Sequence[ExpertLayer], top_k: i
     if not (direct := reopen_direct(checkpoint)):
         return None
     size, bytes_read = slot_bytes(layers), list[int]()
-    slots = [reserve(size, huge_pages=True) for _ in range(min(top_k, max(WAVE_BYTES // size, 1)))]
+    slots = [reserve(size, huge_pages=True) for _ in range(min(top_k, experts_in_wave(size)))]
 
     def read_wave() -> None:
         experts = random.choices(random.choice(layers).experts, k=len(slots))

@@ -97,6 +97,10 @@ def slot_bytes(layers: Sequence[ExpertLayer]) -> int:
     return max(sum(aligned(r.nbytes) for r in expert.regions) for layer in layers for expert in layer.experts)
 
 
+def experts_in_wave(expert_bytes: int) -> int:
+    return max(WAVE_BYTES // expert_bytes, 1)
+
+
 def expert_ids(counts: Sequence[int]) -> list[ExpertId]:
     """Lists every expert, layer after layer, given each layer's number of them."""
     return [(layer, expert) for layer, count in enumerate(counts) for expert in range(count)]

@@ -50,7 +50,7 @@ def expert_seconds(
                 with supply.holding(spare := [] if cache else candidates[:1]):
                     cache.fill(spare)
                 calls = _calls_on(_sample(cache, count))
-        time.sleep(0)  # so that a waiting call gets the lock
+        cache.lock.give_way()
     seconds = time.perf_counter() - began - waited
     with cache.lock:
         cache.offload(temporary, counted=False)

@@ -43,7 +43,7 @@ class DeviceIdleOffloader(IdleOffloader):
                 leaving = [key for key in keys[first : first + count] if key in cache]
                 self.offloaded.update(leaving)
                 evict(leaving)
-            time.sleep(0)  # so that a waiting call gets the lock
+            cache.lock.give_way()
 
     def _bring_back(self) -> None:
         """Queues the copies of those in pinned memory. Housekeeping reads the others from the checkpoint."""

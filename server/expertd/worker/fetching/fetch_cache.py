@@ -13,7 +13,7 @@ from expertd.runtime.errors import ExpertdError
 from expertd.runtime.sizes import format_size
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.expert_file import ExpertFile
-from expertd.weights.experts import WAVE_BYTES, ExpertId
+from expertd.weights.experts import ExpertId, experts_in_wave
 from expertd.weights.regions import Region
 from expertd.worker.fetching.fetch_log import FetchLog
 from expertd.worker.fetching.fetcher import Fetcher
@@ -70,9 +70,8 @@ class FetchCache(ExpertSupply):
         wanted = [key for key in fitting if key not in self._checked]
         with self._lock:
             self._touch(fitting)  # so that those to come do not evict the others
-        self._log.finish()  # with those that it was timed on, or that calls have needed
         self._log.expect(sum(key not in self._stored for key in wanted))
-        count = max(WAVE_BYTES // self._largest, 1)
+        count = experts_in_wave(self._largest)
         for first in range(0, len(wanted), count):
             with self.holding(wanted[first : first + count]):
                 time.sleep(0)  # so that a waiting call fetches next

@@ -13,10 +13,14 @@ class FetchLog:
     """Counts from the last placement. Its rate leaves out the time between fetches."""
 
     def __init__(self) -> None:
+        self._experts = 0
         self.expect(0)
         self.resume()
 
     def expect(self, experts: int) -> None:
+        """Reports what has been fetched so far, and counts afresh."""
+        if self._experts:
+            self._report()
         self._expected, self._experts, self._bytes, self._seconds = experts, 0, 0, 0.0
         self._due = time.monotonic() + _INTERVAL_SECONDS
         if experts:
@@ -37,8 +41,6 @@ class FetchLog:
             self._report()
 
     def finish(self) -> None:
-        if self._experts:
-            self._report()
         self.expect(0)
 
     def _report(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.experts import WAVE_BYTES, ExpertId, ExpertLayer, slot_bytes
+from expertd.weights.experts import ExpertId, ExpertLayer, experts_in_wave, slot_bytes
 from expertd.weights.regions import Region
 from expertd_kernels import Expert, ExpertTable, Host, InFile, Kernels, Share
 
@@ -40,7 +40,7 @@ class ColdExperts:
             {checkpoint.shards[region.file] for expert in layer.experts for region in expert.regions}
             for layer in layers
         ]
-        self._wave = max(WAVE_BYTES // slot_bytes(layers), 1)
+        self._wave = experts_in_wave(slot_bytes(layers))
         self._prefetching, self._blocks_read = _PREFETCHING_WAVES, 0
         self._in_file: set[ExpertId] = set()
         self._in_memory: set[ExpertId] = set()
