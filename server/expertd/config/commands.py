@@ -70,7 +70,7 @@ class ServeConfig(
     workers: Annotated[
         int | None,
         Option(
-            "Worker processes. Default: one for each GPU but the router's, or two on a CPU host.",
+            "Worker processes. Default: one for each GPU but the router's; on a CPU, two or one a NUMA node.",
             limits={"min": 0},
         ),
     ] = None

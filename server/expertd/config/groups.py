@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from expertd.config.option import Option
+from expertd.config.option import Option, internal
 from expertd.config.values import (
     AutoChoice,
     BackendChoice,
@@ -170,7 +170,7 @@ class ComputeConfig:
     threads: Annotated[
         int | None,
         Option(
-            "Compute threads in each process. Default: one for each usable core.",
+            "Compute threads in each process. Default: one for each of its physical cores.",
             limits={"min": 1, "max": 1024},
         ),
     ] = None
@@ -201,6 +201,7 @@ class NodeConfig(ComputeConfig, PortsConfig):
     model_path: Annotated[
         Path | None, Option("The model's folder or GGUF file on this host.", limits={"exists": True})
     ] = None
+    core_offset: Annotated[int, internal()] = 0  # which of its cores its main thread takes
 
 
 @dataclass(frozen=True, kw_only=True)

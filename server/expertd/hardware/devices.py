@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from expertd.config.groups import NodeConfig
 from expertd.hardware import host
 from expertd.hardware.claims import claim_device
+from expertd.hardware.cpu_affinity import interleaved_nodes, pinned_cpus
 from expertd.hardware.gpus import Gpu, free_gpu_memory, usable_gpus
+from expertd.hardware.numa import interleave_memory
 from expertd.hardware.topology import DeviceLayout, Location, arrange
 from expertd.runtime.errors import DeviceFailed, ExpertdError
 from expertd_kernels import Host, Kernels
@@ -28,14 +30,15 @@ def arrange_here(
     kernels: str,
     imagined: list[Gpu] | None = None,
     routers: int = 1,
+    nodes: int = 1,
 ) -> DeviceLayout:
     if kernels == "cpu":
         if set(asked) - {"cpu"}:
             raise ExpertdError("--kernels cpu cannot run on a GPU")
         asked = asked or ["cpu"]
     if imagined is not None:
-        return arrange(imagined, asked, workers, routers=routers)
-    return arrange(_gpus_for(asked), asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"), routers)
+        return arrange(imagined, asked, workers, routers=routers, nodes=nodes)
+    return arrange(_gpus_for(asked), asked, workers, os.environ.get("CUDA_VISIBLE_DEVICES"), routers, nodes)
 
 
 def free_memory(devices: Sequence[str]) -> dict[str, int]:
@@ -58,17 +61,17 @@ class Device:
     name: str
     kernels: str  # auto, cpu or triton
     threads: int | None
-    # Pins the main threads of a host's workers to different cores, and likewise its routers'. The first
+    # Keeps apart the main threads of workers that share cores, and likewise those of routers. The first
     # worker shares the first router's, and would delay its posts to the others; so a router posts to it last.
     core_offset: int = 0
 
     @classmethod
-    def select(cls, config: NodeConfig, core_offset: int = 0) -> Self:
+    def select(cls, config: NodeConfig) -> Self:
         if config.device and config.claim_gpu:
             raise ExpertdError("give --device or --claim-gpu, not both")
         asked = claim_device(config.claim_gpu, usable_gpus()) if config.claim_gpu else config.device
         (name,) = arrange_here([asked] if asked else [], None, config.kernels).routers
-        return cls(name, config.kernels, config.threads, core_offset)
+        return cls(name, config.kernels, config.threads, config.core_offset)
 
     def location(self) -> Location:
         """Ask before the kernels first run, since they pin their caller."""
@@ -82,13 +85,15 @@ class Device:
         return cast(Kernels, self._load_triton())
 
     def _load_cpu(self) -> Kernels[Host, Any]:
-        """By default every process on a host has a thread for each core, since they mostly take turns."""
+        """By default a process has a thread for each physical core that it may run on."""
         from expertd_kernels.cpu import CpuKernels
 
-        cores = sorted(os.sched_getaffinity(0))
-        threads = self.threads or host.usable_cores()
-        first = self.core_offset % len(cores)
-        return CpuKernels(threads, cores[first:] + cores[:first] if threads == len(cores) else [])
+        topology = host.cpu_topology()
+        threads = self.threads or topology.default_threads
+        kernels = CpuKernels(threads, pinned_cpus(topology, threads, self.core_offset))
+        # The helper threads have started, so their scratch memory stays on their own nodes.
+        interleave_memory(interleaved_nodes(topology, threads))
+        return kernels
 
     def _load_triton(self) -> "Kernels[Tensor, Any]":
         os.environ["TRITON_INTERPRET"] = str(int(self.name == "cpu"))

@@ -5,19 +5,27 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from expertd.hardware.cpu_affinity import CpuTopology
+from expertd.hardware.cpus import read_cores
+
 ROOT = Path("/")
 
 
-def usable_cores(root: Path = ROOT) -> int:
-    """The cores that this process may run on, or its CPU quota if that is smaller."""
-    cores = len(os.sched_getaffinity(0))
+def cpu_topology(root: Path = ROOT) -> CpuTopology:
+    """The cores in the calling thread's affinity mask, which a cpuset narrows too, and the CPU quota."""
+    quotas = []
     for group in _cgroups("cpu", root):
         limit = _numbers(group / "cpu.max") or _numbers(
             group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
         )
         if len(limit) == 2:
-            cores = min(cores, math.ceil(limit[0] / limit[1]))
-    return cores
+            quotas.append(math.ceil(limit[0] / limit[1]))
+    return CpuTopology(read_cores(os.sched_getaffinity(0), root), min(quotas, default=None))
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """The physical cores that this process may run on, or its CPU quota if that is smaller."""
+    return cpu_topology(root).default_threads
 
 
 def free_memory(root: Path = ROOT) -> int:

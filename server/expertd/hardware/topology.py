@@ -8,7 +8,7 @@ from expertd.hardware.gpus import Gpu
 from expertd.runtime.errors import ExpertdError
 
 _OLDEST = (8, 0)  # the first with bfloat16 tensor cores
-_CPU_WORKERS = 2
+_MIN_CPU_WORKERS = 2
 
 
 class DeviceLayout(NamedTuple):
@@ -50,7 +50,11 @@ class Location(NamedTuple):
 
     @property
     def processor(self) -> str:
-        """An id that is equal for processes on one GPU, or on one host's cores, in whichever containers."""
+        """An id that is equal for processes on one GPU, or on one host's cores, in whichever containers.
+
+        Workers with separate cores of a host still share its memory, so they are timed in turn, and by
+        default get no replicas.
+        """
         return self.gpu or self.locality.partition(" ")[0]
 
     def competes_with(self, other: "Location") -> bool:
@@ -87,10 +91,12 @@ def arrange(
     workers: int | None = None,
     visible: str | None = None,
     routers: int = 1,
+    nodes: int = 1,
 ) -> DeviceLayout:
     """Routers take the first devices asked for, or the fastest GPUs. Further workers get the CPU.
 
-    `gpus` are those that CUDA_VISIBLE_DEVICES leaves, and `visible` is its value.
+    `gpus` are those that CUDA_VISIBLE_DEVICES leaves, and `visible` is its value. A CPU host gets a worker
+    for each of its NUMA `nodes`.
     """
     _check(gpus, asked, visible)
     devices = list(asked) or [gpu.device for gpu in fastest_first(gpus)]
@@ -104,7 +110,7 @@ def arrange(
     if "cpu" in first and set(first) != {"cpu"}:
         raise ExpertdError(f"the routers must be all on GPUs or all on the CPU, not on {', '.join(first)}")
     if workers is None:
-        workers = len(others) or (_CPU_WORKERS if "cpu" in first else 0)
+        workers = len(others) or (max(nodes, _MIN_CPU_WORKERS) if "cpu" in first else 0)
     if workers < len(asked) - routers:
         whose = "router's" if routers == 1 else "routers'"
         raise ExpertdError(f"--devices names {len(others)} after the {whose}, but --workers is {workers}")

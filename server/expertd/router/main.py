@@ -51,7 +51,7 @@ MakeWorker = Callable[[Checkpoint, Sequence[ExpertLayer], Kernels, WorkerLimits]
 
 
 def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
-    device, auth = Device.select(config, core_offset=config.index), ClusterAuth.of(config)
+    device, auth = Device.select(config), ClusterAuth.of(config)
     server = RpcServer(config.listen, "expertd.v1.Router", auth)
     id = f"{time.time_ns() // 10**6:012x}-{secrets.token_hex(2)}"  # an older router's sorts first
     remote_workers = int(device.name == "cpu") if config.workers is None else config.workers

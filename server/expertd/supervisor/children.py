@@ -9,10 +9,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from expertd.config.option import command_line
+from expertd.hardware.cpus import format_cpu_list
 from expertd.runtime.process import ANSWERING_VARIABLE, SUPERVISOR_VARIABLE
 
 log = logging.getLogger("expertd.serve")
@@ -24,8 +25,12 @@ _STEADY_SECONDS = 10.0
 class Child:
     """One `expertd` command. Start it from the main thread: the kernel kills it when that thread ends."""
 
-    def __init__(self, name: str, command: str, config: object, fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, name: str, command: str, config: object, fds: Sequence[int] = (), cpus: Collection[int] = ()
+    ) -> None:
+        """With `cpus`, the process and its replacements are confined to them."""
         self.name, self._command, self._config, self._fds = name, command, config, fds
+        self._cpus = cpus
         self._backoff = 0.0
         self._restart_at = math.inf
         self._answering = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -40,13 +45,14 @@ class Child:
             os.eventfd_read(self._answering)  # which clears what its predecessor wrote
         arguments, secrets = command_line(self._config)
         self._started = time.monotonic()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "expertd", self._command, *arguments],
-            env=environment | secrets,
-            stdin=subprocess.DEVNULL,
-            pass_fds=(*self._fds, self._answering),
-            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops them in order
-        )
+        with _running_on(self._cpus):
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "expertd", self._command, *arguments],
+                env=environment | secrets,
+                stdin=subprocess.DEVNULL,
+                pass_fds=(*self._fds, self._answering),
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops them in order
+            )
 
     @property
     def pid(self) -> int:
@@ -93,6 +99,21 @@ class Child:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+
+@contextlib.contextmanager
+def _running_on(cpus: Collection[int]) -> Iterator[None]:
+    """A child inherits this thread's affinity, so even its first page and its first thread are confined."""
+    with contextlib.ExitStack() as stack:
+        if cpus:
+            before = os.sched_getaffinity(0)
+            try:
+                os.sched_setaffinity(0, cpus)
+            except OSError as error:  # as when the container's cpuset has changed
+                log.warning("cannot confine a process to CPUs %s: %s", format_cpu_list(cpus), error.strerror)
+            else:
+                stack.callback(os.sched_setaffinity, 0, before)
+        yield
 
 
 def stop(children: Sequence[Child], number: int = signal.SIGTERM) -> None:

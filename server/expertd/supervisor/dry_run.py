@@ -7,12 +7,14 @@ from rich.console import Console
 from rich.table import Table
 
 from expertd.config.commands import ServeConfig
+from expertd.hardware.host import cpu_topology
 from expertd.models.locate import locate, open_source
 from expertd.planner.plan import Budget, is_short, plan, roles_of
 from expertd.planner.requirements import requirements_of
 from expertd.planner.slots import streaming_slots
 from expertd.planner.step_size import plan_steps
 from expertd.runtime.sizes import format_size
+from expertd.supervisor.cores import CoreLayout
 from expertd.supervisor.estimate import print_estimate
 from expertd.supervisor.survey import survey
 from expertd.weights.checkpoint import has_weight_files
@@ -45,6 +47,9 @@ def print_plan(config: ServeConfig) -> None:
         share = f"{resident(one)} of {one.role.experts}" if one.role.experts else ""
         table.add_row(one.role.name, one.role.device, *cells, share, pinned)
     Console(width=120).print(table)
+    cores = CoreLayout.of(cpu_topology(), layout, config.threads)
+    for line in cores.describe():
+        print(f"{line[0].upper()}{line[1:]}.")
     local = min(resident(one) for one in budgets if one.role.router)  # Routers' own workers hold the same.
     offloaded = count - local - sum(resident(one) for one in budgets if not one.role.router)
     how = (
@@ -65,7 +70,9 @@ def print_plan(config: ServeConfig) -> None:
         print(f"Recurrent state has {slots} slots: two for each running request, and the rest for snapshots.")
     print(f"It fits {how}." + (f" A request may have {kv.max_model_len} tokens." if kv else ""))
     if config.wants_estimate:
-        print_estimate(config, source, model, budgets, free)
+        print_estimate(
+            config, source, model, budgets, free, divides_cores=any(map(cores.confinement, cores.workers))
+        )
 
 
 def _has_weights(path: Path) -> bool:

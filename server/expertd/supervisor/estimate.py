@@ -30,8 +30,10 @@ def print_estimate(
     model: Requirements,
     budgets: Sequence[Budget],
     free: Mapping[str, int],
+    *,
+    divides_cores: bool,
 ) -> None:
-    """`budgets` and `free` are those of this host's plan."""
+    """`budgets` and `free` are those of this host's plan, in which workers may have cores of their own."""
     print()
     if any(one.role.device != "cpu" for one in budgets) or config.kernels == "triton":
         print("There is no estimate of speed for a GPU or its kernels. --kernels cpu gives one for the CPU.")
@@ -48,6 +50,8 @@ def print_estimate(
         _local_round_trip(config, budgets),
         link=config.imagine_link or ImaginedLink(),
     )
+    if divides_cores:
+        print("Assumed: its workers, each on its own cores, are together as fast as one on all of them.")
     scenarios = list(itertools.accumulate(imagined, Scenario.with_host, initial=alone))
     if imagined:
         print(f"The link: {alone.link}.")

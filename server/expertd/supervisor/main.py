@@ -1,6 +1,7 @@
 """`expertd serve`: starts the processes, waits until they are ready, watches them, and stops them."""
 
 import contextlib
+import logging
 import secrets
 import shlex
 import signal
@@ -10,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import httpx
 
@@ -19,7 +20,8 @@ from expertd.api.generation.chat_template import read_template
 from expertd.config.commands import ApiConfig, RouterConfig, ServeConfig, WorkerConfig
 from expertd.config.groups import AuthConfig
 from expertd.config.option import command_line, derive
-from expertd.hardware.host import usable_cores
+from expertd.hardware.cpu_affinity import Affinity
+from expertd.hardware.host import cpu_topology, usable_cores
 from expertd.hardware.topology import DeviceLayout, HostState, router_name, worker_name
 from expertd.layers.folder import is_converted, read_manifest
 from expertd.layers.settings import SettingOverrides
@@ -29,11 +31,14 @@ from expertd.runtime.addresses import Address, bind, outward_host
 from expertd.runtime.errors import ExpertdError
 from expertd.runtime.process import DRAIN_SECONDS, Terminated
 from expertd.supervisor.children import Child, stop
+from expertd.supervisor.cores import CoreLayout
 from expertd.supervisor.progress import loading
 from expertd.supervisor.survey import survey
 from expertd.supervisor.watch import POLL_SECONDS, require_alive, watch
 
+log = logging.getLogger("expertd.serve")
 _LAST_PORT = 65535
+_Config = TypeVar("_Config", RouterConfig, WorkerConfig)
 
 
 def main(config: ServeConfig) -> None:
@@ -41,6 +46,9 @@ def main(config: ServeConfig) -> None:
         signal.SIGHUP, _hang_up if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL else signal.SIG_IGN
     )
     host = survey(config)
+    cores = CoreLayout.of(cpu_topology(), host.layout, config.threads)
+    for line in cores.describe():
+        log.info("%s", line)
     # Settings and the template are checked, and all ports taken, before any download.
     SettingOverrides.parse(config.set, config.preset)
     if config.chat_template:
@@ -61,11 +69,11 @@ def main(config: ServeConfig) -> None:
         path = locate(config)
         began = time.monotonic()
         stack.callback(stop, routers)  # before the workers, whose loss they would report
-        for router in _router_configs(shared, host, addresses, path):
+        for router, own in zip(_router_configs(shared, host, addresses, path), cores.routers, strict=True):
             name = router_name(router.index, config.routers) if config.routers > 1 else "the router"
-            routers.append(Child(name, "router", router))
-        for worker in _worker_configs(shared, host.layout, dialable):
-            workers.append(Child("a worker", "worker", worker))
+            routers.append(Child(name, "router", _on_cores(router, own), cpus=cores.confinement(own)))
+        for worker, own in zip(_worker_configs(shared, host.layout, dialable), cores.workers, strict=True):
+            workers.append(Child("a worker", "worker", _on_cores(worker, own), cpus=cores.confinement(own)))
 
         url = f"http://{http.dialable()}"
         direct = httpx.HTTPTransport()  # a proxy named in the environment is not for this address
@@ -168,6 +176,10 @@ def _threads(config: ServeConfig, layout: DeviceLayout, device: str) -> int | No
     if config.threads or device == "cpu":
         return config.threads
     return cores_for_each(sum(one != "cpu" for one in layout.devices), usable_cores())
+
+
+def _on_cores(config: _Config, affinity: Affinity | None) -> _Config:
+    return replace(config, threads=affinity.threads, core_offset=affinity.core_offset) if affinity else config
 
 
 def _join_command(routers: Sequence[Address], token: str | None, config: ServeConfig) -> str:

@@ -1,15 +1,19 @@
 """The hardware that a server would start on."""
 
 from expertd.config.commands import ServeConfig
+from expertd.hardware.cpu_affinity import numa_domains
 from expertd.hardware.devices import arrange_here, free_memory
 from expertd.hardware.gpus import imagined_gpus
+from expertd.hardware.host import cpu_topology
 from expertd.hardware.topology import HostState
 
 
 def survey(config: ServeConfig) -> HostState:
     """Sizes that a dry run imagines replace this host's."""
     imagined = None if config.imagine_gpus is None else imagined_gpus(config.imagine_gpus)
-    layout = arrange_here(config.devices or [], config.workers, config.kernels, imagined, config.routers)
+    nodes = len(numa_domains(cpu_topology(), config.threads))
+    asked = config.devices or []
+    layout = arrange_here(asked, config.workers, config.kernels, imagined, config.routers, nodes)
     if imagined is None:
         free = free_memory(layout.devices)
     else:

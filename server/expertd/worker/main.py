@@ -38,7 +38,7 @@ _SHUTDOWN_GRACE_SECONDS = 0.2
 
 
 def main(config: WorkerConfig) -> None:
-    device, auth = Device.select(config, core_offset=config.index or 0), ClusterAuth.of(config)
+    device, auth = Device.select(config), ClusterAuth.of(config)
     kernels, location = device.load_kernels(), device.location()
     server = RpcServer(own, _SERVICE, auth) if (own := config.bind or config.advertise) else None
     first, model, layers = learn_model(config.join, auth)
