@@ -25,8 +25,10 @@ class Running(NamedTuple):
         return sum(int(p.memory_full_info().pss) for p in [self.process, *self.process.children()])
 
 
-def command(*arguments: str) -> list[str]:
-    return [sys.executable, "-m", "expertd", *arguments]
+def command(name: str, *arguments: str) -> list[str]:
+    """Decode is measured without speculation, unless the arguments ask for it."""
+    plain = ["--speculate=off"] if name in ("serve", "router") else []
+    return [sys.executable, "-m", "expertd", name, *plain, *arguments]
 
 
 def expertd(model: str, *arguments: str) -> list[str]:

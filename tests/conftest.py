@@ -52,12 +52,13 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
-    """A server for tests that leave it as they found it."""
+    """A server for tests that leave it as they found it. Each token takes a step."""
     from tests.support import models
     from tests.support.servers import Server  # the kernels' tests run where its imports are missing
 
     folder = models.save_scripted(tmp_path_factory.mktemp("scripted"))
-    with Server(folder, "--max-batch-tokens=64", "--threads=1", "--expert-metrics") as server:
+    options = "--max-batch-tokens=64", "--threads=1", "--expert-metrics", "--speculate=off"
+    with Server(folder, *options) as server:
         yield server.ready()
 
 

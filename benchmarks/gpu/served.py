@@ -31,7 +31,7 @@ def measure(generated: Generated, *, offloaded: bool) -> None:
         where += ", a third of the experts resident"
     if REHEARSAL:
         options.append("--kernels=cpu")  # other stages serve on the interpreter, which would take minutes
-    with serving(path, *options) as url, Client(url) as client:
+    with serving(path, "--speculate=off", *options) as url, Client(url) as client:
         for workload in WORKLOADS:
             asyncio.run(tokens_per_second(url, workload, vocabulary, WARM_UP_TOKENS))
             rate = asyncio.run(tokens_per_second(url, workload, vocabulary, TOKENS))

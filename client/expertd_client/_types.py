@@ -166,6 +166,8 @@ class Router(BaseModel):
     worker_failovers: int = 0
     placements: int = 0
     layer_calls: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Worker(BaseModel):

@@ -402,7 +402,7 @@ Global___Generation: _TypeAlias = Generation  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
-    """Everything that one step of the engine produced for this call."""
+    """Everything that one step of the engine produced for this call. A generation may have several outputs in it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -687,6 +687,8 @@ class RouterState(_message.Message):
     WORKER_FAILOVERS_FIELD_NUMBER: _builtins.int
     PLACEMENTS_FIELD_NUMBER: _builtins.int
     LAYER_CALLS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     host: _builtins.str
     device: _builtins.str
@@ -705,6 +707,10 @@ class RouterState(_message.Message):
     """that it has carried out"""
     layer_calls: _builtins.int
     """to the experts, each for any number of requests to one layer"""
+    drafted_tokens: _builtins.int
+    """that steps have verified"""
+    accepted_tokens: _builtins.int
+    """those that were right"""
     def __init__(
         self,
         *,
@@ -722,10 +728,12 @@ class RouterState(_message.Message):
         worker_failovers: _builtins.int = ...,
         placements: _builtins.int = ...,
         layer_calls: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "host", b"host", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "layer_calls", b"layer_calls", "pid", b"pid", "placements", b"placements", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting", "worker_failovers", b"worker_failovers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "draining", b"draining", "host", b"host", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "layer_calls", b"layer_calls", "pid", b"pid", "placements", b"placements", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting", "worker_failovers", b"worker_failovers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,7 +43,7 @@ def serve(parse, tmp_path):
         --idle-offload=0.00001 --max-model-len=9 --kv-memory=3MiB --kernels=triton --threads=3 --link=gloo
         --max-batch-tokens=7 --offload-batch-tokens=9
         --replicas=0 --rebalance=100000000000000000 --failover-wait=0 --stall-timeout=5
-        --cluster-token=secret --strict-requests --cuda-graphs=off --overlap=off
+        --cluster-token=secret --strict-requests --cuda-graphs=off --overlap=off --speculate=off
         --log-format=json --log-level=debug --workers=3 --listen=[::1]:7000 --link-ports=7100-7199
     """.split()  # noqa: SIM905
     arguments += [

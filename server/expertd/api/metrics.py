@@ -47,6 +47,8 @@ _ROUTER_COUNTERS = {
     "worker_failovers": "Serving workers that it has lost",
     "layer_calls": "Calls to the experts for single layers, each for any number of requests",
     "placements": "Placements that it has carried out",
+    "drafted_tokens": "Tokens of drafts that steps have verified",
+    "accepted_tokens": "Tokens of drafts that were right",
 }
 _WORKER_GAUGES = {
     "experts": "Experts placed on it",

@@ -224,6 +224,9 @@ class DispatchConfig:
     overlap: Annotated[
         AutoChoice, Option("auto runs attention beside the experts, where the workers have their own cores.")
     ] = AutoChoice.AUTO
+    speculate: Annotated[
+        AutoChoice, Option("auto verifies drafts of the next tokens, while that is measured to be faster.")
+    ] = AutoChoice.AUTO
     replicas: Annotated[
         float | None,
         Option(

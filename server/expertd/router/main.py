@@ -87,6 +87,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
             loop.wake,
             graphs=graphs,
             overlap=overlap,
+            speculate=config.speculate is AutoChoice.AUTO,
         )
         grammars = Grammars(tokenizer, source.end_tokens)
         language = ServedLanguageModel(

@@ -20,6 +20,9 @@ from expertd.router.engine.step import Runner, StepLimits
 from expertd.router.engine.warmup import warm_up
 from expertd.router.graphs.decode_runner import DecodeRunner
 from expertd.router.sampling.grammars import Grammars
+from expertd.router.speculation.draft_policy import MeasuredPolicy
+from expertd.router.speculation.prompt_lookup import PromptLookup
+from expertd.router.speculation.speculator import Speculator
 
 if TYPE_CHECKING:
     from expertd.models.hf.model import TransformersModel
@@ -61,6 +64,7 @@ def make_engine(
     graphs: bool = True,
     overlap: bool = False,
     paced: bool = True,
+    speculate: bool = False,
 ) -> Engine:
     pace = Pace(max_batch_tokens) if paced else None
     if isinstance(model, Decoder):
@@ -69,7 +73,8 @@ def make_engine(
         state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
         scheduler = Scheduler(state, limits.tokens, limits.sequences)
         runner: Runner = native_runner(model, kv.pools, limits, dispatcher, graphs=graphs, overlap=overlap)
-        return Engine(scheduler, runner, dispatcher, wake, pace)
+        speculation = Speculator(PromptLookup(), MeasuredPolicy(), state) if speculate else None
+        return Engine(scheduler, runner, dispatcher, wake, pace, speculation)
     from expertd.router.engine.hf_caches import TransformersCaches  # these import torch
     from expertd.router.engine.hf_runner import TransformersRunner
 

@@ -181,9 +181,10 @@ class RouterService(router_pb2_grpc.RouterServicer):
             layer_calls=self.batcher.calls,
         )
         if self.language:
-            scheduler = self.language.engine.scheduler
+            engine, scheduler = self.language.engine, self.language.engine.scheduler
             state.running += len(scheduler.running)
             state.waiting, state.preemptions = len(scheduler.waiting), scheduler.preemptions
             state.kv_blocks, state.kv_blocks_used = scheduler.state.blocks.count, scheduler.state.blocks.used
-            state.steps = self.language.engine.steps
+            state.steps = engine.steps
+            state.drafted_tokens, state.accepted_tokens = engine.drafted_tokens, engine.accepted_tokens
         return state

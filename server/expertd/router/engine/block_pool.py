@@ -29,6 +29,10 @@ class BlockPool:
     def available(self) -> int:
         return self.count - len(self._users)
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def __contains__(self, key: bytes) -> bool:
         return key in self._by_key
 

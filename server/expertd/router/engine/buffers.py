@@ -82,10 +82,12 @@ class InputBuffers:
 
     def write(self, gathered: GatheredInputs) -> None:
         chunks, ints, floats = gathered
-        tokens = [token for sequence, start, end in chunks for token in sequence.tokens[start:end]]
-        ints.view(ints.values, "tokens")[:] = tokens
+        ints.view(ints.values, "tokens")[:] = [token for chunk in chunks for token in chunk.tokens]
         for lookup in self._lookups:
-            rows = [lookup.rows(sequence.tokens, start, end) for sequence, start, end in chunks]
+            rows = []
+            for sequence, start, end in chunks:
+                with sequence.followed_by(sequence.draft):
+                    rows.append(lookup.rows(sequence.tokens, start, end))
             floats.view(floats.values, lookup)[:] = np.concatenate(rows)
         for buffer, packed in [(self._ints, ints), (self._floats, floats)]:
             buffer[: len(packed.values)] = self._kernels.upload(packed.values)

@@ -1,11 +1,11 @@
-"""Serves generations, a step at a time: schedule, prepare, execute, commit, deliver."""
+"""Serves generations, a step at a time: schedule, draft, prepare, execute, commit, deliver."""
 
 import contextlib
 import logging
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
@@ -16,7 +16,7 @@ from expertd.router.engine.pacing import InterruptibleExperts, Pace, StepInterru
 from expertd.router.engine.routed_experts import Route
 from expertd.router.engine.scheduler import Scheduler
 from expertd.router.engine.sequence import Chunk, EngineRequest, FinishReason, Sequence
-from expertd.router.engine.step import ChunkOutput, PreparedStep, Runner
+from expertd.router.engine.step import ChunkOutput, PreparedStep, Runner, Speculation
 from expertd.router.sampling.sampler import Score
 from expertd.runtime.errors import DeviceFailed, ExpertdError, Unavailable, WorkerLost
 
@@ -63,6 +63,8 @@ class _Step:
     chunks: list[Chunk]
     execute: PreparedStep | None = None
     is_committed: bool = False  # ahead of its results
+    is_decode: bool = True  # it has each sequence's last token, and any draft
+    drafted: int = 0
 
     @property
     def tokens(self) -> int:
@@ -79,10 +81,12 @@ class Engine:
         dispatcher: Dispatcher,
         wake: Callable[[], None] = lambda: None,
         pace: Pace | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         """Without `pace`, no step's size depends on time."""
         self.scheduler, self._runner, self._wake = scheduler, runner, wake
-        self.steps = 0
+        self._speculation = speculation
+        self.steps = self.drafted_tokens = self.accepted_tokens = 0
         self._failover, self._layers, self._pace = Failover(dispatcher), len(dispatcher.shapes), pace
         self._arrivals: list[Hashable] = []  # the groups of the commands to start that are not applied yet
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -119,7 +123,8 @@ class Engine:
         if not self._next:
             self._deliver()
         if step := self._next or self._schedule():
-            self._run(step)
+            with self._drafting(step) as step:
+                self._run(step)
         elif not self._runner.is_warm:
             self._warm_up()
         if not self._next or self._next.is_committed:  # or else they go once the next step is launched
@@ -156,7 +161,30 @@ class Engine:
         for sequence, _, _ in chunks:
             if sequence.queued_seconds is None:
                 sequence.queued_seconds = time.monotonic() - sequence.arrived
-        return _Step(chunks) if chunks else None
+        is_decode = all(chunk.sequence.pending == 1 for chunk in chunks)
+        return _Step(chunks, is_decode=is_decode) if chunks else None
+
+    @contextlib.contextmanager
+    def _drafting(self, step: _Step) -> Iterator[_Step]:
+        """Gives the step with its drafts, in place of any that was prepared ahead without them."""
+        state, drafts = self.scheduler.state, self._drafts_for(step)
+        if not drafts:
+            yield step
+            return
+        self._deliver()
+        chunks = [state.with_draft(chunk, drafts.get(chunk.sequence, [])) for chunk in step.chunks]
+        try:
+            yield _Step(chunks, drafted=sum(len(sequence.draft) for sequence in drafts))
+        finally:
+            for sequence in drafts:
+                state.release_draft(sequence)
+
+    def _drafts_for(self, step: _Step) -> Mapping[Sequence, list[int]]:
+        if not self._speculation or not step.is_decode or step.is_committed:
+            return {}
+        most = self.scheduler.max_batch_tokens
+        rows = min(most, self._short_step or most) - len(step.chunks)
+        return self._speculation.drafts([chunk.sequence for chunk in step.chunks], rows)
 
     def _run(self, step: _Step) -> None:
         self._next, began = None, time.perf_counter()
@@ -164,6 +192,8 @@ class Engine:
             with self._failover.attempt() as experts:
                 step.execute = step.execute or self._runner.prepare(step.chunks)
                 results = step.execute(self._interruptible(experts, step), lambda: self._look_ahead(step))
+                if self._speculation:
+                    self._speculation.follow(step.chunks, results, experts)
         except StepInterrupted:
             assert self._pace
             self._pace.note_interruption()
@@ -180,12 +210,19 @@ class Engine:
             self._fail(live, finish, str(error) or type(error).__name__)
             self._next = None
         else:
-            self.steps += 1
-            if self._pace:
-                self._pace.note_step(step.tokens, time.perf_counter() - began)
+            self._note(step, results, time.perf_counter() - began)
             for chunk, result in zip(step.chunks, results, strict=True):
                 if chunk.sequence in self._owners:
                     self._commit(chunk, result, step)
+
+    def _note(self, step: _Step, results: list[ChunkOutput], seconds: float) -> None:
+        self.steps += 1
+        self.drafted_tokens += step.drafted
+        self.accepted_tokens += sum(len(result.accepted) for result in results)
+        if self._pace:
+            self._pace.note_step(step.tokens, seconds)
+        if self._speculation:
+            self._speculation.note_step(len(step.chunks) if step.is_decode else 0, step.drafted, seconds)
 
     def _interruptible(self, experts: Experts, step: _Step) -> Experts:
         """A lone request takes long steps, which give way to a newcomer."""
@@ -203,7 +240,7 @@ class Engine:
         That takes this one's state as committed. If it fails all the same, it is run again before any other.
         """
         self._deliver()
-        if step.is_committed:
+        if step.is_committed or step.drafted:
             return
         step.is_committed = True
         for chunk in step.chunks:
@@ -227,6 +264,10 @@ class Engine:
 
     def _commit(self, chunk: Chunk, result: ChunkOutput, step: _Step) -> None:
         sequence = chunk.sequence
+        sequence.prompt_routes += result.prompt_routes
+        sequence.prompt_scores += result.prompt_scores
+        for accepted in result.accepted:
+            self._emit(sequence, accepted)
         if not result.finite:
             self.scheduler.state.withdraw(sequence)  # on a GPU, NaN spreads back within a tile
             self._fail([sequence], FinishReason.FAILED, "the model's logits for this request are not finite")
@@ -235,9 +276,8 @@ class Engine:
             self._fail([sequence], FinishReason.INVALID, result.sampled.error)
             return
         if not step.is_committed:
-            self.scheduler.state.commit(chunk)
-        sequence.prompt_routes += result.prompt_routes
-        sequence.prompt_scores += result.prompt_scores
+            rejected = len(sequence.draft) - len(result.accepted)
+            self.scheduler.state.commit(chunk._replace(end=chunk.end - rejected))
         if sequence.pending == 0:
             self._emit(sequence, result)
 

@@ -54,6 +54,15 @@ class TransformersCaches:
         self._drop([key for key in self._snapshots if key not in self._blocks])
         self._make_room(0)
 
+    def draft_room(self, sequence: Sequence) -> int:
+        return 0
+
+    def reserve_draft(self, sequence: Sequence) -> None:
+        """It has room for none."""
+
+    def release_draft(self, sequence: Sequence) -> None:
+        """It has room for none."""
+
     def commit(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
         for snapshot in self._uncommitted.pop(sequence, ()):

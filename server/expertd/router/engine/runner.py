@@ -55,7 +55,10 @@ class ModelRunner(Runner):
         def logits_of(rows: Sequence[int]) -> Array:
             return decoder.logits(hidden[kernels.upload(np.array(rows, np.int32))])
 
-        return read_outputs(wanted, logits_of, self.sampler, recorder)
+        outputs = read_outputs(wanted, logits_of, self.sampler, recorder)
+        for chunk, output in zip(wanted, outputs, strict=True):
+            output.hidden = hidden[chunk.rows.start : chunk.rows.stop]
+        return outputs
 
     @cached_property
     def _second_buffers(self) -> InputBuffers:

@@ -5,9 +5,10 @@ import copy
 import hashlib
 import struct
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from expertd.router.engine.routed_experts import Route
@@ -53,6 +54,7 @@ class Sequence:
         self.request = request
         self.group: Hashable = object() if request.group is None else request.group
         self.tokens = [*request.prompt, *request.generated]
+        self.draft: list[int] = []  # the guesses at its next tokens that this step verifies
         self.computed = 0  # tokens that are in its state, which the state manager accounts for in these:
         self.blocks: list[int] = []
         self.window_blocks: list[int] = []
@@ -98,15 +100,23 @@ class Sequence:
             return FinishReason.STOP
         return FinishReason.LENGTH if generated >= self.request.max_tokens else None
 
-    @contextlib.contextmanager
-    def with_next_token(self) -> Iterator[None]:
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+
+    def with_next_token(self) -> contextlib.AbstractContextManager[None]:
         """Pretends that the token which is being sampled is known, and is no end token."""
-        self.tokens.append(_UNKNOWN)
+        return self.followed_by([_UNKNOWN])
+
+    @contextlib.contextmanager
+    def followed_by(self, tokens: Iterable[int]) -> Iterator[None]:
+        length = len(self.tokens)
+        self.tokens.extend(tokens)
         try:
             yield
         finally:
-            self.tokens.pop()
-            del self._keys[len(self.tokens) // BLOCK_TOKENS :]
+            del self.tokens[length:]
+            del self._keys[length // BLOCK_TOKENS :]
 
     def reusable_keys(self) -> list[bytes]:
         """The keys of the blocks that need not be computed, since no logits or routes are wanted there."""
@@ -129,28 +139,40 @@ class Sequence:
     def keys_so_far(self) -> list[bytes]:
         return [self.key(block) for block in range(self.computed // BLOCK_TOKENS)]
 
-    def sampling(self) -> SamplingRow:
-        """The draw depends on the seed and the position alone, so a resumed request repeats it."""
-        request = self.request
-        bits = hashlib.blake2b(struct.pack("<QQ", request.seed, len(self.tokens)), digest_size=8).digest()
+    def sampling(self, accepted: int = 0) -> SamplingRow:
+        """For the token after so many of its draft.
+
+        The draw depends on the seed and the position alone, so a resumed request repeats it.
+        """
+        request, position = self.request, len(self.tokens) + accepted
+        bits = hashlib.blake2b(struct.pack("<QQ", request.seed, position), digest_size=8).digest()
         draw = (int.from_bytes(bits, "little") >> 11) / 2**53
         how = Sampling(request.temperature, request.top_k, request.top_p, draw, request.min_p)
         processed = request.penalties or self.constraint
-        return SamplingRow(how, request.logprobs, self._process_logits if processed else None)
+        return SamplingRow(how, request.logprobs, partial(self._process, accepted) if processed else None)
 
-    def _process_logits(self, logits: Host) -> None:
-        if penalties := self.request.penalties:
-            penalties.apply(logits, self.tokens, len(self.request.prompt))
-        if self.constraint:
-            self.constraint.apply(logits, self.tokens)
+    def _process(self, accepted: int, logits: Host) -> None:
+        with self.followed_by(self.draft[:accepted]):
+            if penalties := self.request.penalties:
+                penalties.apply(logits, self.tokens, len(self.request.prompt))
+            if self.constraint:
+                self.constraint.apply(logits, self.tokens)
 
 
 class Chunk(NamedTuple):
-    """A sequence's tokens in one step."""
+    """A sequence's tokens in one step, with its draft if it has one."""
 
     sequence: Sequence
     start: int
     end: int
+
+    @property
+    def tokens(self) -> list[int]:
+        sequence, start, end = self
+        if not sequence.draft:
+            return sequence.tokens[start:end]
+        with sequence.followed_by(sequence.draft):
+            return sequence.tokens[start:end]
 
 
 def halves(chunks: list[Chunk], spare_slot: int) -> tuple[list[Chunk], list[Chunk]]:

@@ -14,6 +14,10 @@ from expertd.router.engine.resume_points import END_MARGIN, ResumePoints, block_
 from expertd.router.engine.sequence import Chunk, Sequence
 from expertd_kernels import BLOCK_TOKENS
 
+# Drafts evict no snapshot while snapshots have at most this share of the slots. Old ones would otherwise
+# fill the pool in time, and leave none for drafts.
+_SNAPSHOT_SHARE = 0.75
+
 
 class StateKind(Protocol):
     """Positions at which a sequence resumes, and its checkpoints, are multiples of `BLOCK_TOKENS`."""
@@ -31,6 +35,14 @@ class StateKind(Protocol):
     def plan(self, chunks: list[Chunk]) -> None:
         """Comes before each step. It undoes the plan of a step that was not committed."""
 
+    def draft_room(self, sequence: Sequence) -> int:
+        """The longest draft that it has spare state for, once the step is planned."""
+
+    def reserve_draft(self, sequence: Sequence) -> None: ...
+
+    def release_draft(self, sequence: Sequence) -> None:
+        """Gives back what it holds beyond its tokens."""
+
     def commit(self, chunk: Chunk) -> None: ...
 
     def refresh(self, sequence: Sequence, position: int) -> None:
@@ -44,6 +56,11 @@ class StateKind(Protocol):
 
 def _finished_blocks(chunk: Chunk) -> range:
     return range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS)
+
+
+def _trim(pool: BlockPool, blocks: list[int], count: int) -> None:
+    pool.release(blocks[count:])
+    del blocks[count:]
 
 
 class WindowBlocks:
@@ -74,6 +91,19 @@ class WindowBlocks:
 
     def plan(self, chunks: list[Chunk]) -> None:
         """A repeated step writes the same keys and values to the same blocks."""
+
+    def draft_room(self, sequence: Sequence) -> int:
+        end = sequence.first_window_block + len(sequence.window_blocks) + self.pool.available
+        return end * BLOCK_TOKENS - len(sequence.tokens)
+
+    def reserve_draft(self, sequence: Sequence) -> None:
+        needed = blocks_for(len(sequence.tokens) + len(sequence.draft)) - sequence.first_window_block
+        sequence.window_blocks += self.pool.take(needed - len(sequence.window_blocks))
+
+    def release_draft(self, sequence: Sequence) -> None:
+        _trim(
+            self.pool, sequence.window_blocks, blocks_for(len(sequence.tokens)) - sequence.first_window_block
+        )
 
     def commit(self, chunk: Chunk) -> None:
         sequence, first = chunk.sequence, chunk.sequence.first_window_block
@@ -136,6 +166,16 @@ class RecurrentSlots:
             for position in self._new_snapshots(chunk):
                 if position != chunk.end and self.pool.available:
                     (chunk.sequence.targets[position],) = self.pool.take(1)
+
+    def draft_room(self, sequence: Sequence) -> int:
+        return max(self.pool.available - min(self.pool.idle, int(_SNAPSHOT_SHARE * self.pool.count)), 0)
+
+    def reserve_draft(self, sequence: Sequence) -> None:
+        """Any of its tokens may be the last that is accepted, so each has a target."""
+        sequence.targets.update(enumerate(self.pool.take(len(sequence.draft)), len(sequence.tokens) + 1))
+
+    def release_draft(self, sequence: Sequence) -> None:
+        """The commit drops its targets, or else the next plan does."""
 
     def commit(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
@@ -234,6 +274,27 @@ class StateManager:
     def plan(self, chunks: list[Chunk]) -> None:
         for kind in self.others:
             kind.plan(chunks)
+
+    def draft_room(self, sequence: Sequence) -> int:
+        """A draft may borrow any available block, which the sequence's next tokens would take anyway."""
+        room = (len(sequence.blocks) + self.blocks.available) * BLOCK_TOKENS - len(sequence.tokens)
+        return min([room, *(kind.draft_room(sequence) for kind in self.others)])
+
+    def with_draft(self, chunk: Chunk, draft: list[int]) -> Chunk:
+        """Adds to a planned chunk as much of a draft as there is room for, until `release_draft`."""
+        sequence = chunk.sequence
+        sequence.draft = draft[: self.draft_room(sequence)]
+        end = chunk.end + len(sequence.draft)
+        sequence.blocks += self.blocks.take(blocks_for(end) - len(sequence.blocks))
+        for kind in self.others:
+            kind.reserve_draft(sequence)
+        return chunk._replace(end=end)
+
+    def release_draft(self, sequence: Sequence) -> None:
+        sequence.draft = []
+        _trim(self.blocks, sequence.blocks, blocks_for(len(sequence.tokens)))
+        for kind in self.others:
+            kind.release_draft(sequence)
 
     def commit(self, chunk: Chunk) -> None:
         """The chunk's tokens are in the model's state."""

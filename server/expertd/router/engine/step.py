@@ -1,13 +1,14 @@
 """The contract between the engine and a runner: prepare a step, then execute it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Several
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
 from expertd.models.moe import Experts
 from expertd.router.engine.routed_experts import Route, RouteRecorder
-from expertd.router.engine.sequence import Chunk
+from expertd.router.engine.sequence import Chunk, Sequence
 from expertd.router.sampling.sampler import Sampled, Sampler, SamplingRow, Score
 from expertd_kernels import Array
 
@@ -31,8 +32,9 @@ class ChunkInput(NamedTuple):
     next_tokens: list[int]
     top_logprobs: int
     routed_rows: range  # of the prompt, whose experts are to be reported
-    sampling: SamplingRow | None  # for the last row, unless the chunk ends in mid-prompt
-    return_experts: bool  # of the row that is sampled
+    sampling: list[SamplingRow]  # for the last token and each of the draft's; none in mid-prompt
+    draft: list[int]
+    return_experts: bool  # of the rows that are sampled
 
     @classmethod
     def of(cls, chunk: Chunk, first_row: int) -> Self:
@@ -43,16 +45,21 @@ class ChunkInput(NamedTuple):
             return range(positions.start + shift, min(positions.stop, end) + shift)
 
         scored = rows_of(sequence.unscored)
-        sampled = end == len(sequence.tokens) and not sequence.finish_reason
+        sampled = end >= len(sequence.tokens) and not sequence.finish_reason
         return cls(
             rows=range(first_row, end + shift),
             scored_rows=scored,
             next_tokens=[sequence.tokens[row - shift + 1] for row in scored],
             top_logprobs=sequence.request.logprobs or 0,
             routed_rows=rows_of(sequence.unrouted),
-            sampling=sequence.sampling() if sampled else None,
+            sampling=list(map(sequence.sampling, range(len(sequence.draft) + 1))) if sampled else [],
+            draft=sequence.draft,
             return_experts=sampled and sequence.request.return_experts,
         )
+
+    @property
+    def sampled_rows(self) -> range:
+        return range(self.rows.stop - len(self.sampling), self.rows.stop)
 
     @property
     def wants_routes(self) -> bool:
@@ -65,6 +72,8 @@ class ChunkOutput:
     sampled: Sampled | None = None
     prompt_routes: list[Route] = field(default_factory=list)
     route: Route | None = None
+    accepted: list["ChunkOutput"] = field(default_factory=list)  # the draft's tokens before `sampled`
+    hidden: Array | None = None  # of the chunk's rows, from the eager native runner
 
     @property
     def finite(self) -> bool:
@@ -101,12 +110,25 @@ class Runner(Protocol):
         return
 
 
+class Speculation(Protocol):
+    """Chooses the drafts that steps verify."""
+
+    def drafts(self, sequences: list[Sequence], rows: int) -> Mapping[Sequence, list[int]]:
+        """For a decode step with so many rows to spare. No draft has an end token, or reaches the length."""
+
+    def follow(self, chunks: list[Chunk], outputs: list[ChunkOutput], experts: Experts) -> None:
+        """Is the last part of every step's execution, and is repeated with it."""
+
+    def note_step(self, sequences: int, drafted: int, seconds: float) -> None:
+        """`sequences` is 0 unless it was a decode step."""
+
+
 def read_outputs(
-    inputs: Sequence[ChunkInput],
-    logits_of: Callable[[Sequence[int]], Array],
+    inputs: Several[ChunkInput],
+    logits_of: Callable[[Several[int]], Array],
     sampler: Sampler,
     recorder: RouteRecorder | None,
-    drawn: Sequence[int] = (),
+    drawn: Several[int] = (),
 ) -> list[ChunkOutput]:
     """Scores and samples after a forward pass. `logits_of` takes rows of that pass."""
     outputs = [ChunkOutput() for _ in inputs]
@@ -115,12 +137,21 @@ def read_outputs(
             some = slice(first, first + _SCORED_ROWS)
             logits = logits_of(chunk.scored_rows[some])
             output.prompt_scores += sampler.score(logits, chunk.next_tokens[some], chunk.top_logprobs)
-    if sampling := {n: chunk.sampling for n, chunk in enumerate(inputs) if chunk.sampling}:
-        logits = logits_of([inputs[n].rows[-1] for n in sampling])
-        for n, sampled in zip(sampling, sampler.sample(logits, list(sampling.values()), drawn), strict=True):
-            outputs[n].sampled = sampled
+    if sampling := {n: chunk for n, chunk in enumerate(inputs) if chunk.sampling}:
+        logits = logits_of([row for chunk in sampling.values() for row in chunk.sampled_rows])
+        rows, drafts = [one.sampling for one in sampling.values()], [one.draft for one in sampling.values()]
+        if any(drafts):
+            for n, (*accepted, last) in zip(sampling, sampler.verify(logits, rows, drafts), strict=True):
+                outputs[n].accepted, outputs[n].sampled = [ChunkOutput(sampled=one) for one in accepted], last
+        else:
+            for n, last in zip(
+                sampling, sampler.sample(logits, [row for (row,) in rows], drawn), strict=True
+            ):
+                outputs[n].sampled = last
     if recorder:
         for chunk, output in zip(inputs, outputs, strict=True):
             output.prompt_routes = list(map(recorder.route, chunk.routed_rows))
-            output.route = recorder.route(chunk.rows[-1]) if chunk.return_experts else None
+            if chunk.return_experts:
+                for one, row in zip([*output.accepted, output], chunk.sampled_rows, strict=False):
+                    one.route = recorder.route(row)
     return outputs

@@ -84,7 +84,7 @@ class DecodeRunner(Runner):
         if not _is_decode(chunks) or not (shape := self._shapes.holding(chunks)):
             return self._eager.prepare(chunks)
         wanted = list(map(ChunkInput.of, chunks, range(len(chunks))))
-        draws = [one.sampling.how for one in wanted if one.sampling and not one.scored_rows]
+        draws = [one.sampling[0].how for one in wanted if one.sampling and not one.scored_rows]
         if len(draws) < len(chunks):
             return self._eager.prepare(chunks)
         return partial(self._execute, self._pad(chunks, shape, draws), wanted)

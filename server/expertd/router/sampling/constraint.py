@@ -29,11 +29,13 @@ class Constraint:
     """Its state follows from the tokens alone, so a step may be repeated and a generation resumed."""
 
     def __init__(self, grammar: Grammar, prompt_length: int) -> None:
-        self._grammar, self._consumed = grammar, prompt_length
+        self._grammar, self._prompt_length, self._consumed = grammar, prompt_length, prompt_length
         self._matcher: LLMatcher | None = None  # none while it only waits for a place in the batch
 
     def apply(self, logits: Host, tokens: list[int]) -> None:
         """Rules out all in `logits[V]` that cannot follow `tokens`. Raises GrammarError."""
+        if len(tokens) < self._consumed:  # it followed a draft in a step that was not committed
+            self._matcher, self._consumed = None, self._prompt_length
         matcher = self._matcher = self._matcher or self._grammar.result().deep_copy()
         if len(tokens) > self._consumed:
             matcher.consume_tokens(tokens[self._consumed :])

@@ -1,5 +1,6 @@
 """From logits to sampled tokens and log-probabilities."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,6 +32,9 @@ class Sampled:
     score: Score | None = None
     error: str = ""  # fails this request alone
 
+    def accepts(self, drafted: int) -> bool:
+        return self.token == drafted and not self.error
+
 
 class Sampler:
     def __init__(self, kernels: Kernels) -> None:
@@ -54,6 +58,26 @@ class Sampler:
             )
             for (n, count), score in zip(wanted.items(), scores, strict=True):
                 sampled[n].score = Score(score.logprob, score.top_tokens[:count], score.top_logprobs[:count])
+        return sampled
+
+    def verify(
+        self, logits: Array, rows: Sequence[Sequence[SamplingRow]], drafts: Sequence[Sequence[int]]
+    ) -> list[list[Sampled]]:
+        """Samples each sequence's rows in order, up to the first token that is not its draft's.
+
+        A sequence has one row more than its draft has tokens. `logits` has one sequence's after another's.
+        """
+        starts = list(itertools.accumulate(map(len, rows), initial=0))
+        sampled: list[list[Sampled]] = [[] for _ in rows]
+        matching, index = list(range(len(rows))), 0
+        while matching:
+            some = logits[self._indices(starts[n] + index for n in matching)]
+            for n, one in zip(matching, self.sample(some, [rows[n][index] for n in matching]), strict=True):
+                sampled[n].append(one)
+            matching = [
+                n for n in matching if index < len(drafts[n]) and sampled[n][-1].accepts(drafts[n][index])
+            ]
+            index += 1
         return sampled
 
     def score(self, logits: Array, tokens: Sequence[int], count: int) -> list[Score]:

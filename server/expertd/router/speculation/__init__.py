@@ -1,0 +1,1 @@
+"""Speculative decoding: drafts of the next tokens, and whether verifying them is worth its cost."""
