@@ -158,9 +158,12 @@ class ExpertLayer(_message.Message):
     EXPERTS_FIELD_NUMBER: _builtins.int
     CLAMP_FIELD_NUMBER: _builtins.int
     CLAMP_KIND_FIELD_NUMBER: _builtins.int
+    NEEDS_8_BITS_FIELD_NUMBER: _builtins.int
     activation: _builtins.str
     clamp_kind: _builtins.str
     """`swiglu` or `softcap`; empty for gpt-oss's"""
+    needs_8_bits: _builtins.bool
+    """whether it is quantised to int8 where the others get int4"""
     @_builtins.property
     def experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertRegions]: ...
     @_builtins.property
@@ -174,10 +177,11 @@ class ExpertLayer(_message.Message):
         experts: _abc.Iterable[Global___ExpertRegions] | None = ...,
         clamp: _abc.Iterable[_builtins.float] | None = ...,
         clamp_kind: _builtins.str = ...,
+        needs_8_bits: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "clamp", b"clamp", "clamp_kind", b"clamp_kind", "experts", b"experts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "clamp", b"clamp", "clamp_kind", b"clamp_kind", "experts", b"experts", "needs_8_bits", b"needs_8_bits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -197,7 +201,7 @@ class Identity(_message.Message):
     precision: _builtins.str
     fingerprint: _builtins.str
     settings: _builtins.str
-    """a digest of single layers' settings; empty for a language model"""
+    """A digest of single layers' settings. For a language model it is empty, unless an MTP head adds a layer."""
     def __init__(
         self,
         *,

@@ -11,7 +11,7 @@ from expertd.models.state import PoolSizes, StepInputs
 from expertd.models.sublayers.body import SublayerBody, SublayerLoader
 from expertd.models.sublayers.residual import Residual
 from expertd.models.tensor_map import ModelTensors
-from expertd_kernels import Activation, Array
+from expertd_kernels import Activation, Array, Norm
 
 
 class Decoder:
@@ -34,7 +34,7 @@ class Decoder:
             self._residuals.append(sublayer.residual.load(load))
             if found.experts:
                 expert_layers += 1
-        self._final, self._norm = spec.final.load(outer), outer.optional_norm("norm")
+        self._final, self.norm = spec.final.load(outer), outer.optional_norm("norm")
         self._head = outer.optional_matrix("head") or self._embedding
         self.lookups = [body.lookup for body in self.bodies if body.lookup]
 
@@ -51,7 +51,7 @@ class Decoder:
             return cast(Array, end.value)
 
     def start(self, step: StepInputs, states: Sequence[Any], experts: Experts) -> Forward:
-        hidden = self._embed(step.tokens)
+        hidden = self.embed(step.tokens)
         for residual, body, state in zip(self._residuals, self.bodies, states, strict=True):
             branch = residual.enter(hidden)
             if finish := body(branch.x, branch.out, state, step, experts):
@@ -61,17 +61,15 @@ class Decoder:
         return hidden
 
     def logits(self, hidden: Array) -> Array:
-        x, scale, cap = self._final.enter(hidden).x, self.spec.scales.logits, self.spec.scales.softcap
-        if not cap:
-            return self.kernels.linear(x, self._head, self._norm, scale)
-        return (
-            self.kernels.activate(
-                self.kernels.linear(x, self._head, self._norm, scale / cap), Activation.TANH
-            )
-            * cap
-        )
+        return self.unembed(self._final.enter(hidden).x, self.norm)
 
-    def _embed(self, tokens: Array) -> Array:
+    def unembed(self, x: Array, norm: Norm | None = None) -> Array:
+        kernels, scale, cap = self.kernels, self.spec.scales.logits, self.spec.scales.softcap
+        if not cap:
+            return kernels.linear(x, self._head, norm, scale)
+        return kernels.activate(kernels.linear(x, self._head, norm, scale / cap), Activation.TANH) * cap
+
+    def embed(self, tokens: Array) -> Array:
         rows, streams = (
             self.kernels.embed(self._embedding, tokens, self.spec.scales.embedding),
             self.spec.streams,

@@ -1,23 +1,26 @@
 """A language model of a family that our own decoder runs."""
 
+import copy
 import logging
 from abc import abstractmethod
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 from expertd.layers.kinds import Kind
 from expertd.layers.layer import LayerRequest, MoeLayer, Routed
 from expertd.models.decoder import Decoder
 from expertd.models.dense import DenseFormats, DenseLoader
+from expertd.models.mtp import MtpHead, find_mtp_tensors, stored_root
 from expertd.models.source import LoadedModel, ModelSource, Scratch, TokenPath, worker_scratch
 from expertd.models.spec import ModelSpec, read_spec
 from expertd.models.state import StateSizes
 from expertd.models.sublayers.feed_forward import Moe, SparseBlock
 from expertd.models.tensor_map import ModelTensors, find_tensors
 from expertd.runtime.errors import ExpertdError
-from expertd.weights.experts import ExpertLayer
-from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex
-from expertd_kernels import BLOCK_TOKENS, Format, Kernels
+from expertd.weights.experts import WITH_MTP_HEAD, ExpertLayer
+from expertd.weights.tensor_index import ImpliedIndex, SafetensorsIndex, TensorIndex
+from expertd_kernels import BLOCK_TOKENS, PLAIN, Format, Kernels
 
 log = logging.getLogger("expertd.router")
 
@@ -32,10 +35,26 @@ class DecoderSource(ModelSource):
         super().__init__(path, has_weights=has_weights)
         self.spec, self.expert_format = spec, expert_format
         self.vocab_size, self.end_tokens, self.context = spec.vocab_size, spec.end_tokens, spec.context
+        self.mtp_tensors: ModelTensors | None = None
 
     @cached_property
     @abstractmethod
-    def tensors(self) -> ModelTensors: ...
+    def index(self) -> TensorIndex: ...
+
+    @cached_property
+    def tensors(self) -> ModelTensors:
+        return find_tensors(self.spec, self.index)
+
+    def with_mtp_head(self) -> Self | None:
+        spec = self.spec
+        if not spec.mtp or not (stored_root(self.index) or (spec.declares_mtp and not self.has_weights)):
+            return None
+        tensors = find_mtp_tensors(spec, spec.mtp, self.index)
+        if self.expert_format and (stored := [format for format in tensors.formats() if format not in PLAIN]):
+            raise ExpertdError(f"it is already in {_names(stored)}, so --quantize cannot convert it")
+        source = copy.copy(self)
+        source.mtp_tensors, source.settings_digest = tensors, WITH_MTP_HEAD
+        return source
 
     @property
     def precision(self) -> str:
@@ -59,13 +78,19 @@ class DecoderSource(ModelSource):
         return max(body.top_k for body in self.spec.bodies if isinstance(body, Moe))
 
     def experts(self) -> list[ExpertLayer]:
-        return self.tensors.experts
+        return self.tensors.experts + (self.mtp_tensors.experts if self.mtp_tensors else [])
 
     def dense_bytes(self) -> dict[str, int]:
-        return {name: self._formats.nbytes(tensor) for name, tensor in self.tensors.dense().items()}
+        named = self.tensors.dense()
+        if self.mtp_tensors:
+            named |= {f"mtp.{name}": tensor for name, tensor in self.mtp_tensors.dense().items()}
+        return {name: self._formats.nbytes(tensor) for name, tensor in named.items()}
 
     def state_sizes(self) -> StateSizes:
-        return self.spec.state_sizes(self.tensors.format)
+        sizes = self.spec.state_sizes(self.tensors.format)
+        if self.mtp_tensors and self.spec.mtp:
+            sizes += self.spec.mtp.attention.state_sizes(self.tensors.format)
+        return sizes
 
     def scratch(self, max_batch_tokens: int, max_sequences: int) -> Scratch:
         spec, hidden_size = self.spec, self.spec.hidden_size
@@ -75,6 +100,10 @@ class DecoderSource(ModelSource):
         gates = hidden_size * sum(shape.experts for shape in spec.experts)  # a GPU keeps float32 copies
         block_tables = 2 * max_sequences * spec.context // BLOCK_TOKENS
         router = 4 * (max_batch_tokens * each_token + logits + gates + block_tables)
+        if (
+            self.mtp_tensors
+        ):  # It joins a step's hidden states to embeddings, and some of each sequence's wait.
+            router += 4 * hidden_size * (6 * max_batch_tokens + BLOCK_TOKENS * max_sequences)
         return Scratch(router, worker_scratch(spec.experts, pairs, hidden_size))
 
     def token_path(self) -> TokenPath:
@@ -89,7 +118,8 @@ class DecoderSource(ModelSource):
             log.warning("weights in %s take a slower path than those of the other types", _names(slow))
         loader = DenseLoader(self.checkpoint, kernels, self._formats)
         decoder = Decoder(self.spec, self.tensors, loader)
-        return LoadedModel(_moe_blocks(decoder), decoder)
+        mtp = MtpHead(decoder, self.mtp_tensors, loader) if self.mtp_tensors else None
+        return LoadedModel(_moe_blocks(decoder), decoder, mtp)
 
 
 class NativeSource(DecoderSource):
@@ -103,11 +133,10 @@ class NativeSource(DecoderSource):
             raise ExpertdError(f"this checkpoint is already in {stored.name}; leave out --quantize")
 
     @cached_property
-    def tensors(self) -> ModelTensors:
-        spec = self.spec
+    def index(self) -> TensorIndex:
         if not self.has_weights:
-            return find_tensors(spec, ImpliedIndex(spec.format, spec.quantization))
-        return find_tensors(spec, SafetensorsIndex(self.checkpoint, spec.quantization))
+            return ImpliedIndex(self.spec.format, self.spec.quantization)
+        return SafetensorsIndex(self.checkpoint, self.spec.quantization)
 
 
 def _names(formats: list[Format]) -> str:

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from expertd.layers.layer import MoeLayer
 from expertd.models.decoder import Decoder
+from expertd.models.mtp import MtpHead
 from expertd.models.state import StateSizes
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import WAVE_BYTES, ExpertLayer
@@ -40,6 +41,7 @@ class TokenPath(NamedTuple):
 class LoadedModel(NamedTuple):
     layers: list[MoeLayer]  # that are served one at a time
     language: "Decoder | TransformersModel | None" = None
+    mtp: MtpHead | None = None
 
 
 class ModelSource(ABC):
@@ -48,7 +50,7 @@ class ModelSource(ABC):
     It lists its tensors from the checkpoint's headers, or without a checkpoint from the config alone.
     """
 
-    settings_digest = ""  # of single layers' settings
+    settings_digest = ""  # of single layers' settings; or that an MTP head adds a layer of experts
     expert_format: Format | None = None  # what workers quantise the experts to
 
     # A language model has these too.
@@ -100,6 +102,13 @@ class ModelSource(ABC):
 
     def token_path(self) -> TokenPath | None:
         """Only our own decoder's is known."""
+        return None
+
+    def with_mtp_head(self) -> Self | None:
+        """A source that lists and loads the checkpoint's MTP head too, if it has one.
+
+        Raises ExpertdError for a head that cannot be used.
+        """
         return None
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import Any
 
 from expertd.models.config_checks import CheckedConfig, check_expert_count, check_limits, naming_a_field
 from expertd.models.families import family_of
-from expertd.models.families.family import Family, Scales, Sublayer
+from expertd.models.families.family import Family, MtpLayer, Scales, Sublayer
 from expertd.models.mixers.attention import Attention
 from expertd.models.mixers.recurrent import Recurrence
 from expertd.models.rope import context_of, may_be_scaled
@@ -43,6 +43,8 @@ class ModelSpec:
     roots: tuple[str, ...]  # what its tensors' names may start with, the usual one first
     quantization: Quantization | None
     end_tokens: frozenset[int]
+    mtp: MtpLayer | None  # what an MTP head would be made of
+    declares_mtp: bool  # whether the config names one; the tensors have the last word
 
     @property
     def bodies(self) -> list[BodySpec]:
@@ -121,6 +123,8 @@ def _build(
         quantization=quantization,
         end_tokens=frozenset(id for id in more_end_tokens if id < config.vocab_size)
         | _token_set(origin, config.eos_token_id, content.get("eos_token_id")),
+        mtp=family.mtp(config) if family.mtp else None,
+        declares_mtp=bool(getattr(text, "mtp_num_hidden_layers", 0)),
     )
     if not any(shape.experts for shape in spec.experts):
         raise ExpertdError(f"{origin} makes every layer dense; expertd serves only models with experts")

@@ -51,19 +51,22 @@ class ModelTensors:
         return named
 
 
+def find_sublayer(sublayer: Sublayer, finder: Finder) -> FoundTensors:
+    sublayer.body.find(finder)
+    sublayer.residual.find(finder)
+    return finder.found
+
+
 def find_tensors(spec: ModelSpec, index: TensorIndex) -> ModelTensors:
     places = list(itertools.product(spec.roots, spec.family.embeddings))
     root, embedding = next((place for place in places if f"{''.join(place)}.weight" in index), places[0])
 
-    def find(number: int, sublayer: Sublayer) -> FoundTensors:
-        finder = Finder(index, f"{root}layers.{number}.", spec.hidden_size)
-        sublayer.body.find(finder)
-        sublayer.residual.find(finder)
-        return finder.found
-
     outer, top = Finder(index, root, spec.hidden_size), Finder(index, "", spec.hidden_size)
     outer.add_projection("embedding", outer.linear(embedding, spec.vocab_size))
-    sublayers = tuple(find(*numbered) for numbered in spec.sublayers)
+    sublayers = tuple(
+        find_sublayer(sublayer, Finder(index, f"{root}layers.{number}.", spec.hidden_size))
+        for number, sublayer in spec.sublayers
+    )
     spec.final.find(outer)
     head = top.first("lm_head", "language_model.lm_head")
     if not spec.tied_head or top.has(f"{head}.weight"):

@@ -9,6 +9,7 @@ from expertd.rpc import wire
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.expert_pieces import read_pieces
+from expertd.weights.experts import quantized_format
 from expertd_protos import model_pb2, router_pb2
 
 
@@ -28,9 +29,10 @@ def expert_stream(
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     format = wire.expert_format_of(identity)
     try:
-        for expert in wanted:
+        for key, expert in zip(request.experts, wanted, strict=True):
             checksum = 0
-            for data in read_pieces(checkpoint, wire.decode_expert(expert), format):
+            own_format = format and quantized_format(format, experts.layers[key.layer].needs_8_bits)
+            for data in read_pieces(checkpoint, wire.decode_expert(expert), own_format):
                 checksum = zlib.crc32(data, checksum)
                 yield router_pb2.ExpertPiece(data=data, checksum=checksum)
     except ExpertdError as error:

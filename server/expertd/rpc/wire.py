@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 
 from expertd.rpc.stats import WorkerStats
 from expertd.weights.checkpoint import Checkpoint
-from expertd.weights.experts import ExpertLayer, ExpertRegions
+from expertd.weights.experts import WITH_MTP_HEAD, ExpertLayer, ExpertRegions
 from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import PLAIN, WHOLE, Activation, Clamp, Format
 from expertd_kernels.interface import CLAMPS, clamp_parts
@@ -79,6 +79,11 @@ def difference(router: model_pb2.Identity, worker: model_pb2.Identity) -> str | 
         ("settings", "digest of the layers' settings"),
     ):
         if (ours := getattr(router, field)) != (theirs := getattr(worker, field)):
+            if WITH_MTP_HEAD in (ours, theirs):
+                return (
+                    f"only the {'router' if ours == WITH_MTP_HEAD else 'worker'} has the MTP head's experts; "
+                    "give --speculate off to all the routers, or to none, and restart the workers"
+                )
             return f"the router's {meaning} is {ours}, but the worker's is {theirs}"
     return None
 
@@ -104,6 +109,7 @@ def encode_layers(layers: Sequence[ExpertLayer]) -> list[model_pb2.ExpertLayer]:
             experts=map(expert, layer.experts),
             clamp=clamp_parts(layer.clamp)[1],
             clamp_kind=_clamp_kind(layer),
+            needs_8_bits=layer.needs_8_bits,
         )
         for layer in layers
     ]
@@ -123,6 +129,7 @@ def decode_layers(layers: Sequence[model_pb2.ExpertLayer]) -> list[ExpertLayer]:
             Activation(layer.activation),
             tuple(map(decode_expert, layer.experts)),
             CLAMPS[layer.clamp_kind or "offset"](*layer.clamp) if layer.clamp else None,
+            layer.needs_8_bits,
         )
         for layer in layers
     ]

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from expertd.weights.regions import Region, StoredMatrix
-from expertd_kernels import Activation, AnyClamp, Encoding, Expert, ExpertShape
+from expertd_kernels import Activation, AnyClamp, Encoding, Expert, ExpertShape, Format
 
 # (layer, expert)
 ExpertId: TypeAlias = tuple[int, int]
 # The most bytes of offloaded experts that are computed at once, unless one alone is larger.
 WAVE_BYTES = 48 << 20
+# Stands for the settings in a model's identity, where released peers compare it, and show it if it differs.
+WITH_MTP_HEAD = "'with an MTP head, which --speculate off leaves out'"
 _PARTS = StoredMatrix._fields[1:]
 
 
@@ -64,6 +66,7 @@ class ExpertLayer:
     activation: Activation
     experts: tuple[ExpertRegions, ...]
     clamp: AnyClamp | None = None
+    needs_8_bits: bool = False  # if it is quantised
 
     @property
     def encodings(self) -> list[Encoding]:
@@ -86,6 +89,11 @@ class ExpertLayer:
         intermediate_size, hidden_size = up.shape
         sizes = len(self.experts), hidden_size, intermediate_size, down.shape[0]
         return ExpertShape(*sizes, gate is not None, self.activation, self.clamp)
+
+
+def quantized_format(format: Format, needs_8_bits: bool) -> Format:
+    """A layer's, given that of --quantize."""
+    return Format.INT8 if needs_8_bits else format
 
 
 def aligned(size: int) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from expertd.hardware.host import usable_cores
 from expertd.weights import derived
 from expertd.weights.checkpoint import FORMATS, SINGLE_FILE, Checkpoint
-from expertd.weights.experts import ExpertLayer, ExpertRegions, aligned
+from expertd.weights.experts import ExpertLayer, ExpertRegions, aligned, quantized_format
 from expertd.weights.regions import Region
 from expertd_kernels import Format, Host, integers
 
@@ -69,7 +69,9 @@ def open_quantized(
     places = [
         (r.file, r.offset, r.shape, r.strides) for stack in _stacks(layers, format) for r in stack.sources
     ]
-    folder = family / f"v{VERSION}-{derived.digest([source.fingerprint, source.file_states, places])}"
+    in_8_bits = [number for number, layer in enumerate(layers) if layer.needs_8_bits]
+    digest = derived.digest([source.fingerprint, source.file_states, places, *in_8_bits])
+    folder = family / f"v{VERSION}-{digest}"
 
     def write(into: Path) -> None:
         stacks = list(_stacks(layers, format))
@@ -79,7 +81,7 @@ def open_quantized(
 
     def found(stack: _Stack) -> Region:
         expected = stack.region
-        formats = {"U8": format} if expected.columns else FORMATS
+        formats = {"U8": stack.format} if expected.columns else FORMATS
         return replace(copy.region(stack.name, *expected.shape, formats=formats), columns=expected.columns)
 
     lease = derived.obtain(folder, family, source.path, (one.path for one in source.shards), write)
@@ -90,8 +92,9 @@ def open_quantized(
 def _stacks(layers: Sequence[ExpertLayer], format: Format) -> Iterator[_Stack]:
     for number, layer in enumerate(layers):
         experts = [expert.parts for expert in layer.experts]
+        own_format = quantized_format(format, layer.needs_8_bits)
         for role in experts[0]:
-            yield _Stack(number, role, [parts[role] for parts in experts], format)
+            yield _Stack(number, role, [parts[role] for parts in experts], own_format)
 
 
 def _layers(

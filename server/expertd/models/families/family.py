@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from expertd.models.mixers.attention import Attention
 from expertd.models.rope import Rope, context_of, rope_of
 from expertd.models.sublayers.body import BodySpec
-from expertd.models.sublayers.feed_forward import Mlp
+from expertd.models.sublayers.feed_forward import Mlp, Moe
 from expertd.models.sublayers.residual import PreNorm, ResidualSpec
 from expertd.runtime.errors import ExpertdError, NotNative
 from expertd_kernels import Activation, ExpertShape, KVShape
@@ -34,6 +34,13 @@ class Sublayer(NamedTuple):
     body: BodySpec
 
 
+class MtpLayer(NamedTuple):
+    """The one layer of a multi-token prediction head. Both its sublayers are pre-norm."""
+
+    attention: Attention
+    moe: Moe
+
+
 @dataclass(frozen=True)
 class Family:
     layer: Callable[[Config, int], list[Sublayer]]
@@ -46,6 +53,7 @@ class Family:
     root: str = "model."  # what the tensors' names start with
     multimodal_root: str = "model.language_model."
     embeddings: tuple[str, ...] = ("embed_tokens",)
+    mtp: Callable[[Config], MtpLayer] | None = None  # if its checkpoints may have such a head
 
 
 def pre_norm_layer(mixer: BodySpec, feed_forward: BodySpec) -> list[Sublayer]:

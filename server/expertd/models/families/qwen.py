@@ -5,6 +5,7 @@ from dataclasses import replace
 from expertd.models.families.family import (
     Config,
     Family,
+    MtpLayer,
     Sublayer,
     activation_of,
     attention,
@@ -41,9 +42,13 @@ def _feed_forward(config: Config, layer: int, *, shared: bool = True) -> Mlp | M
     return _moe(config, normalize=config.norm_topk_prob, shared=shared)
 
 
+def _gated_attention(config: Config) -> Attention:
+    return attention(config, norms="head", gated=True)
+
+
 def _hybrid_mixer(config: Config, layer: int, *, grouped: bool = False) -> Attention | GatedDeltaNet:
     if config.layer_types[layer] != "linear_attention":
-        return attention(config, norms="head", gated=True)
+        return _gated_attention(config)
     heads = config.linear_num_value_heads, config.linear_num_key_heads
     shape = ScanShape(*heads, config.linear_key_head_dim, config.linear_value_head_dim, delta=True)
     taps, activation = config.linear_conv_kernel_dim, activation_of(config.hidden_act)
@@ -66,6 +71,10 @@ def _qwen3_next(config: Config, layer: int) -> list[Sublayer]:
 
 def _qwen3_5(config: Config, layer: int) -> list[Sublayer]:
     return pre_norm_layer(_hybrid_mixer(config, layer), _moe(config, normalize=True))
+
+
+def _qwen3_5_mtp(config: Config) -> MtpLayer:
+    return MtpLayer(_gated_attention(config), _moe(config, normalize=True))
 
 
 def _indexed(config: Config, mixer: Attention) -> Attention:
@@ -111,7 +120,7 @@ FAMILIES = {
     "qwen2_moe": _QWEN,
     "qwen3_moe": replace(_QWEN, layer=_qwen3),
     "qwen3_next": replace(_HYBRID, layer=_qwen3_next),
-    "qwen3_5_moe": replace(_HYBRID, layer=_qwen3_5),
+    "qwen3_5_moe": replace(_HYBRID, layer=_qwen3_5, mtp=_qwen3_5_mtp),
     "qwen4_exp": replace(
         _HYBRID, layer=_qwen4, final=lambda config: _streams(config, "hyper_connection_mixer", writes=False)
     ),

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
+from expertd.models.families.family import MtpLayer
 from expertd.models.gguf.architectures import Architecture
 from expertd.models.mixers.attention import Attention
 from expertd.models.mixers.recurrent import Recurrence
@@ -58,6 +60,6 @@ def with_rope_factors(spec: ModelSpec, factors: Host) -> ModelSpec:
 
 
 def _with_bodies(spec: ModelSpec, change: Callable[[BodySpec], BodySpec]) -> ModelSpec:
-    return replace(
-        spec, sublayers=tuple((number, one._replace(body=change(one.body))) for number, one in spec.sublayers)
-    )
+    sublayers = tuple((number, one._replace(body=change(one.body))) for number, one in spec.sublayers)
+    mtp = spec.mtp and MtpLayer(cast(Attention, change(spec.mtp.attention)), cast(Moe, change(spec.mtp.moe)))
+    return replace(spec, sublayers=sublayers, mtp=mtp)

@@ -10,11 +10,12 @@ from expertd.models.gguf.tensor_names import ROPE_FACTORS, GgufIndex
 from expertd.models.native import DecoderSource
 from expertd.models.source import LoadedModel
 from expertd.models.spec import spec_of
-from expertd.models.tensor_map import ModelTensors, find_tensors
+from expertd.models.tensor_map import find_tensors
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.gguf.container import read_headers
 from expertd.weights.gguf.download import open_on_hub
 from expertd.weights.gguf.vocabulary import end_tokens, tokenizer_files
+from expertd.weights.tensor_index import TensorIndex
 from expertd_kernels import PLAIN, Format, Kernels
 
 
@@ -25,9 +26,9 @@ class GgufSource(DecoderSource):
         architecture = architecture_of(header, name)
         config = config_of(header, name)
         spec = as_converted(spec_of(architecture.family, config, name), architecture)
-        index = GgufIndex(header, name, config["num_hidden_layers"], architecture)
-        self._tensors = find_tensors(spec, index)
-        index.check_all_used()
+        self._index = GgufIndex(header, name, config["num_hidden_layers"], architecture)
+        self.tensors = find_tensors(spec, self._index)
+        self._index.check_all_used()
         self._tokenizer = tokenizer_files(header.metadata)
         spec = replace(spec, end_tokens=end_tokens(header.metadata))
         super().__init__(path, spec, expert_format, has_weights=has_weights)
@@ -35,8 +36,8 @@ class GgufSource(DecoderSource):
             raise ExpertdError(f"{name} is already in {stored[0].traits.gguf}; leave out --quantize")
 
     @cached_property
-    def tensors(self) -> ModelTensors:
-        return self._tensors
+    def index(self) -> TensorIndex:
+        return self._index
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._tokenizer

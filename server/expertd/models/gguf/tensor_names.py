@@ -10,7 +10,7 @@ from expertd.models.gguf.hyperparameters import Hyperparameters
 from expertd.runtime.errors import ExpertdError
 from expertd.weights.gguf.header import TYPES, GgufHeader
 from expertd.weights.regions import Region, StoredMatrix
-from expertd_kernels import PLAIN
+from expertd_kernels import PLAIN, Format
 
 ROPE_FACTORS = "rope_freqs.weight"
 # The converter can join these into one tensor, with their rows in this order.
@@ -48,6 +48,14 @@ _RENAMED = {
     f"model.hyper_connection_mixer.{part}.weight": f"output_hc_{role}.weight"
     for part, role in _STREAM_PARTS.items()
 }
+# An MTP head is the block after the model's last.
+_IN_MTP_LAYER = "mtp.layers.0."
+_RENAMED_IN_MTP = {
+    "mtp.fc.weight": "nextn.eh_proj.weight",
+    "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "mtp.norm.weight": "nextn.shared_head_norm.weight",
+}
 _TABLE = "per_layer_token_embd.weight"
 _INTEGER_KEYS = {
     "layer_multipliers": "ple.layer_multipliers",
@@ -62,7 +70,7 @@ class GgufIndex:
         self._predicting_ahead = range(layers, self._keys.get("block_count"))
         known = {text: member for member, text in gguf.MODEL_ARCH_NAMES.items()}
         self._names = gguf.get_tensor_name_map(
-            known[architecture.named_as or self._keys.architecture], layers
+            known[architecture.named_as or self._keys.architecture], layers + 1
         )
         self._used = {ROPE_FACTORS}
 
@@ -70,7 +78,7 @@ class GgufIndex:
         return self._find(name)[0] in self._tensors
 
     def is_quantized(self, name: str) -> bool:
-        return name in self and TYPES[self._tensors[self._find(name)[0]].dtype] not in PLAIN
+        return name in self and self._format(self._find(name)[0]) not in PLAIN
 
     def region(self, name: str, *shape: int) -> Region:
         if self.is_quantized(name):
@@ -82,7 +90,7 @@ class GgufIndex:
         if not (entry := self._tensors.get(stored)):
             raise ExpertdError(f"{self._name} has no tensor {stored}")
         self._used.add(stored)
-        format, whole = TYPES[entry.dtype], list(shape)
+        format, whole = self._format(stored), list(shape)
         axis = len(shape) - (2 if stored.endswith(".weight") else 1)
         if position is not None and len(entry.shape) == len(shape):
             whole[axis] = max(entry.shape[axis], max(-position, 1) * shape[axis])
@@ -112,6 +120,13 @@ class GgufIndex:
             if not (name in self._used or predicts_ahead or repeated):
                 raise ExpertdError(f"cannot serve {self._name}: its family has no use for its tensor {name}")
 
+    def _format(self, stored: str) -> Format:
+        if (dtype := self._tensors[stored].dtype) not in TYPES:
+            raise ExpertdError(
+                f"{self._name} has {stored} in {dtype}, which cannot be served; use another quant"
+            )
+        return TYPES[dtype]
+
     def _find(self, name: str) -> tuple[str, int | None]:
         """Its name in the file, and its position among the rows if it is part of that tensor."""
         stored = self._stored_name(name)
@@ -123,6 +138,11 @@ class GgufIndex:
         return stored, None
 
     def _stored_name(self, name: str) -> str:
+        ahead = self._predicting_ahead.start
+        if renamed := _RENAMED_IN_MTP.get(name):
+            return f"blk.{ahead}.{renamed}"
+        if name.startswith(_IN_MTP_LAYER):
+            name = f"model.layers.{ahead}.{name.removeprefix(_IN_MTP_LAYER)}"
         if in_layer := _IN_LAYER.fullmatch(name):
             layer, rest = in_layer.groups()
             if one := _ONE_EXPERT.fullmatch(rest):

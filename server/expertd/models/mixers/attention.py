@@ -1,6 +1,6 @@
 """Attention with grouped-query heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from expertd.models.finder import Finder
@@ -69,7 +69,7 @@ class Attention(BodySpec):
             self.indexer.find(tensors)
 
     def load(self, load: SublayerLoader) -> SublayerBody:
-        return _GroupedAttention(self, load)
+        return GroupedAttention(self, load)
 
 
 def _rotary_halves(matrix: StoredMatrix, head_dim: int) -> list[StoredMatrix]:
@@ -83,7 +83,7 @@ class _AttentionState(NamedTuple):
     indexer: IndexerState | None
 
 
-class _GroupedAttention(Mixer):
+class GroupedAttention(Mixer):
     def __init__(self, spec: Attention, load: SublayerLoader) -> None:
         super().__init__(load)
         self._spec, self._batch = spec, spec.batch_keys[0]
@@ -121,6 +121,11 @@ class _GroupedAttention(Mixer):
         batch = step.batches[self._batch]
         y = kernels.attend(qkv, state.cache, batch, self._scale, self._sinks, selection, norms)
         return y if gates is None else y * gates
+
+    def store(self, x: Array, state: _AttentionState, step: StepInputs) -> None:
+        """Only adds the keys and values. Under a window of one token, attending costs next to nothing."""
+        narrowed = state.cache._replace(shape=replace(self._spec.kv, window=1))
+        self.mix(x, state._replace(cache=narrowed), step)
 
     def _without_gates(self, projected: Array) -> tuple[Array, Array]:
         tokens, size = len(projected), self._queries

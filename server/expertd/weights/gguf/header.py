@@ -60,11 +60,11 @@ def read_header(stream: BinaryIO, name: str, file: int = 0, *, vocabulary: bool 
 
 def _check_packed(tensors: Iterable[TensorEntry], alignment: int) -> None:
     """A gap or an overlap means that an offset, a shape or a type is wrong."""
-    end = 0
+    end: int | None = 0
     for tensor in sorted(tensors, key=lambda one: (one.offset, one.nbytes)):
-        if tensor.offset != end:
+        if end not in (None, tensor.offset):
             raise ValueError(tensor.offset)
-        end += tensor.nbytes + -tensor.nbytes % alignment
+        end = tensor.offset + tensor.nbytes + -tensor.nbytes % alignment if tensor.dtype in TYPES else None
 
 
 class _Parser:
@@ -127,10 +127,8 @@ class _Parser:
         columns, *rows = self.numbers("Q", dimensions)
         (number,), (offset,) = self.numbers("I"), self.numbers("Q")
         dtype = _type_names().get(number, f"type {number}")
-        if not (format := TYPES.get(dtype)):
-            raise ExpertdError(
-                f"{self._name} has {name} in {dtype}, which cannot be served; use another quant"
-            )
+        if not (format := TYPES.get(dtype)):  # Its size is unknown. It is refused if the model needs it.
+            return name, TensorEntry(file, offset, 0, dtype, (*reversed(rows), columns))
         if columns % format.traits.values:
             raise ValueError(columns)
         nbytes = math.prod(rows) * format.row_items(columns) * format.storage.itemsize
