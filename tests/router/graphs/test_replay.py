@@ -19,6 +19,7 @@ from tests.support import models
 from tests.support.encodings import ENCODINGS, name_of, random_weight
 from tests.support.engines import Parts, assert_same_answers, generate
 from tests.support.kernels import GPU, REFERENCE, floats, table_of, triton_kernels
+from tests.support.speculation import Foresight, speculating
 
 # Three rows and then two share a graph. The first request goes on alone, into a second block.
 REQUESTS = [
@@ -232,3 +233,16 @@ def test_graphs_can_be_turned_off(tiny, replays):
     engine = Parts(tiny, triton_kernels()).engine(graphs=False)
     assert_same_answers(generate(engine, SHORT), generate(Parts(tiny, REFERENCE).engine(), SHORT))
     assert not replays
+
+
+@pytest.mark.slow
+def test_steps_with_drafts_run_eagerly_between_replays(tiny, replays):
+    requests = [EngineRequest([5, 6], 9, temperature=1.0, seed=1, logprobs=3, return_experts=True)]
+    expected, engine = (
+        generate(Parts(tiny).engine(), requests),
+        Parts(tiny, triton_kernels()).engine(graphs=True),
+    )
+    policy = speculating(engine, Foresight(requests, expected, errors=0))._speculation._policy
+    policy.lengths = lambda chances, _: [2 * (engine.steps % 2 == 0)]
+    assert_same_answers(generate(engine, requests), expected)
+    assert (engine.steps, engine.accepted_tokens, len(replays)) == (5, 4, 1 + 2)
