@@ -43,5 +43,14 @@ def test_a_copy_is_followed_without_a_search_and_found_again_after_an_edit(monke
         assert lookup.propose(sequence, 3).tokens == [start, start + 1, start + 2]
         sequence.tokens += range(start, start + 3)
     assert len(searches) == 1
-    sequence.tokens += [7, 601, 602]
-    assert lookup.propose(sequence, 2).tokens == [603, 604]
+    sequence.tokens += [7, 601]
+    assert lookup.propose(sequence, 2).tokens == [602, 603]
+
+
+def test_a_token_that_was_replaced_is_doubted_when_it_comes_again():
+    text = [*range(10, 22), 5, *range(30, 42), 5, 50]
+    lookup, sequence = PromptLookup(), Sequence(EngineRequest([*text, *text[:10]], 99))
+    lookup.propose(sequence, 4)
+    sequence.tokens += [20, 21, 6, *range(30, 41)]
+    tokens, (before, replaced, after) = lookup.propose(sequence, 3)
+    assert tokens == [41, 5, 50] and replaced < min(before, after)
