@@ -50,7 +50,9 @@ def workloads(turn: int) -> dict[str, Workload]:
     topic = TOPICS[[1, 2, 7, 12, 15, 0, 14][turn % 7]]
     rename = "Rename the variable `result` to `merged` in this function, and give the whole function again."
     return {
-        "Copy": Workload([f"Repeat this function exactly.\n\n```python\n{CODE}```"], 144),
+        "Copy": Workload(
+            [f"```python\n{CODE}```\n\nCopy the code above, without any change or comment."], 144
+        ),
         "Edit": Workload([f"{rename}\n\n```python\n{CODE}```"], 192),
         "Loose copy": Workload([f"Repeat this text exactly.\n\n{TEXT}"], 128),  # Granite rewords it
         "Prose": Workload([topic], 128),
