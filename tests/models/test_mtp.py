@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from expertd.config.commands import ServeConfig
+from expertd.config.values import AutoChoice
 from expertd.models.gguf.source import GgufSource
 from expertd.models.native import NativeSource
 from expertd.models.state import PoolSizes, blocks_for
@@ -67,19 +68,19 @@ def assert_matches(built, source, kernels=None):
     np.testing.assert_allclose(head_logits(source, kernels), expected, rtol=0, atol=1e-4)
 
 
-def planned(source, memory=1 << 34, *, speculate=True, on_host=True, **options):
+def planned(source, memory=1 << 34, *, routers=("cpu",), **options):
     config = ServeConfig(model="", **options)
 
     def make_plan(model):
         return plan(model, [Role("router", "cpu", True, model.experts.count)], {"cpu": memory}, config)
 
-    return plan_model(source, config, make_plan, speculate=speculate, on_host=on_host)
+    return plan_model(source, config, make_plan, routers)
 
 
 def assert_left_out(source, why, **options):
     result = planned(source, **options)
     assert why in result.mtp_refusal
-    assert result[:3] == planned(source, speculate=False, **options)[:3]
+    assert result[:3] == planned(source, speculate=AutoChoice.OFF, **options)[:3]
 
 
 @pytest.mark.parametrize("kernels", [None, REFERENCE], ids=["cpu", "reference"])
@@ -115,7 +116,7 @@ def test_the_plan_counts_it_with_and_without_the_weights(built, folder):
     assert result.requirements.experts.counts == (8, 8, 8, 8)
     assert result.requirements.kv.state.full == 2 * usual.kv.state.full
     assert planned(NativeSource(folder, has_weights=False)).requirements == result.requirements
-    assert planned(source, speculate=False).source is source
+    assert planned(source, speculate=AutoChoice.OFF).source is source
     assert len(source.experts()) == 3
     assert source.load(REFERENCE).mtp is None
 
@@ -146,10 +147,11 @@ def test_it_takes_no_memory_that_the_model_needs(folder):
     assert_left_out(source, "no room", expert_memory=model.experts.bytes_for(model.experts.count))
     assert_left_out(source, "--kv-memory", kv_memory=model.kv.bytes_for(4096), max_model_len=4096)
     assert_left_out(source, "shorten the context", kv_memory=model.kv.bytes_for(4096))
-    (own,) = planned(source, speculate=False).plan.budgets
+    (own,) = planned(source, speculate=AutoChoice.OFF).plan.budgets
     least = own.overhead + own.dense + model.kv.bytes_for(1) + model.experts.largest
     assert_left_out(source, "does not fit", memory=least, max_batch_tokens=512)
-    assert_left_out(source, "CPU kernels", on_host=False)
+    assert_left_out(source, "CPU kernels", routers=["cpu", "cuda:0"])
+    assert_left_out(source, "CPU kernels", kernels="triton")
 
 
 def test_int4_leaves_it_in_int8_and_the_model_as_it_was(folder):

@@ -58,9 +58,9 @@ class Loaded:
 
 
 class Parts(Loaded):
-    def __init__(self, folder, kernels=None, workers=1, limits=None, quantize=None):
-        source = NativeSource if folder.is_dir() else GgufSource
-        super().__init__(source(folder, quantize), kernels, workers, limits)
+    def __init__(self, folder, kernels=None, workers=1, limits=None, quantize=None, mtp=False):
+        source = (NativeSource if folder.is_dir() else GgufSource)(folder, quantize)
+        super().__init__(source.with_mtp_head() if mtp else source, kernels, workers, limits)
         self.spec, self.decoder = self.source.spec, self.loaded.language
 
     def logits(self, tokens):

@@ -41,11 +41,11 @@ def build(**changes):
 
 
 def build_predictable(**changes):
-    """A token's embedding outweighs what layers add to it, so it mostly settles the next. The head knows."""
+    """A token's embedding outweighs what layers add to it, so it settles the next logits. The head knows."""
     model, head = build(**changes)
     text, size = model.model.language_model, model.config.text_config.hidden_size
-    text.embed_tokens.weight *= 200
-    head.fc.weight[:, :size] = 30 * torch.eye(size)
+    text.embed_tokens.weight *= 1e5
+    head.fc.weight[:, :size] = 1e4 * torch.eye(size)
     head.pre_fc_norm_embedding.weight.zero_()
     head.norm.weight.copy_(text.norm.weight)
     return model, head

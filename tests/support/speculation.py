@@ -31,6 +31,6 @@ class Foresight(Drafter):
         return Draft(tokens, [0.5] * most)
 
 
-def speculating(engine, drafter, policy=None):
-    engine._speculation = Speculator(drafter, policy or WholeDrafts(), engine.scheduler.state)
+def speculating(engine, drafter, policy=None, mtp=None):
+    engine._speculation = Speculator(drafter, policy or WholeDrafts(), engine.scheduler.state, mtp)
     return engine

@@ -68,6 +68,7 @@ class MtpHead:
         self._embedding_norm, self._hidden_norm, self._norm = map(outer.norm, _NORMS)
         self._attention = GroupedAttention(spec.mtp.attention, attention)
         self._moe = SparseBlock(spec.mtp.moe, moe)
+        (self.batch_key,) = spec.mtp.attention.batch_keys
 
     def new_state(self, pools: PoolSizes) -> Any:
         return self._attention.new_state(pools, self.decoder.format)

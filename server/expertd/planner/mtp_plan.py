@@ -1,9 +1,10 @@
 """Decides whether a checkpoint's MTP head is loaded. It gets only memory that the model can spare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from expertd.config.groups import DispatchConfig
+from expertd.config.commands import RouterConfig, ServeConfig
+from expertd.config.values import AutoChoice
 from expertd.models.source import ModelSource
 from expertd.planner.plan import MemoryPlan, is_short
 from expertd.planner.requirements import Requirements, requirements_of
@@ -21,14 +22,15 @@ class PlannedModel(NamedTuple):
 
 
 def plan_model(
-    source: ModelSource, config: DispatchConfig, make_plan: MakePlan, *, speculate: bool, on_host: bool
+    source: ModelSource, config: ServeConfig | RouterConfig, make_plan: MakePlan, routers: Sequence[str]
 ) -> PlannedModel:
-    """`on_host` says whether all routers run the CPU kernels. GPUs' decode steps visit every expert layer."""
+    """`routers` has the devices of all that are known to share the workers, which must decide alike."""
     usual = PlannedModel(source, *plan_steps(source, config, make_plan))
     try:
-        if not speculate or not (with_head := source.with_mtp_head()):
+        if config.speculate is AutoChoice.OFF or not (with_head := source.with_mtp_head()):
             return usual
-        if not on_host:
+        # Between GPUs, a decode step sends a frame for every layer of experts, whether or not it drafts.
+        if set(routers) != {"cpu"} or config.kernels == "triton":
             raise ExpertdError("only routers with the CPU kernels can run it")
         return _plan_with_head(with_head, usual, make_plan)
     except ExpertdError as error:

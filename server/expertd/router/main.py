@@ -17,9 +17,9 @@ from expertd.hardware.topology import HostState, Location, has_local_worker, wor
 from expertd.links.local import LocalLink
 from expertd.links.store import RendezvousStore
 from expertd.models.locate import locate, open_source, within
+from expertd.planner.mtp_plan import plan_model
 from expertd.planner.plan import MemoryPlan, Role, WorkerLimits, kv_budget, plan, roles_of, uses_nccl
 from expertd.planner.requirements import Requirements
-from expertd.planner.step_size import plan_steps
 from expertd.router.cluster.admission import Admission
 from expertd.router.cluster.member import LocalWorker, Member
 from expertd.router.cluster.membership import Membership
@@ -58,10 +58,13 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
     local_workers = int(has_local_worker(device.name, remote_workers))
 
     source = open_source(within(config.model_path, config) if config.model_path else locate(config), config)
-    checkpoint, layers = source.checkpoint, source.experts()
-    requirements, (budgets, _) = plan_steps(
-        source, config, lambda model: _plan_memory(config, model, device.name, remote_workers)
+    routers = HostState.parse(config.host_state).layout.routers if config.host_state else [device.name]
+    source, requirements, (budgets, _), mtp_refusal = plan_model(
+        source, config, lambda model: _plan_memory(config, model, device.name, remote_workers), routers
     )
+    if mtp_refusal:
+        log.warning(mtp_refusal)
+    checkpoint, layers = source.checkpoint, source.experts()
     own = budgets[config.index]
     kv = kv_budget(requirements, own, config)
     workers = [one for one in budgets[:-1] if not one.role.router]  # the last is the front end
@@ -88,6 +91,7 @@ def main(config: RouterConfig, make_local_worker: MakeWorker) -> None:
             graphs=graphs,
             overlap=overlap,
             speculate=config.speculate is AutoChoice.AUTO,
+            mtp=loaded.mtp,
         )
         grammars = Grammars(tokenizer, source.end_tokens)
         language = ServedLanguageModel(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from expertd.models.decoder import Decoder
+from expertd.models.mtp import MtpHead
 from expertd.models.state import PoolSizes
 from expertd.planner.kv_cache import MAX_RUNNING
 from expertd.planner.plan import KVBudget
@@ -21,6 +22,7 @@ from expertd.router.engine.warmup import warm_up
 from expertd.router.graphs.decode_runner import DecodeRunner
 from expertd.router.sampling.grammars import Grammars
 from expertd.router.speculation.draft_policy import MeasuredPolicy
+from expertd.router.speculation.mtp_drafter import MtpDrafter
 from expertd.router.speculation.prompt_lookup import PromptLookup
 from expertd.router.speculation.speculator import Speculator
 
@@ -65,6 +67,7 @@ def make_engine(
     overlap: bool = False,
     paced: bool = True,
     speculate: bool = False,
+    mtp: MtpHead | None = None,
 ) -> Engine:
     pace = Pace(max_batch_tokens) if paced else None
     if isinstance(model, Decoder):
@@ -73,7 +76,8 @@ def make_engine(
         state = StateManager.of(kv.pools, kv.idle_limit, kv.window, limits.tokens)
         scheduler = Scheduler(state, limits.tokens, limits.sequences)
         runner: Runner = native_runner(model, kv.pools, limits, dispatcher, graphs=graphs, overlap=overlap)
-        speculation = Speculator(PromptLookup(), MeasuredPolicy(), state) if speculate else None
+        mtp_drafter = MtpDrafter(mtp, dispatcher, kv.pools, limits.tokens) if mtp else None
+        speculation = Speculator(PromptLookup(), MeasuredPolicy(), state, mtp_drafter) if speculate else None
         return Engine(scheduler, runner, dispatcher, wake, pace, speculation)
     from expertd.router.engine.hf_caches import TransformersCaches  # these import torch
     from expertd.router.engine.hf_runner import TransformersRunner

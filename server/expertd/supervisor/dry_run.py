@@ -9,10 +9,10 @@ from rich.table import Table
 from expertd.config.commands import ServeConfig
 from expertd.hardware.host import cpu_topology
 from expertd.models.locate import locate, open_source
-from expertd.planner.plan import Budget, is_short, plan, roles_of
-from expertd.planner.requirements import requirements_of
+from expertd.planner.mtp_plan import plan_model
+from expertd.planner.plan import Budget, MemoryPlan, is_short, plan, roles_of
+from expertd.planner.requirements import Requirements, requirements_of
 from expertd.planner.slots import streaming_slots
-from expertd.planner.step_size import plan_steps
 from expertd.runtime.sizes import format_size
 from expertd.supervisor.cores import CoreLayout
 from expertd.supervisor.estimate import print_estimate
@@ -32,8 +32,17 @@ def print_plan(config: ServeConfig) -> None:
     experts = f"{count} experts of {each} ({format_size(sizes.bytes_for(count))})"
     print(f"{config.model}, {source.precision}: {format_size(model.dense)} of dense weights, and {experts}")
     print("Free:", ", ".join(f"{format_size(size)} on {device}" for device, size in free.items()), flush=True)
-    roles = roles_of(layout, count, config.link)
-    model, (budgets, kv) = plan_steps(source, config, lambda one: plan(one, roles, free, config))
+
+    def make_plan(one: Requirements) -> MemoryPlan:
+        return plan(one, roles_of(layout, one.experts.count, config.link), free, config)
+
+    planned = plan_model(source, config, make_plan, layout.routers)
+    if planned.mtp_refusal:
+        print(planned.mtp_refusal)
+    elif planned.source is not source:
+        print(_describe_mtp_head(planned.requirements, model))
+    model, (budgets, kv) = planned.requirements, planned.plan
+    sizes, count = model.experts, model.experts.count
 
     def resident(one: Budget) -> int:
         return min(sizes.slots(one.experts).capacity, one.role.experts)
@@ -73,6 +82,14 @@ def print_plan(config: ServeConfig) -> None:
         print_estimate(
             config, source, model, budgets, free, divides_cores=any(map(cores.confinement, cores.workers))
         )
+
+
+def _describe_mtp_head(with_head: Requirements, without: Requirements) -> str:
+    count, size = with_head.experts.counts[-1], with_head.experts.sizes[-1]
+    return (
+        f"The MTP head adds {format_size(with_head.dense - without.dense)} of dense weights, "
+        f"{count} experts of {format_size(size)}, and a layer to the KV cache."
+    )
 
 
 def _has_weights(path: Path) -> bool:

@@ -73,3 +73,27 @@ def test_a_sequence_starts_from_the_shared_rate_and_learns_its_own():
     assert chance(Acceptance(shared), 1, 200)[1] > 0.95
     assert chance(Acceptance(shared), 2, 1)[0] > 0.95
     assert chance(Acceptance(shared), 2, 20)[0] < 0.2
+
+
+def head_speedup(policy, rate, pass_cost, steps=600):
+    """Also gives the share of the steps in which the head ran."""
+    machine, chances, tokens, seconds, runs = MACHINES["cpu"], [rate**n for n in range(1, 5)], 0.0, 0.0, 0
+    for _ in range(steps):
+        passes = policy.passes([[chances[:n]] for n in range(5)], 64) if policy.wants_drafts(1) else 0
+        if passes:
+            policy.note_pass(1, pass_cost * machine(1, 0))
+        (length,) = policy.lengths([chances[:passes]], 64)
+        policy.note_step(1, length, machine(1, length))
+        tokens += 1 + sum(chances[:length])
+        seconds += machine(1, length) + passes * pass_cost * machine(1, 0)
+        runs += passes > 0
+    return tokens / seconds * machine(1, 0), runs / steps
+
+
+@pytest.mark.parametrize(("rate", "pass_cost"), [(0.9, 0.8), (0.2, 0.15)], ids=["slow", "wrong"])
+def test_a_head_that_loses_stands_down_but_is_still_tried(rate, pass_cost):
+    policy = MeasuredPolicy()
+    gain, share = head_speedup(policy, rate, pass_cost)
+    assert gain > 0.98
+    assert 0 < share < 0.1
+    assert head_speedup(policy, 0.9, 0.1, steps=2000)[0] > 1.4

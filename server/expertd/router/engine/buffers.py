@@ -70,7 +70,7 @@ class InputBuffers:
             "starts": starts,
             "lengths": np.array([chunk.end for chunk in chunks]),
         }
-        ints |= {("blocks", windowed): _block_table(chunks, windowed, width) for windowed in self._windowed}
+        ints |= {("blocks", windowed): block_table(chunks, windowed, width) for windowed in self._windowed}
         if self._is_recurrent:
             ints["sources"] = np.array([chunk.sequence.slot for chunk in chunks])
             ints["targets"] = _targets(chunks, starts.tolist())
@@ -120,7 +120,7 @@ def _targets(chunks: list[Chunk], first_rows: list[int]) -> Host:
     return targets
 
 
-def _block_table(chunks: list[Chunk], windowed: bool, width: int) -> Host:
+def block_table(chunks: list[Chunk], windowed: bool, width: int) -> Host:
     table = np.zeros((len(chunks), width), np.int32)
     for row, (sequence, _, _) in zip(table, chunks, strict=True):
         first, blocks = (

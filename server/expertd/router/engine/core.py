@@ -193,7 +193,7 @@ class Engine:
                 step.execute = step.execute or self._runner.prepare(step.chunks)
                 results = step.execute(self._interruptible(experts, step), lambda: self._look_ahead(step))
                 if self._speculation:
-                    self._speculation.follow(step.chunks, results, experts)
+                    self._speculation.follow(step.chunks, results)
         except StepInterrupted:
             assert self._pace
             self._pace.note_interruption()

@@ -116,7 +116,7 @@ class Speculation(Protocol):
     def drafts(self, sequences: list[Sequence], rows: int) -> Mapping[Sequence, list[int]]:
         """For a decode step with so many rows to spare. No draft has an end token, or reaches the length."""
 
-    def follow(self, chunks: list[Chunk], outputs: list[ChunkOutput], experts: Experts) -> None:
+    def follow(self, chunks: list[Chunk], outputs: list[ChunkOutput]) -> None:
         """Is the last part of every step's execution, and is repeated with it."""
 
     def note_step(self, sequences: int, drafted: int, seconds: float) -> None:

@@ -34,13 +34,19 @@ class Acceptance:
 
     def assess(self, tokens: list[int], draft: Draft) -> list[float]:
         """Scores the last draft against `tokens`. Gives the chance that each of the new one's is accepted."""
-        self._score(tokens[self._position : self._position + len(self._draft.tokens)])
+        chances = self.forecast(tokens, draft.confidences)
         self._draft, self._position = draft, len(tokens)
+        return chances
+
+    def forecast(self, tokens: list[int], confidences: list[float]) -> list[float]:
+        """The same for a draft that is not made yet."""
+        self._score(tokens[self._position : self._position + len(self._draft.tokens)])
+        self._draft = Draft([], [])
         rates = {
             confidence: self._own.estimate(confidence, self._shared.estimate(confidence, confidence))
-            for confidence in set(draft.confidences)
+            for confidence in set(confidences)
         }
-        return list(itertools.accumulate(map(rates.__getitem__, draft.confidences), operator.mul))
+        return list(itertools.accumulate(map(rates.__getitem__, confidences), operator.mul))
 
     def _score(self, sampled: list[int]) -> None:
         for token, drafted, confidence in zip(sampled, *self._draft, strict=False):

@@ -1,4 +1,4 @@
-"""Measures what drafted rows add to a decode step's time."""
+"""Measures what drafted rows, and the MTP head's passes, add to a decode step's time."""
 
 import itertools
 from collections import defaultdict, deque
@@ -10,6 +10,7 @@ _FEWEST_TIMINGS, _KEPT_TIMINGS = 2, 7
 _LIFETIME = 1024  # of a timing, in steps. A size that has lost is then tried again.
 # Beyond those measured, a drafted row costs this share of a sequence's own. It is low, so they get tried.
 _ASSUMED_COST = 0.1
+_ASSUMED_PASS_COST = 0.1  # of the MTP head
 
 
 class _Timing(NamedTuple):
@@ -29,6 +30,7 @@ class StepCosts:
         self._step = self._baseline_step = self._sequences = 0
         self._plain_seconds = deque[float](maxlen=3)
         self._timings = defaultdict[int, dict[int, deque[_Timing]]](dict)
+        self._pass_costs = defaultdict[int, deque[float]](lambda: deque(maxlen=_KEPT_TIMINGS))
 
     def baseline(self, sequences: int) -> float | None:
         """The seconds of a step without drafts, or None if one must be timed first."""
@@ -47,6 +49,15 @@ class StepCosts:
             timings = by_rows.setdefault(drafted.bit_length(), deque(maxlen=_KEPT_TIMINGS))
             timings.append(_Timing(self._step, drafted, max(seconds / baseline, 1)))
         self._step += 1
+
+    def note_pass(self, sequences: int, seconds: float) -> None:
+        if baseline := self.baseline(sequences):
+            self._pass_costs[sequences.bit_length()].append(seconds / baseline)
+
+    def pass_cost(self, sequences: int) -> float:
+        """What one pass of the MTP head adds."""
+        costs = self._pass_costs[sequences.bit_length()]
+        return median_low(costs) if len(costs) >= _FEWEST_TIMINGS else _ASSUMED_PASS_COST
 
     def curve(self, sequences: int, most: int) -> list[float]:
         """The cost of each number of drafted rows from 0 to `most`, on lines between the measured ones."""
