@@ -56,6 +56,7 @@ class Weight:
     scale_format: Format | None = None  # if it is not the first that the format allows
     zeros: Any = None  # uint8, one for each scale
     global_scale: Any = None  # float32 [1]
+    repacked: bool = False  # by `CpuKernels.repack`, after which only the CPU kernels can read it
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -95,6 +96,8 @@ class Weight:
 
     def widened(self) -> Host:
         """Its values in float32, from host memory."""
+        if self.repacked:
+            raise ValueError("only the CPU kernels can read repacked weights")
         if self.format.bits:
             return integers.dequantise(self.values, self.format.bits, self.columns)
         values, stored = self.format.widen(self.values), self.encoding.scales

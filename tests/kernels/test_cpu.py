@@ -23,7 +23,16 @@ from expertd_kernels import (
 )
 from expertd_kernels.cpu import CpuKernels, builds
 from expertd_kernels.memory import reserve
-from tests.support.kernels import DTYPES, experts, floats, run_attention, run_experts, table_of, weight
+from tests.support.kernels import (
+    DTYPES,
+    REFERENCE,
+    experts,
+    floats,
+    run_attention,
+    run_experts,
+    table_of,
+    weight,
+)
 
 SHAPE = ExpertShape(3, 60, 77, 60, True, Activation.SILU)
 each_build = pytest.mark.parametrize("build", builds())
@@ -50,6 +59,32 @@ def test_attention_has_the_same_bits_in_any_chunks(build, shape, format):
     decoded = run_attention(CpuKernels(1, build=build), shape, format, qkv[:1], [[1]] * 90, 5)[0]
     for steps in ([[90, 90]], [[17, 1], [3, 80], [70, 9]]):
         assert (run_attention(CpuKernels(3, build=build), shape, format, qkv, steps, 5)[0] == decoded).all()
+
+
+@each_build
+@pytest.mark.parametrize("window", [None, 5, 200])
+def test_long_attention_is_right_and_has_the_same_bits_when_threads_share_a_context(build, window):
+    shape, rng = KVShape(1, 40, window=window), np.random.default_rng(0)
+    qkv = [floats(rng, 600, 9 * 40) * np.float32(rng.choice([1, 5], (600, 1)))]
+
+    def run(kernels, steps):
+        return run_attention(kernels, shape, Format.FLOAT32, qkv, [[count] for count in steps], 5)[0]
+
+    whole = run(CpuKernels(1, build=build), [600])
+    np.testing.assert_allclose(whole, run(REFERENCE, [600]), rtol=2e-4, atol=2e-4)
+    steps = [190, 1, 1, 1, 187, 3, 5, 1, 200, *[1] * 11]
+    for threads in (1, 4):
+        assert (run(CpuKernels(threads, build=build), steps) == whole).all()
+
+
+def test_a_large_team_does_each_task_of_jobs_of_any_size_once():
+    rng, team = np.random.default_rng(0), CpuKernels(24)
+    for turn, rows in enumerate(rng.integers(1, 60, 400)):
+        hidden, y = np.zeros((rows, 16384), np.float32), np.ones((rows, 16384), np.float32)
+        team.add(hidden, y, 1.0)
+        assert (hidden[:, ::4096] == 1).all()
+        if turn % 40 == 0:
+            time.sleep(0.002)  # so that its helpers sleep
 
 
 @each_build

@@ -56,6 +56,29 @@ def test_products_match_the_reference_and_have_the_same_bits_in_any_batch(kernel
             )
 
 
+@each_encoding
+def test_repacking_changes_no_bit(kernels, encoding):
+    rng = np.random.default_rng(0)
+    for width in (*widths(encoding), *(288, 480) * (encoding.format.traits.values == 32)):
+        x, w = floats(rng, 15, width), random_weight(rng, 19, width, encoding, bias=True)
+        expected, packed = (
+            kernels.linear(x, kernels.matrix(w)),
+            kernels.repack(replace(w, values=w.values.copy())),
+        )
+        assert packed.repacked == (packed.values.tobytes() != w.values.tobytes())
+        matrix = kernels.matrix(kernels.repack(packed))  # a second time does nothing
+        np.testing.assert_array_equal(kernels.embed(matrix, np.arange(19), 1.0), w.widened())
+        for count in (1, 2, 3, 4, 7, 9, 15):
+            np.testing.assert_array_equal(kernels.linear(x[:count], matrix), expected[:count])
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4_GGUF"])
+def test_the_common_formats_are_repacked_and_then_refuse_other_readers(kernels, name):
+    w = kernels.repack(random_weight(np.random.default_rng(0), 2, 256, Encoding(Format[name])))
+    with pytest.raises(ValueError, match="only the CPU kernels"):
+        w.widened()
+
+
 @pytest.mark.parametrize("encoding", [NVFP4, Encoding(Format.MXFP4, (1, 16), Format.POWER)], ids=name_of)
 @pytest.mark.parametrize("width", [16, 48, 272])
 def test_4_bit_floats_need_only_whole_blocks_of_16(kernels, encoding, width):
@@ -71,7 +94,7 @@ def test_4_bit_floats_need_only_whole_blocks_of_16(kernels, encoding, width):
     [
         *(
             Encoding(Format[name])
-            for name in ["Q4_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4_GGUF"]
+            for name in ["Q4_0", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4_GGUF"]
         ),
         Encoding(Format.UINT8, (1, 64), Format.BFLOAT16, zeros=True),
     ],

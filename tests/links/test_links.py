@@ -149,6 +149,77 @@ def test_a_worker_computes_an_expert_that_is_not_its_own_cold_and_loads_it_later
     assert member.control.stats().resident_experts == 1
 
 
+@pytest.fixture
+def warm(parts, connect, monkeypatch):
+    """A member with half of layer 1 resident, its worker, and the calls that Python has computed."""
+    worker, computed = Worker(parts.checkpoint, parts.layers, parts.kernels), []
+    worker.load([(1, expert) for expert in range(4)])
+    compute = worker.executor.compute
+    monkeypatch.setattr(worker.executor, "compute", lambda *call: computed.append(call) or compute(*call))
+    return connect(worker), worker, computed
+
+
+@pytest.mark.parametrize("connect", ["shm"], indirect=True)
+@pytest.mark.parametrize("narrow", [False, True])
+def test_python_sees_only_the_first_call_of_a_size_and_the_misses(parts, warm, narrow):
+    member, worker, computed = warm
+
+    def reaches_python(share):
+        before, local = len(computed), LocalLink(parts.workers[0].executor)
+        for link in (member.link, local):
+            link.post(1, share, narrow)
+        assert np.array_equal(member.link.collect(), local.collect())
+        return len(computed) > before
+
+    def two_pairs(row, experts):
+        return weighted(X[row : row + 1], [[0, 0], experts])
+
+    assert [reaches_python(two_pairs(row, [row, 3])) for row in range(4)] == [True, False, False, False]
+    assert (worker.stats().hits, worker.stats().rows) == (7, 8)
+    assert worker.experts().rows[8:12] == [1, 1, 1, 5]
+    assert reaches_python(weighted(X, [range(9000), [0] * 9000]))  # which brings other memory
+    assert [reaches_python(two_pairs(row, [0, 1])) for row in range(2)] == [True, False]
+    worker.load([(1, 0), (1, 2)])  # another expert's bytes may now lie where that one's did
+    assert reaches_python(two_pairs(0, [0, 1])) and worker.stats().misses == 1
+    assert reaches_python(two_pairs(0, [0, 2]))  # the eviction policy hears of calls after a miss
+
+
+@pytest.mark.parametrize("connect", ["shm"], indirect=True)
+def test_a_native_call_waits_for_the_cache_and_counts_as_a_turn(parts, warm):
+    member, worker, computed = warm
+    lock = worker._cache.lock
+    for _ in range(3):
+        turns = lock.turns
+        member.link.post(1, ONE_PAIR, False)
+        member.link.collect()
+    assert len(computed) == 1 and lock.turns == turns + 1 and not lock.holder
+    with lock:
+        member.link.post(1, ONE_PAIR, False)
+        wait_for(lambda: lock.waiting)
+    assert answers_as_a_local_link(member.link, parts.workers[0], 1, ONE_PAIR)
+
+
+@pytest.mark.parametrize("connect", ["shm"], indirect=True)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"pairs": np.int32([[0], [8]])}, "no expert 8"),
+        ({"pairs": np.int32([[1], [0]])}, "row 1 is outside"),
+        ({"tokens": np.int32([-1])}, "token -1 is outside"),
+    ],
+)
+def test_a_native_end_leaves_a_bad_share_to_python(warm, change, cause):
+    member = warm[0]
+    member.link.post(1, ONE_PAIR, False)
+    member.link.collect()
+    member.link.post(1, ONE_PAIR._replace(**change), False)
+    with pytest.raises(LinkError, match="closed the link"):
+        member.link.collect()
+    assert member.store.wait_closed(10) and cause in member.store.reason
+    with pytest.raises(LinkError):
+        member.link.post(1, ONE_PAIR, False)
+
+
 def test_calls_on_either_side_of_a_full_buffer_give_the_local_result(parts, connect, monkeypatch):
     monkeypatch.setattr(gloo, "QUICK_CALLS", 4)
     member, room = connect(), gloo.EAGER_BYTES - 64

@@ -1,7 +1,9 @@
 """The `Kernels` interface over the C++ extension, which packs and checks its inputs."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import starmap
+from typing import cast
 
 import numpy as np
 
@@ -63,6 +65,8 @@ def _bind(weight: Weight) -> _native.Matrix:
             1.0 if weight.global_scale is None else weight.global_scale.item(),
             None if weight.zeros is None else np.ascontiguousarray(weight.zeros),
         )
+    if weight.repacked:
+        matrix.mark_repacked()
     if format.traits.codebook:
         matrix.use_codebook(format.traits.codebook())
     return matrix
@@ -136,6 +140,28 @@ class CpuKernels:
         return (
             np.asarray(parts[0]) if len(parts) == 1 else np.concatenate([np.asarray(part) for part in parts])
         )
+
+    def repack(self, weight: Weight) -> Weight:
+        """Reorders its values in place, if products with its format are faster then. No result changes."""
+        values = weight.values
+        if weight.repacked or not isinstance(values, np.ndarray) or values.dtype != np.uint8:
+            return weight
+        done = self._cpu.repack(values, weight.shape[1], _native.Format[weight.format])
+        return replace(weight, repacked=done)
+
+    def router_end(self, socket: int, epoch: int, shapes: Sequence[ExpertShape]) -> _native.RouterEnd:
+        return self._cpu.router_end(socket, epoch, [shape.output_size for shape in shapes])
+
+    def worker_end(self, socket: int, epoch: int, residents: _native.Residents) -> _native.WorkerEnd:
+        return self._cpu.worker_end(socket, epoch, residents)
+
+    def cache_lock(self) -> _native.CacheLock:
+        return _native.CacheLock()
+
+    def residents(
+        self, lock: _native.CacheLock, tables: Sequence[ExpertTable], resident: Host, counts: Host
+    ) -> _native.Residents:
+        return _native.Residents(lock, [cast(Table, table).native for table in tables], resident, counts)
 
     def matrix(self, weight: Weight, *below: Weight) -> _native.Matrix:
         matrix = _bind(weight)

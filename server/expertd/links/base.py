@@ -3,11 +3,14 @@
 import struct
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from expertd_kernels import AnyShare, Array, ExpertShape, Host, Kernels, WeightedShare
+
+if TYPE_CHECKING:
+    from expertd_kernels.cpu._native import WorkerEnd
 
 SUMS_OFFERED = "sums offered"  # a key of the store, which released workers do not put
 _LAYOUT = struct.Struct("<IQQIII")
@@ -69,8 +72,20 @@ class Endpoint(Protocol):
     def shapes(self) -> Sequence[ExpertShape]: ...
 
 
+class NativeEnds(Protocol):
+    def end(self, socket: int, epoch: int) -> "WorkerEnd": ...
+
+
 class Executor(Endpoint, Protocol):
     """Computes each share that a worker's end receives."""
+
+    @property
+    def native(self) -> NativeEnds | None:
+        """With the CPU kernels, a link may leave calls whose experts are resident to a native loop."""
+
+    @property
+    def wants_every_call(self) -> bool:
+        """While it does, none is left to such a loop."""
 
     def compute(self, layer: int, share: AnyShare, out: Host | None = None) -> Array: ...
 
@@ -123,12 +138,14 @@ class Header(NamedTuple):
 
     def read_reply(self, data: bytes) -> int:
         """The rows of the reply that `data` heads."""
-        if not data:
-            raise LinkError("the worker closed the link")
         rows = int.from_bytes(data[-4:], "little")
         if data[:-4] != self.pack()[:-4] or not 1 <= rows <= self.pairs:
-            raise LinkError("the worker answered another call")
+            raise wrong_reply(data)
         return rows
+
+
+def wrong_reply(header: bytes) -> LinkError:
+    return LinkError("the worker answered another call" if header else "the worker closed the link")
 
 
 def by_token(tokens: Host, values: Host, shape: tuple[int, ...], fill: int) -> Host:

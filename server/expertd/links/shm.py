@@ -2,6 +2,8 @@
 
 The memory is a memfd, passed over the socket. It has no name, so it cannot outlive the two processes,
 and the size of /dev/shm does not limit it. A share that does not fit comes with a larger one.
+
+Each end handles the first call of a size here, and binds that frame. Its native end takes the later ones.
 """
 
 import contextlib
@@ -16,14 +18,26 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from expertd.links.base import HEADER_BYTES, KEPT_VIEWS, SUMS_OFFERED, Endpoint, Executor, Header, LinkError
+from expertd.links.base import (
+    HEADER_BYTES,
+    KEPT_VIEWS,
+    SUMS_OFFERED,
+    Endpoint,
+    Executor,
+    Header,
+    LinkError,
+    Version,
+    wrong_reply,
+)
 from expertd.links.frames import Frame, FrameLayout, RouterFrames, answer
 from expertd.links.store import RENDEZVOUS_TIMEOUT, RendezvousStore
 from expertd.weights.experts import aligned
 from expertd_kernels import Host, WeightedShare
 from expertd_kernels.fixed_point import fixed_point_for
+from expertd_kernels.native import native as native_kernels
 
 _FIRST_BYTES = 1 << 20
+_MOST_NATIVE_PAIRS = 512
 _FD = struct.Struct("i")
 _ROOM_FOR_AN_FD = socket.CMSG_LEN(_FD.size)
 
@@ -60,9 +74,22 @@ class ShmLink:
         except OSError as error:
             raise LinkError(f"cannot reach the worker's socket: {error.strerror}") from error
         self._frames = RouterFrames(endpoint, epoch, sums=store.has(SUMS_OFFERED))
+        cpu = native_kernels(endpoint.kernels)
+        self._native = cpu.router_end(self._socket.fileno(), epoch, endpoint.shapes) if cpu else None
         store.on_close(self.abort)
 
     def post(self, layer: int, share: WeightedShare, narrow: bool) -> None:
+        try:
+            if not (self._native and self._native.post(layer, share, narrow)):
+                self._post_unbound(layer, share, narrow)
+        except OSError as error:
+            raise LinkError(str(error)) from error
+
+    def _post_unbound(self, layer: int, share: WeightedShare, narrow: bool) -> None:
+        native = self._native
+        if native:
+            self._frames.header = self._frames.header._replace(call=native.call)
+            native.call += 1
         layout, fresh = self._frames.next(layer, share, narrow), None
         header = self._frames.header
         try:
@@ -72,26 +99,33 @@ class ShmLink:
                 os.ftruncate(fresh, max(2 * size, _FIRST_BYTES))
                 fcntl.fcntl(fresh, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
                 self._memory = _Memory(fresh)
+                if native:
+                    native.unbind()
             self._frames.write(frame, share, narrow)
             self._posted = frame, share
             if fresh is None:
                 self._socket.send(header.pack())
             else:
                 socket.send_fds(self._socket, [header.pack()], [fresh])
-        except OSError as error:
-            raise LinkError(str(error)) from error
+            if native and _suits_native_ends(layout):
+                native.bind(layout, frame)
         finally:
             if fresh is not None:
                 os.close(fresh)
 
     def collect(self) -> Host:
         posted, self._posted = self._posted, None
-        if not posted:
-            raise LinkError("the share was not sent")
         try:
-            return self._frames.read(*posted, self._socket.recv(HEADER_BYTES))
+            if posted:
+                return self._frames.read(*posted, self._socket.recv(HEADER_BYTES))
+            reply = self._native.collect() if self._native else None
         except OSError as error:
             raise LinkError(str(error)) from error
+        if reply is None:
+            raise LinkError("the share was not sent")
+        if isinstance(reply, bytes):
+            raise wrong_reply(reply)
+        return reply
 
     def abort(self) -> None:
         _shut(self._socket)
@@ -101,14 +135,28 @@ def serve(store: RendezvousStore, epoch: int, executor: Executor) -> None:
     """Runs the worker's end. It ends by raising."""
     with _accept(store) as connection:
         header, memory, fixed = Header.before_first(epoch), _Memory(), fixed_point_for(executor.kernels)
+        native = executor.native.end(connection.fileno(), epoch) if executor.native else None
         while True:
+            if native and not executor.wants_every_call:
+                native.call = header.call
+                native.serve()
+                header = header._replace(call=native.call)
             data, attached, _, _ = connection.recvmsg(HEADER_BYTES + 1, _ROOM_FOR_AN_FD)
             if attached:
                 memory = _map(*_FD.unpack(attached[0][2]))
+                if native:
+                    native.unbind()
             header = header.read_next(data, executor.shapes)
-            if not (frame := memory.frame(FrameLayout.of(header, executor.shapes[header.layer]))):
+            if not (frame := memory.frame(layout := FrameLayout.of(header, executor.shapes[header.layer]))):
                 raise LinkError(f"{header} does not fit the shared memory")
             connection.send(answer(executor, fixed, header, frame).pack())
+            if native and _suits_native_ends(layout):
+                native.bind(layout, frame)
+
+
+def _suits_native_ends(layout: FrameLayout) -> bool:
+    """A large call gains nothing there, and would leave a worker with scratch memory of its size."""
+    return layout.version != Version.PAIRS and layout.pairs <= _MOST_NATIVE_PAIRS
 
 
 def _accept(store: RendezvousStore) -> socket.socket:

@@ -12,6 +12,7 @@ from expertd.weights.disk_table import DiskTable
 from expertd.weights.regions import Region, StoredMatrix
 from expertd_kernels import PLAIN, Format, Host, Kernels, Matrix, Weight, integers
 from expertd_kernels.memory import reserve
+from expertd_kernels.native import repacked
 
 _WIDENED_ROWS = 512
 
@@ -87,7 +88,8 @@ class DenseLoader:
         return DiskTable(self._checkpoint, shards)
 
     def matrix(self, projection: Projection) -> Matrix:
-        return self.kernels.matrix(*map(self._load, self._formats.runs(projection)))
+        runs = self._formats.runs(projection)
+        return self.kernels.matrix(*(repacked(self.kernels, self._load(run)) for run in runs))
 
     def weight(self, projection: Projection) -> Weight:
         """Loads a single matrix on the host."""

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 log = logging.getLogger("expertd")
 _MIN_LOOKS, _MAX_INTERVAL_SECONDS = 10, 1.0
@@ -35,14 +35,28 @@ class Activity(NamedTuple):
 Look = Mapping[Hashable, Activity]
 
 
+class PlainLock(Protocol):
+    def acquire(self, blocking: bool, /) -> bool: ...
+
+    def release(self) -> None: ...
+
+
 class WatchedLock:
     """A lock that tells who holds it and who waits for it."""
 
-    def __init__(self) -> None:
-        self.holder: threading.Thread | None = None
+    def __init__(self, lock: PlainLock | None = None) -> None:
         self.waiting: set[threading.Thread] = set()
-        self.turns = 0
-        self._lock = threading.Lock()
+        self._holder: threading.Thread | None = None
+        self._turns = 0
+        self._lock: PlainLock = lock or threading.Lock()
+
+    @property
+    def holder(self) -> threading.Thread | None:
+        return self._holder
+
+    @property
+    def turns(self) -> int:
+        return self._turns
 
     def acquire(self, *, blocking: bool = True) -> bool:
         thread = threading.current_thread()
@@ -51,15 +65,15 @@ class WatchedLock:
                 return False
             self.waiting.add(thread)
             try:
-                self._lock.acquire()
+                self._lock.acquire(True)
             finally:
                 self.waiting.remove(thread)
-        self.holder = thread
-        self.turns += 1
+        self._holder = thread
+        self._turns += 1
         return True
 
     def release(self, *_: object) -> None:
-        self.holder = None
+        self._holder = None
         self._lock.release()
 
     __enter__, __exit__ = acquire, release

@@ -9,6 +9,7 @@ import numpy as np
 from expertd.hardware.devices import check_device
 from expertd.weights.experts import expert_ids
 from expertd.worker.fetching.supply import ExpertSupply
+from expertd.worker.native_calls import NativeCalls
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import TableMover
 from expertd.worker.offload.split_call import SplitCall
@@ -16,8 +17,15 @@ from expertd_kernels import AnyShare, Array, ExpertTable, Host, Kernels
 
 
 class ExpertExecutor:
-    def __init__(self, kernels: Kernels, cache: ExpertCache, mover: TableMover, supply: ExpertSupply) -> None:
-        self.kernels = kernels
+    def __init__(
+        self,
+        kernels: Kernels,
+        cache: ExpertCache,
+        mover: TableMover,
+        supply: ExpertSupply,
+        native: NativeCalls | None = None,
+    ) -> None:
+        self.kernels, self.native = kernels, native
         self.tables = mover.tables
         self.shapes = [table.shape for table in mover.tables]
         self.on_work: Callable[[], None] | None = None  # runs under the cache's lock, before each call
@@ -27,6 +35,10 @@ class ExpertExecutor:
         self._tallies: list[Host] = []
         self._keys = expert_ids([shape.experts for shape in self.shapes])
         self._checked, self._holds_all = (-1, b""), False
+
+    @property
+    def wants_every_call(self) -> bool:
+        return self._cache.is_observing or self.on_work is not None
 
     def compute(self, layer: int, share: AnyShare, out: Host | None = None) -> Array:
         cache, table, rows = self._cache, self._mover.tables[layer], self._rows[layer]
@@ -87,14 +99,14 @@ class ExpertExecutor:
             check_device(self.kernels)
 
     def totals(self, *, at_once: bool = False) -> tuple[int, Host]:
-        """Returns the hits that only the device has counted, and each expert's rows `[layers, experts]`.
+        """Returns the hits that the cache has not counted, and each expert's rows `[layers, experts]`.
 
         `at_once` takes the last tallies during a step, which may be stuck until another worker is found dead.
         """
         if self._device_has_counted and not (at_once and self._is_held):
             self._tallies = [table.tally() for table in self._mover.tables]
         hits, rows = 0, np.array(self._rows)
-        for layer, tally in enumerate(self._tallies):
+        for layer, tally in enumerate(self.native.counts if self.native else self._tallies):
             calls, pairs = tally.T
             hits += int(calls.sum())
             rows[layer, : len(pairs)] += pairs

@@ -23,11 +23,13 @@ from expertd.worker.compute import ExpertExecutor
 from expertd.worker.expert_check import check_layers
 from expertd.worker.fetching.supply import ExpertSupply
 from expertd.worker.idle import IdleOffloader
+from expertd.worker.native_calls import NativeCalls
 from expertd.worker.offload.cache import ExpertCache
 from expertd.worker.offload.mover import HostMover, TableMover
 from expertd.worker.offload.policy import EvictionPolicy
 from expertd.worker.shard import ExpertShard
 from expertd_kernels import Kernels
+from expertd_kernels.native import native
 
 log = logging.getLogger("expertd.worker")
 _HOUSEKEEPING_SECONDS = 1.0
@@ -51,9 +53,11 @@ class Worker:
         expert_bytes = [layer.experts[0].nbytes for layer in layers]
         policy = EvictionPolicy(len(layers))
         if kernels.host_weights:
-            self.mover: TableMover = HostMover(checkpoint, layers, kernels, slots, policy)
-            self._cache = ExpertCache(slots, self.mover, policy, expert_bytes)
-            self.executor = ExpertExecutor(kernels, self._cache, self.mover, supply)
+            host = HostMover(checkpoint, layers, kernels, slots, policy)
+            calls = NativeCalls(own, host) if (own := native(kernels)) else None
+            self.mover: TableMover = host
+            self._cache = ExpertCache(slots, host, policy, expert_bytes, calls.lock if calls else None)
+            self.executor = ExpertExecutor(kernels, self._cache, host, supply, calls)
             self._idle = IdleOffloader(self._cache, self.executor, limits.idle_offload)
         else:  # These import torch, which a CPU worker does without.
             from expertd.worker.device_idle import DeviceIdleOffloader

@@ -68,11 +68,18 @@ void activate_run(Activation activation, const float* x, const float* times, int
   }
 }
 
+constexpr int64_t kFloatsPerTask = 16384;
+
 void activate_all(Team& team, const ActivationJob& job) {
-  constexpr int64_t kPerTask = 16384;
-  team.each(pieces(job.size, kPerTask), [&](int64_t task) {
-    const int64_t first = task * kPerTask;
-    activate_run(job.activation, job.x + first, job.times ? job.times + first : nullptr, least(kPerTask, job.size - first), job.out + first);
+  team.each(pieces(job.size, kFloatsPerTask), [&](int64_t task) {
+    const int64_t first = task * kFloatsPerTask;
+    activate_run(job.activation, job.x + first, job.times ? job.times + first : nullptr, least(kFloatsPerTask, job.size - first), job.out + first);
+  });
+}
+
+void add(Team& team, const float* x, int64_t size, float scale, float* out) {
+  team.each(pieces(size, kFloatsPerTask), [=](int64_t task) {
+    for (int64_t i = task * kFloatsPerTask, end = least(size, i + kFloatsPerTask); i < end; ++i) out[i] += x[i] * scale;
   });
 }
 

@@ -31,6 +31,15 @@ struct Array {
     return {nb::steal(made)};
   }
 
+  // A view of memory that `owner` keeps.
+  template <class... Sizes>
+  static Array within(nb::handle owner, T* data, Sizes... sizes) {
+    const npy_intp shape[Dims] = {sizes...};
+    const Array view{nb::steal(PyArray_SimpleNewFromData(Dims, shape, wanted, data))};
+    if (!view.object || PyArray_SetBaseObject(view.array(), owner.inc_ref().ptr()) < 0) throw nb::python_error();
+    return view;
+  }
+
   static bool fits(nb::handle given) {
     auto* array = reinterpret_cast<PyArrayObject*>(given.ptr());
     return PyArray_Check(given.ptr()) && PyArray_NDIM(array) == Dims &&

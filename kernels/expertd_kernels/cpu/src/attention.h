@@ -1,234 +1,289 @@
 // Paged attention, with RoPE and the KV cache write fused in.
 //
-// A query's scores are summed over dimensions in order, and its values over positions in order,
-// always from the cache. So prefill, in any chunks, gives the bits that decode gives.
+// Positions are cut into segments that do not depend on the step. Each has a softmax of its own, and those are merged in order.
+// Within one, scores are summed over dimensions in order and values over positions in order, always from the cache. So prefill,
+// in any chunks, gives the bits that decode gives, and threads may share a long context.
 #pragma once
 
-#include "simd.h"
+#include "kv_cache.h"
+#include "panel.h"
 
 namespace expertd {
 namespace {
 
-constexpr int kKeysPerTile = kTileCols * kLanes;
-constexpr int kValueVectors = kTileCols & ~1;  // head sizes are mostly powers of two
+constexpr int kSegment = 192;     // positions
+constexpr int kBandQueries = 48;  // that meet a segment's keys and values while those stay in the processor's cache
+constexpr int kQueryRows = 6;     // of a tile
+constexpr int kScoreStride = kSegment + 4 * kLanes;
+constexpr int64_t kMostSplitFloats = 1 << 22;
 
-// Blocks lie anywhere, so hardware prefetch misses the next. A full tile has enough arithmetic to hide that.
 template <int Rows>
-constexpr bool kWaitsForMemory = Rows < kTileRows;
+constexpr int kTileVectors = kLanes > 8 || Rows <= 2 ? 4 : 2;
 
-// One key-value head of one sequence.
-template <Format F>
-struct Head {
-  static constexpr int64_t size = bytes_of(F);
-  const Cache& cache;
-  const int32_t* blocks;
-  int64_t index;
+// A softmax over some positions. Its weights are relative to the highest score, and it is followed by their sum of values.
+struct alignas(64) Partial {
+  float peak, total;
 
-  char* block(int64_t position, int half) const {
-    const int64_t head = blocks[position / kBlockTokens] * cache.kv_heads + index;
-    return cache.data + (2 * head + half) * kBlockTokens * cache.padded_dim * size;
+  float* values() { return reinterpret_cast<float*>(this + 1); }
+  static constexpr int64_t floats(int64_t padded_dim) { return sizeof(Partial) / sizeof(float) + padded_dim; }
+
+  void clear(int64_t padded_dim) {
+    peak = -INFINITY, total = 0;
+    std::memset(values(), 0, padded_dim * sizeof(float));
   }
-  // Dimension d of this key lies d * kBlockTokens values further on.
-  char* key(int64_t position) const { return block(position, 0) + position % kBlockTokens * size; }
-  char* value(int64_t position) const {
-    return block(position, 1) + position % kBlockTokens * cache.padded_dim * size;
+
+  void merge(Partial& later, int64_t padded_dim) {
+    const float higher = later.peak > peak ? later.peak : peak;
+    const auto factor = [&](float own) { return own == higher ? 1.f : own - higher < -80.f ? 0.f : expf(own - higher); };
+    const float kept = factor(peak), added = factor(later.peak);
+    peak = higher, total = total * kept + later.total * added;
+    for (int64_t d = 0; d < padded_dim; d += kLanes) store(values() + d, fma(load(later.values() + d), splat(added), load(values() + d) * kept));
   }
 };
-
-const float* head_of(const AttentionJob& job, int64_t token, int64_t head) {
-  const int64_t cached = job.cache.latent_dim ? 1 : 2 * job.cache.kv_heads;
-  return job.qkv + (token * (job.heads + cached) + head) * job.cache.head_dim;
-}
-
-void rotate(const AttentionJob& job, int64_t token, int64_t head, float* __restrict out) {
-  const int64_t half = job.rotary_half;
-  const float *x = head_of(job, token, head), *cos = job.cos + token * half, *sin = job.sin + token * half;
-  for (int64_t d = 0; d < half; ++d) out[d] = x[d] * cos[d] - x[d + half] * sin[d];
-  for (int64_t d = 0; d < half; ++d) out[d + half] = x[d + half] * cos[d] + x[d] * sin[d];
-  for (int64_t d = 2 * half; d < job.cache.head_dim; ++d) out[d] = x[d];
-}
-
-// Stores `count` floats in the cache's format, with zeros up to a whole vector.
-template <Format F>
-void narrow(const float* from, int64_t count, char* to) {
-  for (int64_t d = 0; d < count; d += kLanes) {
-    const Floats v = load_some(from + d, count - d);
-    if constexpr (F == Format::float32) store(to + d * 4, v);
-    else store(to + d * 2, to_float16(v));
-  }
-}
-
-template <Format F>
-void remember(const AttentionJob& job, const Head<F>& head, int64_t token, int64_t position) {
-  const int64_t dim = job.cache.head_dim;
-  float rotated[kMaxHeadDim];
-  char key[kMaxHeadDim * head.size];
-  rotate(job, token, job.heads + head.index, rotated);
-  narrow<F>(rotated, dim, key);
-  char* column = head.key(position);
-  for (int64_t d = 0; d < dim; ++d) std::memcpy(column + d * kBlockTokens * head.size, key + d * head.size, head.size);
-  narrow<F>(head_of(job, token, job.heads + job.cache.kv_heads + head.index), dim, head.value(position));
-}
 
 struct Query {
-  float* vector;  // [padded_dim]: the rotated query, and later its weighted sum of values
-  float* scores;  // indexed by position
-  int64_t begin, end;  // the positions that it sees
+  const float* vector;  // rotated
+  Partial* partial;     // over the segment
+  int64_t token, begin, end;  // the last two are the positions that it sees in the segment
 };
 
+// scores[r][p] is for position `origin + p`. It prefetches the values, which follow each block's keys.
 template <Format F, int Rows>
-void score(const Head<F>& head, const Query* queries, int64_t begin, int64_t end, float scale) {
-  const int64_t last = (end - 1) / kLanes * kLanes;
-  for (int64_t position = begin; position < end; position += kKeysPerTile) {
-    const char *keys[kTileCols], *next[kTileCols];
-    Floats acc[Rows][kTileCols] = {};
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) keys[c] = head.key(least(position + c * kLanes, last));
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) next[c] = head.key(least(position + kKeysPerTile + c * kLanes, last));
-    for (int64_t d = 0; d < head.cache.head_dim; ++d) {
-      Floats k[kTileCols];
-      if constexpr (kWaitsForMemory<Rows>) {
-        EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(next[c] + d * kBlockTokens * head.size);
-      }
-      EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) k[c] = widen<F>(keys[c] + d * kBlockTokens * head.size);
-      EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats q = splat(queries[r].vector[d]);
-        EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) acc[r][c] = fma(q, k[c], acc[r][c]);
-      }
+void score(const Head<F>& head, const Query* queries, int64_t position, int64_t origin, float scale, float (*scores)[kScoreStride]) {
+  constexpr int Cols = kTileVectors<Rows>;
+  const int64_t last = (queries[Rows - 1].end - 1) / kLanes * kLanes, half = kBlockTokens * head.cache.padded_dim * head.size;
+  const char* keys[Cols];
+  const float* vectors[Rows];
+  Floats acc[Rows][Cols] = {};
+  EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) keys[c] = head.key(least(position + c * kLanes, last));
+  EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) vectors[r] = queries[r].vector;
+  for (int64_t d = 0, dim = head.cache.head_dim; d < dim; ++d) {
+    Floats k[Cols];
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
+      if (c * kLanes % kBlockTokens == 0) __builtin_prefetch(keys[c] + half + d * kBlockTokens * head.size, 0, 2);
+      k[c] = widen<F>(keys[c] + d * kBlockTokens * head.size);
     }
     EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
-      EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) store(queries[r].scores + position + c * kLanes, acc[r][c] * scale);
+      const Floats q = splat(vectors[r][d]);
+      EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) acc[r][c] = fma(q, k[c], acc[r][c]);
     }
+  }
+  EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) store(scores[r] + position - origin + c * kLanes, acc[r][c] * scale);
   }
 }
 
-void hide_unselected(const AttentionJob& job, int64_t token, const Query& query) {
-  const bool* visible = job.visible + token * job.groups;
+void hide_unselected(const AttentionJob& job, const Query& query, int64_t origin, float* scores) {
+  const bool* visible = job.visible + query.token * job.groups;
   for (int64_t group = query.begin / job.group_tokens; group * job.group_tokens < query.end; ++group) {
     if (visible[group]) continue;
     const int64_t first = group * job.group_tokens;
-    for (int64_t p = first; p < least(first + job.group_tokens, query.end); ++p) query.scores[p] = -INFINITY;
+    for (int64_t p = first; p < least(first + job.group_tokens, query.end); ++p) scores[p - origin] = -INFINITY;
   }
 }
 
-// Turns scores into unnormalised softmax weights, and returns their sum.
-float exponentiate(const Query& query, const float* sink) {
-  const int64_t begin = query.begin / kLanes * kLanes, end = round_up(query.end, kLanes);
-  for (int64_t p = begin; p < query.begin; ++p) query.scores[p] = -INFINITY;
-  for (int64_t p = query.end; p < end; ++p) query.scores[p] = -INFINITY;
+// Turns scores [first, stop) into weights.
+void exponentiate(float* scores, int64_t first, int64_t stop, Partial& out) {
+  const int64_t begin = first / kLanes * kLanes, end = round_up(stop, kLanes);
+  for (int64_t p = begin; p < first; ++p) scores[p] = -INFINITY;
+  for (int64_t p = stop; p < end; ++p) scores[p] = -INFINITY;
   Floats peaks = splat(-INFINITY), total = {};
   for (int64_t p = begin; p < end; p += kLanes) {
-    const Floats v = load(query.scores + p);
+    const Floats v = load(scores + p);
     peaks = v > peaks ? v : peaks;
   }
   float peak = peaks[0];
   for (int i = 1; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
+  const float base = peak == -INFINITY ? 0 : peak;  // a selection may hide them all
   for (int64_t p = begin; p < end; p += kLanes) {
-    const Floats weight = exp(load(query.scores + p) - peak);
-    store(query.scores + p, weight);
+    const Floats weight = exp(load(scores + p) - base);
+    store(scores + p, weight);
     total += weight;
   }
-  return sink ? sum(total) + expf(*sink - peak) : sum(total);
+  out.peak = peak, out.total = sum(total);
 }
 
-template <Format F, int Rows, int Vectors>
-void gather_dims(const Head<F>& head, const Query* queries, int64_t begin, int64_t end, int64_t dim) {
-  Floats acc[Rows][Vectors];
+// Adds the weighted values at positions [begin, end), in so many vectors from `dim` on. It prefetches the keys of the next
+// segment, if that starts before `length`.
+template <Format F, int Rows, int Cols>
+void gather_dims(const Head<F>& head, const Query* queries, const float (*weights)[kScoreStride], int64_t begin, int64_t end, int64_t dim,
+                 int64_t length) {
+  Floats acc[Rows][Cols];
   EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
-    EXPERTD_UNROLL for (int c = 0; c < Vectors; ++c) acc[r][c] = load(queries[r].vector + dim + c * kLanes);
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) acc[r][c] = load(queries[r].partial->values() + dim + c * kLanes);
   }
-  const int64_t stride = head.cache.padded_dim * head.size;
+  const int64_t stride = head.cache.padded_dim * head.size, origin = begin / kSegment * kSegment;
   for (int64_t p = begin; p < end;) {
     const char* value = head.value(p) + dim * head.size;
-    const int64_t ahead = head.value(least(p + 2 * kBlockTokens, end - 1)) - head.value(p);
+    const char* ahead = head.block(least(p + kSegment, length - 1), 0) + dim * kBlockTokens * head.size;
     for (const int64_t stop = least(end, round_up(p + 1, kBlockTokens)); p < stop; ++p, value += stride) {
-      Floats v[Vectors];
-      if constexpr (kWaitsForMemory<Rows>) {
-        for (int at = 0; at < Vectors * kLanes * head.size; at += 64) __builtin_prefetch(value + ahead + at);
-      }
-      EXPERTD_UNROLL for (int c = 0; c < Vectors; ++c) v[c] = widen<F>(value + c * kLanes * head.size);
+      EXPERTD_UNROLL for (int at = 0; at < Cols * kLanes * head.size; at += 64) __builtin_prefetch(ahead + at, 0, 2);
+      ahead += Cols * kLanes * head.size;
+      Floats v[Cols];
+      EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) v[c] = widen<F>(value + c * kLanes * head.size);
       EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats weight = splat(queries[r].scores[p]);
-        EXPERTD_UNROLL for (int c = 0; c < Vectors; ++c) acc[r][c] = fma(weight, v[c], acc[r][c]);
+        const Floats weight = splat(weights[r][p - origin]);
+        EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) acc[r][c] = fma(weight, v[c], acc[r][c]);
       }
     }
   }
   EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
-    EXPERTD_UNROLL for (int c = 0; c < Vectors; ++c) store(queries[r].vector + dim + c * kLanes, acc[r][c]);
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) store(queries[r].partial->values() + dim + c * kLanes, acc[r][c]);
   }
 }
 
-// Adds the weighted values at positions [begin, end) to each query's vector.
 template <Format F, int Rows>
-void gather(const Head<F>& head, const Query* queries, int64_t begin, int64_t end) {
+void gather(const Head<F>& head, const Query* queries, const float (*weights)[kScoreStride], int64_t begin, int64_t end, int64_t length) {
   if (begin >= end) return;
+  constexpr int Cols = kTileVectors<Rows>;
   const int64_t dims = round_up(head.cache.head_dim, kLanes);
   int64_t dim = 0;
-  for (; dim + kValueVectors * kLanes <= dims; dim += kValueVectors * kLanes) {
-    gather_dims<F, Rows, kValueVectors>(head, queries, begin, end, dim);
-  }
-  for (; dim < dims; dim += kLanes) gather_dims<F, Rows, 1>(head, queries, begin, end, dim);
+  for (; dim + Cols * kLanes <= dims; dim += Cols * kLanes) gather_dims<F, Rows, Cols>(head, queries, weights, begin, end, dim, length);
+  for (; dim < dims; dim += kLanes) gather_dims<F, Rows, 1>(head, queries, weights, begin, end, dim, length);
 }
 
-// Queries [first, first + Rows) of one sequence and key-value head, counted token by token.
+// Fills the partials of a tile of queries, each of which sees some of the segment.
 template <Format F, int Rows>
-void attend_tile(const AttentionJob& job, const Head<F>& head, int64_t sequence, int64_t first) {
-  const int64_t group = job.heads / job.cache.kv_heads, dim = job.cache.head_dim, padded = job.cache.padded_dim;
-  const int64_t room = padded + round_up(job.lengths[sequence] + kKeysPerTile, 16);
-  float* memory = scratch(Scratch::task, Rows * room);
-  Query queries[Rows];
-  float* outs[Rows];
-  for (int r = 0; r < Rows; ++r) {
-    const int64_t token = job.starts[sequence] + (first + r) / group, h = head.index * group + (first + r) % group;
-    const int64_t end = job.lengths[sequence] - (job.starts[sequence + 1] - 1 - token);
-    queries[r] = {memory + r * room, memory + r * room + padded, job.window ? most(0, end - job.window) : 0, end};
-    outs[r] = job.out + (token * job.heads + h) * dim;
-    rotate(job, token, h, queries[r].vector);
+void attend_tile(const AttentionJob& job, const Head<F>& head, const Query* queries, int64_t length) {
+  alignas(64) float scores[Rows][kScoreStride];
+  const int64_t origin = queries[0].begin / kSegment * kSegment;
+  for (int64_t p = queries[0].begin / kLanes * kLanes; p < queries[Rows - 1].end; p += kTileVectors<Rows> * kLanes) {
+    score<F, Rows>(head, queries, p, origin, job.scale, scores);
   }
-  score<F, Rows>(head, queries, queries[0].begin / kLanes * kLanes, queries[Rows - 1].end, job.scale);
-
   // Positions that every query sees are read once for all; those at the edges, by each alone.
   const int64_t shared_begin = queries[Rows - 1].begin, shared_end = most(shared_begin, queries[0].end);
-  float totals[Rows];
   for (int r = 0; r < Rows; ++r) {
-    if (job.visible) hide_unselected(job, job.starts[sequence] + (first + r) / group, queries[r]);
-    totals[r] = exponentiate(queries[r], job.sinks ? job.sinks + head.index * group + (first + r) % group : nullptr);
-    std::memset(queries[r].vector, 0, padded * sizeof(float));
-    gather<F, 1>(head, queries + r, queries[r].begin, least(shared_begin, queries[r].end));
+    if (job.visible) hide_unselected(job, queries[r], origin, scores[r]);
+    exponentiate(scores[r], queries[r].begin - origin, queries[r].end - origin, *queries[r].partial);
+    gather<F, 1>(head, queries + r, scores + r, queries[r].begin, least(shared_begin, queries[r].end), length);
   }
-  gather<F, Rows>(head, queries, shared_begin, shared_end);
-  for (int r = 0; r < Rows; ++r) {
-    gather<F, 1>(head, queries + r, shared_end, queries[r].end);
-    for (int64_t d = 0; d < dim; ++d) outs[r][d] = queries[r].vector[d] / totals[r];
+  gather<F, Rows>(head, queries, scores, shared_begin, shared_end, length);
+  for (int r = 0; r < Rows; ++r) gather<F, 1>(head, queries + r, scores + r, shared_end, queries[r].end, length);
+}
+
+// The queries of some tokens of one sequence that share a key-value head, counted token by token.
+template <Format F>
+class Band {
+ public:
+  const int64_t size;
+
+  Band(const AttentionJob& job, int64_t sequence, int64_t kv_head, int64_t first_token, int64_t end_token)
+      : size((end_token - first_token) * (job.heads / job.cache.kv_heads)), job_(job),
+        head_{job.cache, job.blocks + sequence * job.max_blocks, kv_head}, group_(job.heads / job.cache.kv_heads), first_token_(first_token),
+        first_end_(job.lengths[sequence] - (job.starts[sequence + 1] - 1 - first_token)), padded_(job.cache.padded_dim),
+        memory_(scratch(Scratch::task, size * (padded_ + Partial::floats(padded_)) + kQueryRows * Partial::floats(padded_))) {}
+
+  int64_t first_segment() const { return begin(0) / kSegment; }
+  int64_t end_segment() const { return pieces(end(size - 1), kSegment); }
+  bool sees(int64_t q, int64_t segment) const { return begin(q) < (segment + 1) * kSegment && end(q) > segment * kSegment; }
+  int64_t row(int64_t q) const { return token(q) * job_.heads + head(q); }
+
+  void rotate_queries() {
+    for (int64_t q = 0; q < size; ++q) rotate(job_, token(q), head(q), memory_ + q * padded_);
   }
+
+  // Calls take(q, partial) for each query that sees the segment.
+  template <class Take>
+  void attend(int64_t segment, const Take& take) {
+    int64_t first = 0, stop = size;
+    while (first < stop && !sees(first, segment)) ++first;
+    while (first < stop && !sees(stop - 1, segment)) --stop;
+    each_piece(stop - first, kQueryRows, [&](int64_t at, int64_t count) {
+      Query queries[kQueryRows];
+      for (int64_t r = 0, q = first + at; r < count; ++r, ++q) {
+        queries[r] = {memory_ + q * padded_, &partial(size + r), token(q), most(begin(q), segment * kSegment), least(end(q), (segment + 1) * kSegment)};
+        queries[r].partial->clear(padded_);
+      }
+      with_count<kQueryRows>(count, [&]<int Rows>() { attend_tile<F, Rows>(job_, head_, queries, end(size - 1)); });
+      for (int64_t r = 0; r < count; ++r) take(first + at + r, *queries[r].partial);
+    });
+  }
+
+  // each_partial(segment, take) does as `attend` does.
+  template <class EachPartial>
+  void merge_segments(const EachPartial& each_partial) {
+    for (int64_t q = 0; q < size; ++q) partial(q).clear(padded_);
+    for (int64_t segment = first_segment(); segment < end_segment(); ++segment) {
+      each_partial(segment, [&](int64_t q, Partial& later) { partial(q).merge(later, padded_); });
+    }
+    for (int64_t q = 0, dim = job_.cache.head_dim; q < size; ++q) {
+      Partial& whole = partial(q);
+      const float total = job_.sinks ? whole.total + expf(job_.sinks[head(q)] - whole.peak) : whole.total;
+      float* out = job_.out + row(q) * dim;
+      for (int64_t d = 0; d < dim; ++d) out[d] = whole.values()[d] / total;
+    }
+  }
+
+ private:
+  int64_t token(int64_t q) const { return first_token_ + q / group_; }
+  int64_t head(int64_t q) const { return head_.index * group_ + q % group_; }
+  int64_t end(int64_t q) const { return first_end_ + q / group_; }
+  int64_t begin(int64_t q) const { return job_.window ? most(0, end(q) - job_.window) : 0; }
+  Partial& partial(int64_t q) const { return *reinterpret_cast<Partial*>(memory_ + size * padded_ + q * Partial::floats(padded_)); }
+
+  const AttentionJob& job_;
+  const Head<F> head_;
+  const int64_t group_, first_token_, first_end_, padded_;
+  float* const memory_;  // the rotated queries, their merged partials, and a tile's
+};
+
+template <Format F>
+void remember_all(Team& team, const AttentionJob& job) {
+  constexpr int64_t kPerTask = 32;
+  const int64_t tokens = job.starts[job.sequences], all = tokens * job.cache.kv_heads;
+  team.each(pieces(all, kPerTask), [&](int64_t task) {
+    for (int64_t i = task * kPerTask; i < least(all, (task + 1) * kPerTask); ++i) {
+      const int64_t token = i % tokens, s = sequence_of(job.starts, token);
+      remember(job, Head<F>{job.cache, job.blocks + s * job.max_blocks, i / tokens}, token, job.lengths[s] - (job.starts[s + 1] - token));
+    }
+  });
 }
 
 template <Format F>
 void attend_in(Team& team, const AttentionJob& job) {
-  const int64_t kv_heads = job.cache.kv_heads, group = job.heads / kv_heads;
-  const auto head_at = [&](int64_t sequence, int64_t index) {
-    return Head<F>{job.cache, job.blocks + sequence * job.max_blocks, index};
-  };
-  team.each(kv_heads, [&](int64_t index) {
-    for (int64_t s = 0; s < job.sequences; ++s) {
-      for (int64_t token = job.starts[s]; token < job.starts[s + 1]; ++token) {
-        remember(job, head_at(s, index), token, job.lengths[s] - (job.starts[s + 1] - token));
-      }
-    }
-  });
-
-  // A task is one head and a span of the step's tokens. Decode has few tokens, so a span is one.
-  const int64_t tokens = job.starts[job.sequences];
-  const int64_t span = tokens > 2 * job.sequences ? kTileRows : 1, spans = pieces(tokens, span);
-  team.each(kv_heads * spans, [&](int64_t task) {
+  remember_all<F>(team, job);
+  // A task is one head and a span of the step's tokens. In decode they share nothing, so a span is one.
+  const int64_t tokens = job.starts[job.sequences], kv_heads = job.cache.kv_heads, enough = 2 * team.threads();
+  const int64_t widest = least(kBandQueries * kv_heads / job.heads, most(tokens * kv_heads / enough, kQueryRows));
+  const int64_t span = tokens > job.sequences ? most(widest, 1) : 1, spans = pieces(tokens, span), tasks = kv_heads * spans;
+  const auto each_band = [&](int64_t task, const auto& body) {
     const int64_t begin = task % spans * span, end = least(tokens, begin + span);
-    for (int64_t s = 0; s < job.sequences && job.starts[s] < end; ++s) {
-      const int64_t stop = (least(end, job.starts[s + 1]) - job.starts[s]) * group;
-      for (int64_t first = most(0, begin - job.starts[s]) * group; first < stop; first += kTileRows) {
-        with_count<kTileRows>(stop - first, [&]<int Rows>() {
-          attend_tile<F, Rows>(job, head_at(s, task / spans), s, first);
-        });
-      }
+    for (int64_t s = sequence_of(job.starts, begin); s < job.sequences && job.starts[s] < end; ++s) {
+      if (job.starts[s] == job.starts[s + 1]) continue;
+      Band<F> band(job, s, task / spans, most(begin, job.starts[s]), least(end, job.starts[s + 1]));
+      body(band);
     }
+  };
+  int64_t segments = 0;
+  for (int64_t s = 0; s < job.sequences; ++s) segments = most(segments, pieces(job.lengths[s], kSegment));
+  const int64_t each = Partial::floats(job.cache.padded_dim), split_floats = tokens * job.heads * segments * each;
+  if (tasks >= enough || team.threads() == 1 || segments == 1 || split_floats > kMostSplitFloats) {
+    return team.each(tasks, [&](int64_t task) {
+      each_band(task, [](Band<F>& band) {
+        band.rotate_queries();
+        band.merge_segments([&](int64_t segment, const auto& take) { band.attend(segment, take); });
+      });
+    });
+  }
+
+  // Too few for the threads, so each segment is a task, and the merging comes afterwards.
+  float* partials = scratch(Scratch::hidden, split_floats);
+  const auto kept = [&](int64_t row, int64_t segment) { return reinterpret_cast<Partial*>(partials + (row * segments + segment) * each); };
+  team.each(tasks * segments, [&](int64_t task) {
+    each_band(task / segments, [&, segment = task % segments](Band<F>& band) {
+      if (segment < band.first_segment() || segment >= band.end_segment()) return;
+      band.rotate_queries();
+      band.attend(segment, [&](int64_t q, Partial& partial) { std::memcpy(kept(band.row(q), segment), &partial, each * sizeof(float)); });
+    });
+  });
+  team.each(tasks, [&](int64_t task) {
+    each_band(task, [&](Band<F>& band) {
+      band.merge_segments([&](int64_t segment, const auto& take) {
+        for (int64_t q = 0; q < band.size; ++q) {
+          if (band.sees(q, segment)) take(q, *kept(band.row(q), segment));
+        }
+      });
+    });
   });
 }
 

@@ -33,9 +33,30 @@ struct Stored {
   const int8_t* codebook;
 };
 
-// Each specialisation is a `Levels` with `unpack(const Stored&, Unpacked&)`.
+// Each specialisation is a `Levels` with `unpack(const Stored&, Unpacked&)`, or else a `Coded` one.
 template <Format F>
 struct Blocks;
+
+// A format whose block is a code of `Bits` for each column, and a head with its scales. It unpacks in two steps, so that
+// `repacked.h` can do the first one ahead: `codes(bytes, out)` fills the levels with codes, and `decode(in, heads, stride, out)`
+// does the rest.
+template <int Bits, int HeadBytes = 0, int HeadAt = 0>
+struct Coded {
+  static constexpr int kBits = Bits, kHeadBytes = HeadBytes, kHeadAt = HeadAt;
+};
+
+template <Format F>
+concept HasCodes = requires { Blocks<F>::kBits; };
+
+template <Format F>
+EXPERTD_INLINE void unpack_stored(const Stored& in, Unpacked& out) {
+  if constexpr (HasCodes<F>) {
+    Blocks<F>::codes(in.bytes, out);
+    Blocks<F>::decode(in, in.bytes + Blocks<F>::kHeadAt, traits(F).bytes, out);
+  } else {
+    Blocks<F>::unpack(in, out);
+  }
+}
 
 constexpr uint32_t kNibbles = each_byte(0x0f);
 
@@ -71,20 +92,20 @@ EXPERTD_INLINE void unpack_pairs(const char* from, Unpacked& out) {
 }
 
 template <>
-struct Blocks<Format::mxfp4> : Levels<28, 16> {
+struct Blocks<Format::mxfp4> : Levels<28, 16>, Coded<4> {
   static constexpr float kScaleFactor = 0.5;
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    unpack_pairs(in.bytes, out);
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) { unpack_pairs(bytes, out); }
+  static EXPERTD_INLINE void decode(const Stored& in, const char*, int64_t, Unpacked& out) {
     translate(kDoubledFloat4, kZero, out);
     out.scales[0] = load<Reals>(in.scales);
   }
 };
 
 template <>
-struct Blocks<Format::nvfp4> : Levels<28, 16, 2> {
+struct Blocks<Format::nvfp4> : Levels<28, 16, 2>, Coded<4> {
   static constexpr float kScaleFactor = 0.5;
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    unpack_pairs(in.bytes, out);
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) { unpack_pairs(bytes, out); }
+  static EXPERTD_INLINE void decode(const Stored& in, const char*, int64_t, Unpacked& out) {
     translate(kDoubledFloat4, kZero, out);
     const char* scales = reinterpret_cast<const char*>(in.scales);
     const Lanes a = load_two(scales, scales + 32), b = load_two(scales + 16, scales + 48);
@@ -93,10 +114,10 @@ struct Blocks<Format::nvfp4> : Levels<28, 16, 2> {
 };
 
 template <>
-struct Blocks<Format::uint4> : Levels<15, 0, 1, false, true> {
+struct Blocks<Format::uint4> : Levels<15, 0, 1, false, true>, Coded<4> {
   static constexpr float kScaleFactor = 1;
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    unpack_pairs(in.bytes, out);
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) { unpack_pairs(bytes, out); }
+  static EXPERTD_INLINE void decode(const Stored& in, const char*, int64_t, Unpacked& out) {
     out.scales[0] = load<Reals>(in.scales);
     out.zero_points = in.zeros ? load<Reals>(in.zeros) : Reals{} + 8;
   }
@@ -115,16 +136,18 @@ struct Blocks<Format::uint8> : Levels<255, 128, 1, false, true> {
 // GGUF's blocks of 32: a float16 scale, perhaps a float16 to add, perhaps a fifth bit for each column, and levels.
 
 template <int Bits, bool Adds>
-struct SmallBlocks : Levels<(1 << Bits) - 1, Adds ? 0 : 1 << (Bits - 1), 1, Adds> {
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
+struct SmallBlocks : Levels<(1 << Bits) - 1, Adds ? 0 : 1 << (Bits - 1), 1, Adds>, Coded<Bits, Adds ? 4 : 2> {
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) {
     constexpr int head = Adds ? 4 : 2, stride = head + 4 * Bits;
-    unpack_nibbles(in.bytes + stride - 16, stride, out);
+    unpack_nibbles(bytes + stride - 16, stride, out);
     if constexpr (Bits == 5) {
-      const Lanes fifth = gather<Lanes, uint32_t>(in.bytes + head, stride);
+      const Lanes fifth = gather<Lanes, uint32_t>(bytes + head, stride);
       EXPERTD_UNROLL for (int i = 0; i < 8; ++i) out.levels[i] |= bits_to_bytes(fifth, i) & each_byte(0x10);
     }
-    out.scales[0] = halves_at(in.bytes, stride);
-    if constexpr (Adds) out.mins[0] = -halves_at(in.bytes + 2, stride);
+  }
+  static EXPERTD_INLINE void decode(const Stored&, const char* heads, int64_t stride, Unpacked& out) {
+    out.scales[0] = halves_at(heads, stride);
+    if constexpr (Adds) out.mins[0] = -halves_at(heads + 2, stride);
   }
 };
 
@@ -138,20 +161,21 @@ template <>
 struct Blocks<Format::q5_1> : SmallBlocks<5, true> {};
 
 template <>
-struct Blocks<Format::q8_0> : Levels<255, 128> {
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    unpack_bytes(in.bytes + 2, 34, out);
-    EXPERTD_UNROLL for (Lanes& levels : out.levels) levels ^= each_byte(0x80);
-    out.scales[0] = halves_at(in.bytes, 34);
+struct Blocks<Format::q8_0> : Levels<255, 128>, Coded<8, 2> {
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) { unpack_bytes(bytes + 2, 34, out); }
+  static EXPERTD_INLINE void decode(const Stored&, const char* heads, int64_t stride, Unpacked& out) {
+    EXPERTD_UNROLL for (Lanes& levels : out.levels) levels = (Lanes)((LaneBytes)levels ^ INT8_MIN);
+    out.scales[0] = halves_at(heads, stride);
   }
 };
 
 template <>
-struct Blocks<Format::mxfp4_gguf> : Levels<28, 16> {
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    unpack_nibbles(in.bytes + 1, 17, out);
+struct Blocks<Format::mxfp4_gguf> : Levels<28, 16>, Coded<4, 1> {
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) { unpack_nibbles(bytes + 1, 17, out); }
+  static EXPERTD_INLINE void decode(const Stored&, const char* heads, int64_t stride, Unpacked& out) {
     translate(kDoubledFloat4, kZero, out);
-    const Whole exponents = (Whole)(from_shorts(gather<EightHalves, uint16_t>(in.bytes, 17)) & 0xff) - 1;
+    const Lanes stored = stride == 1 ? from_bytes(load<uint64_t>(heads)) : from_shorts(gather<EightHalves, uint16_t>(heads, stride)) & 0xff;
+    const Whole exponents = (Whole)stored - 1;
     out.scales[0] = (Reals)((exponents < 0 ? 0 : exponents) << 23);  // those below 2^-126 become zero
   }
 };
@@ -159,24 +183,24 @@ struct Blocks<Format::mxfp4_gguf> : Levels<28, 16> {
 constexpr int8_t kNonlinear[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 template <>
-struct Blocks<Format::iq4_nl> : Levels<255, 128> {
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    unpack_nibbles(in.bytes + 2, 18, out);
+struct Blocks<Format::iq4_nl> : Levels<255, 128>, Coded<4, 2> {
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) { unpack_nibbles(bytes + 2, 18, out); }
+  static EXPERTD_INLINE void decode(const Stored&, const char* heads, int64_t stride, Unpacked& out) {
     translate(kNonlinear, kZero, out);
-    out.scales[0] = halves_at(in.bytes, 18);
+    out.scales[0] = halves_at(heads, stride);
   }
 };
 
 // GGUF's blocks of 256, whose small integer scales share a float16 one.
 
 template <>
-struct Blocks<Format::iq4_xs> : Levels<255, 128> {
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    unpack_nibbles(in.bytes + 8, 16, out);
+struct Blocks<Format::iq4_xs> : Levels<255, 128>, Coded<4, 8> {
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) { unpack_nibbles(bytes + 8, 16, out); }
+  static EXPERTD_INLINE void decode(const Stored&, const char* head, int64_t, Unpacked& out) {
     translate(kNonlinear, kZero, out);
-    const Lanes low = load<uint32_t>(in.bytes + 4) >> 4 * kLaneNumbers & 15;
-    const Lanes high = load<uint32_t>(in.bytes) >> (16 + 2 * kLaneNumbers) & 3;
-    out.scales[0] = half_at(in.bytes) * reals((low | high << 4) - 32);
+    const Lanes low = load<uint32_t>(head + 4) >> 4 * kLaneNumbers & 15;
+    const Lanes high = load<uint32_t>(head) >> (16 + 2 * kLaneNumbers) & 3;
+    out.scales[0] = half_at(head) * reals((low | high << 4) - 32);
   }
 };
 
@@ -225,21 +249,23 @@ struct Blocks<Format::q3_k> : Levels<7, 4, 2> {
 };
 
 template <int Bits>
-struct BlocksWithMins : Levels<(1 << Bits) - 1, 0, 1, true> {
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
-    const char* nibbles = in.bytes + (Bits == 5 ? 48 : 16);  // two groups share 32 bytes
+struct BlocksWithMins : Levels<(1 << Bits) - 1, 0, 1, true>, Coded<Bits, 16> {
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) {
+    const char* nibbles = bytes + (Bits == 5 ? 48 : 16);  // two groups share 32 bytes
     EXPERTD_UNROLL for (int i = 0; i < 8; ++i) {
       const char* from = nibbles + i / 4 * 16;
       out.levels[i] = spread(load_two(from, from + 64), load_two(from + 32, from + 96), i % 4) >> kLaneNumbers % 2 * 4 & kNibbles;
-      if constexpr (Bits == 5) out.levels[i] |= one_bit(in.bytes + 16, i) << 4;
+      if constexpr (Bits == 5) out.levels[i] |= one_bit(bytes + 16, i) << 4;
     }
-    // Six bits each. The last four scales and mins keep their top two in the bytes of the first four.
-    const uint32_t last = load<uint32_t>(in.bytes + 12);
+  }
+  // Six bits each. The last four scales and mins keep their top two in the bytes of the first four.
+  static EXPERTD_INLINE void decode(const Stored&, const char* head, int64_t, Unpacked& out) {
+    const uint32_t last = load<uint32_t>(head + 12);
     const auto six_bits = [](uint32_t first, uint32_t last) {
       return reals(from_bytes((first & each_byte(0x3f)) | uint64_t{(last & kNibbles) | (first >> 2 & each_byte(0x30))} << 32));
     };
-    out.scales[0] = half_at(in.bytes) * six_bits(load<uint32_t>(in.bytes + 4), last);
-    out.mins[0] = half_at(in.bytes + 2) * six_bits(load<uint32_t>(in.bytes + 8), last >> 4);
+    out.scales[0] = half_at(head) * six_bits(load<uint32_t>(head + 4), last);
+    out.mins[0] = half_at(head + 2) * six_bits(load<uint32_t>(head + 8), last >> 4);
   }
 };
 
@@ -249,18 +275,20 @@ template <>
 struct Blocks<Format::q5_k> : BlocksWithMins<5> {};
 
 template <>
-struct Blocks<Format::q6_k> : Levels<63, 32, 2> {
-  static EXPERTD_INLINE void unpack(const Stored& in, Unpacked& out) {
+struct Blocks<Format::q6_k> : Levels<63, 32, 2>, Coded<6, 18, 192> {
+  static EXPERTD_INLINE void codes(const char* bytes, Unpacked& out) {
     EXPERTD_UNROLL for (int i = 0; i < 8; ++i) {  // groups g and g + 2 share 32 bytes
-      const char* from = in.bytes + i / 4 * 16;
+      const char* from = bytes + i / 4 * 16;
       const Lanes a = load_two(from, from + 64), b = load_two(from + 32, from + 96);
       const Lanes both = i % 4 < 2 ? pick<0, 1, 0, 1>(a, b) : pick<2, 3, 2, 3>(a, b);
       const Lanes words = i % 2 ? pick<1, 3, 1, 3>(both, both) : pick<0, 2, 0, 2>(both, both);
-      out.levels[i] = (words >> kLaneNumbers / 2 % 2 * 4 & kNibbles) | two_bits(in.bytes + 128, i) << 4;
+      out.levels[i] = (words >> kLaneNumbers / 2 % 2 * 4 & kNibbles) | two_bits(bytes + 128, i) << 4;
     }
-    const Lanes scales = from_shorts(load<EightHalves>(in.bytes + 192));
-    out.scales[0] = half_at(in.bytes + 208) * reals((Whole)(scales << 24) >> 24);
-    out.scales[1] = half_at(in.bytes + 208) * reals((Whole)(scales << 16) >> 24);
+  }
+  static EXPERTD_INLINE void decode(const Stored&, const char* head, int64_t, Unpacked& out) {
+    const Lanes scales = from_shorts(load<EightHalves>(head));
+    out.scales[0] = half_at(head + 16) * reals((Whole)(scales << 24) >> 24);
+    out.scales[1] = half_at(head + 16) * reals((Whole)(scales << 16) >> 24);
   }
 };
 

@@ -57,6 +57,11 @@ struct Bound : Matrix {
     codebook = reinterpret_cast<const int8_t*>(place.data);
   }
 
+  void mark_repacked() {
+    require(data && may_be_repacked(*this), "no such matrix is ever repacked");
+    repacked = true;
+  }
+
   void append(const Bound& more) {
     require(more.cols == cols && more.below.empty(), "stacked matrices must have the same columns");
     below.push_back(more);

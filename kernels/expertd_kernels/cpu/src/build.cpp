@@ -8,7 +8,7 @@
 
 namespace expertd {
 
-const Build EXPERTD_BUILD = {widen_row, normalize, linear, experts, attend, attend_latent, select_groups, convolve, scan,
-                             activate_all, combine, narrow_rows, widen_rows, fold, total};
+const Build EXPERTD_BUILD = {widen_row, repack, normalize, linear, experts, attend, attend_latent, select_groups, convolve, scan,
+                             activate_all, add, combine, narrow_rows, widen_rows, fold, total};
 
 }  // namespace expertd

@@ -5,8 +5,7 @@
 #include <tuple>
 
 #include "arrays.h"
-#include "kernels.h"
-#include "routing.h"
+#include "expert_calls.h"
 
 namespace expertd {
 
@@ -112,11 +111,7 @@ struct FixedPoint {
     const auto own_tokens = in_range(tokens, "token", 0, INT32_MAX);
     const std::vector<float> own_weights(weights.data(), weights.data() + pairs);
     nb::gil_scoped_release release;
-    std::vector<float> sizes(pairs);
-    std::vector<int> grids(pairs);
-    std::vector<FoldJob::Run> terms(pairs);
-    const int64_t count =
-        build.fold(team, {y.data(), own_tokens.data(), own_weights.data(), pairs, width, sizes.data(), grids.data(), terms.data(), out.data()});
+    const int64_t count = fold_outputs(build, team, y.data(), own_tokens, own_weights, width, out.data());
     team.rest();
     return count;
   }

@@ -27,7 +27,7 @@ Matrix rows_of(const Matrix& w, int64_t first, int64_t count, Scratch buffer, co
 }
 
 void experts(Team& team, const ExpertsJob& job) {
-  const Expert& shape = job.groups[0].expert;
+  const Expert& shape = *job.groups[0].expert;
   const Group& last = job.groups[job.group_count - 1];
   const int64_t width = shape.up.cols, intermediate = shape.up.rows, out_width = shape.down.rows;
   const Input up_input = traits(shape.up.format).input, down_input = traits(shape.down.format).input;
@@ -42,10 +42,10 @@ void experts(Team& team, const ExpertsJob& job) {
   const int64_t intermediate_chunks = pieces(intermediate, kChunk);
   team.each(job.group_count * intermediate_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / intermediate_chunks];
-    const bool gated = group.expert.gate.rows;
+    const bool gated = group.expert->gate.rows;
     const int64_t first = task % intermediate_chunks * kChunk, count = least(kChunk, intermediate - first);
-    const Matrix gates = gated ? rows_of(group.expert.gate, first, count, Scratch::gate, job) : Matrix{};
-    const Matrix ups = rows_of(group.expert.up, first, count, Scratch::task, job);
+    const Matrix gates = gated ? rows_of(group.expert->gate, first, count, Scratch::gate, job) : Matrix{};
+    const Matrix ups = rows_of(group.expert->up, first, count, Scratch::task, job);
     const auto row = [&](int64_t i) { return packed[job.rows[group.first + i]]; };
     each_panel(group.count, row, [&](int64_t at, const Panel& x) {
       Products gate, up;
@@ -74,7 +74,7 @@ void experts(Team& team, const ExpertsJob& job) {
   team.each(job.group_count * out_chunks, [&](int64_t task) {
     const Group& group = job.groups[task / out_chunks];
     const int64_t first = task % out_chunks * kChunk, count = least(kChunk, out_width - first);
-    const Matrix downs = rows_of(group.expert.down, first, count, Scratch::task, job);
+    const Matrix downs = rows_of(group.expert->down, first, count, Scratch::task, job);
     const auto row = [&](int64_t i) { return inputs[group.first + i]; };
     each_panel(group.count, row, [&](int64_t at, const Panel& x) {
       Products y;

@@ -32,47 +32,47 @@ EXPERTD_INLINE Floats step_scales(const float* scales, int64_t k) {
 #endif
 }
 
-template <Format F, int Rows, bool Odd>
+template <Format F, int Rows, int Cols, bool Odd>
 EXPERTD_INLINE void half_step(const char* const* w, int64_t offset, const float* const* scales, const float* const* x, int64_t k,
-                              Floats (&acc)[Rows * kTileCols]) {
-  Floats weights[kTileCols];
-  EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
+                              Floats (&acc)[Rows * Cols]) {
+  Floats weights[Cols];
+  EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
     if constexpr (traits(F).scales_apart) weights[c] = small_float8<Odd>(w[c] + offset) * step_scales(scales[c], k);
     else weights[c] = widen_alternate<F, Odd>(w[c] + offset);
   }
   EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
     const Floats v = load(x[r] + k + Odd * kLanes);
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
-      acc[r * kTileCols + c] = fma(weights[c], v, acc[r * kTileCols + c]);
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
+      acc[r * Cols + c] = fma(weights[c], v, acc[r * Cols + c]);
     }
   }
   // Without this the compiler keeps the stored words for the other half, and spills accumulators.
   asm volatile("" ::: "memory");
 }
 
-// sums[r * kTileCols + c] = x[r] . w[c]. What lies `ahead` bytes after each weight is prefetched.
-template <Format F, int Rows>
+// sums[r * Cols + c] = x[r] . w[c]. What lies `ahead` bytes after each weight is prefetched.
+template <Format F, int Rows, int Cols>
 EXPERTD_INLINE void float_tile(const char* const* w, const float* const* scales, const float* const* x, int64_t width, int64_t ahead,
                                float* sums) {
   constexpr int64_t size = bytes_of(F);
-  Floats acc[Rows * kTileCols];
-  EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) acc[i] = Floats{};
+  Floats acc[Rows * Cols];
+  EXPERTD_UNROLL for (int i = 0; i < Rows * Cols; ++i) acc[i] = Floats{};
 
   // A last partial step goes first, from a padded copy, so that no call interrupts the registers.
   const int64_t whole = width / kStep * kStep;
   if (whole < width) {
-    char tails[kTileCols][kStep * size] = {};
-    const char* tail[kTileCols];
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
+    char tails[Cols][kStep * size] = {};
+    const char* tail[Cols];
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
       tail[c] = static_cast<char*>(std::memcpy(tails[c], w[c] + whole * size, (width - whole) * size));
     }
-    half_step<F, Rows, false>(tail, 0, scales, x, whole, acc);
-    half_step<F, Rows, true>(tail, 0, scales, x, whole, acc);
+    half_step<F, Rows, Cols, false>(tail, 0, scales, x, whole, acc);
+    half_step<F, Rows, Cols, true>(tail, 0, scales, x, whole, acc);
   }
   for (int64_t k = 0; k < whole; k += kStep) {
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(w[c] + k * size + ahead);
-    half_step<F, Rows, false>(w, k * size, scales, x, k, acc);
-    half_step<F, Rows, true>(w, k * size, scales, x, k, acc);
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) __builtin_prefetch(w[c] + k * size + ahead);
+    half_step<F, Rows, Cols, false>(w, k * size, scales, x, k, acc);
+    half_step<F, Rows, Cols, true>(w, k * size, scales, x, k, acc);
   }
   sum_each(acc, sums);
 }

@@ -95,6 +95,7 @@ struct Matrix : Place {
   const float* bias = nullptr;  // [rows], or null
   Scaling scaling = {};
   const int8_t* codebook = nullptr;
+  bool repacked = false;  // see `repacked.h`
 };
 
 // The layout of int8 and int4 rows: runs of values, and then a bfloat16 scale for each group of each span.
@@ -110,6 +111,8 @@ static constexpr int64_t row_bytes(const Matrix& w) {
   if (in_spans(own.input)) return integer_values(w.format, w.cols) + (w.cols + kSpan - 1) / kSpan * kGroups * 2;
   return w.cols / own.values * own.bytes;
 }
+
+static constexpr bool may_be_repacked(const Matrix& w) { return w.cols >= 256 && w.cols % 32 == 0; }
 
 static constexpr int64_t scale_row_bytes(const Scaling& scaling) { return scaling.across * traits(scaling.format).bytes; }
 

@@ -68,7 +68,7 @@ struct Sums<Format::int4> {
 // A span of a quantised row of x.
 struct Span {
   float scales[kGroups];
-  int32_t offsets[kGroups];  // what int4's bias of 8 adds to each group's sum
+  int32_t offsets[kGroups];  // what the weights' bias adds to each group's sum: int4's 8, or the 128 of int8's even columns
   union {
     int16_t wide[kSpan / kRun][2][kRun / 2];  // each run's even columns, then its odd ones
     int8_t narrow[kSpan / kRun][kRun];
@@ -106,10 +106,14 @@ void quantise_span(const float* __restrict x, Span& __restrict out) {
     if constexpr (F == Format::int8) {
       for (int i = 0; i < kRun / 2; ++i) out.wide[run][0][i] = q[2 * i], out.wide[run][1][i] = q[2 * i + 1];
     } else {
-      for (int i = 0; i < kRun; ++i) out.narrow[run][i] = q[i], sums[i] += q[i];
+      for (int i = 0; i < kRun; ++i) out.narrow[run][i] = q[i];
     }
+    for (int i = 0; i < kRun; ++i) sums[i] += q[i];
   }
-  for (int g = 0; g < kGroups; ++g) out.offsets[g] = 8 * (sums[4 * g] + sums[4 * g + 1] + sums[4 * g + 2] + sums[4 * g + 3]);
+  for (int g = 0; g < kGroups; ++g) {
+    const int32_t* own = sums + 4 * g;
+    out.offsets[g] = F == Format::int8 ? 128 * (own[0] + own[2]) : 8 * (own[0] + own[1] + own[2] + own[3]);
+  }
 }
 
 template <Format F>
@@ -124,60 +128,57 @@ void quantise_row(const float* row, int64_t width, float* out) {
 }
 
 // Adds one run's products. `at` is the byte of the run at which this vector's lanes start.
-template <Format F, int Rows, int Half>
+template <Format F, int Rows, int Cols, int Half>
 EXPERTD_INLINE void integer_step(const char* const* w, int64_t offset, const Span* const* x, int64_t span, int run,
-                                 int at, Sums<F> (&sums)[Rows * kTileCols]) {
-  Pairs weights[kTileCols];
-  EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
+                                 int at, Sums<F> (&sums)[Rows * Cols]) {
+  Pairs weights[Cols];
+  EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
     const Pairs stored = load<Pairs>(w[c] + offset);
-    if constexpr (F == Format::int8) weights[c] = (Pairs)(Half ? high_bytes(stored) : low_bytes(stored));
+    if constexpr (F == Format::int8) weights[c] = (Pairs)(Half ? high_bytes(stored) : (Shorts)((stored & 0xff) ^ 0x80));
     else weights[c] = (Half ? stored >> 4 : stored) & 0x0f0f;
   }
   EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
     const Span& own = x[r][span];
     const Pairs v = F == Format::int8 ? load<Pairs>(own.wide[run][Half] + at / 2) : load<Pairs>(own.narrow[2 * run + Half] + at);
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
-      Sums<F>& sum = sums[r * kTileCols + c];
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
+      Sums<F>& sum = sums[r * Cols + c];
       sum.add(weights[c], v);
-#ifdef __AVX2__
-      asm("" : "+v"(sum.lanes));  // or the compiler reorders these exact sums, and runs out of registers
-#endif
+      keep_in_register(sum.lanes);
     }
   }
-  asm volatile("" ::: "memory");
+  if constexpr (Rows > 2) asm volatile("" ::: "memory");  // as in `half_step`
 }
 
-// sums[r * kTileCols + c] = x[r] . w[c]
-template <Format F, int Rows>
+// sums[r * Cols + c] = x[r] . w[c]
+template <Format F, int Rows, int Cols>
 EXPERTD_INLINE void integer_tile(const char* const* w, const float* const* rows, int64_t width, int64_t ahead,
                                  float* out) {
   constexpr int kRuns = kSpan / kRun / (F == Format::int4 ? 2 : 1);  // of stored bytes, in a span
   const int64_t values = integer_values(F, width), all_runs = values / kRun;
   const Span* x[Rows];
   EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const Span*>(rows[r]);
-  Floats acc[Rows * kTileCols];
-  EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) acc[i] = Floats{};
+  Floats acc[Rows * Cols];
+  EXPERTD_UNROLL for (int i = 0; i < Rows * Cols; ++i) acc[i] = Floats{};
 
   for (int64_t span = 0; span * kRuns < all_runs; ++span) {
     const int runs = least(kRuns, all_runs - span * kRuns);
     for (int group = 0; group < kGroups; group += kLanes) {
-      Sums<F> sums[Rows * kTileCols];
-      EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) sums[i] = Sums<F>{};
+      Sums<F> sums[Rows * Cols];
+      EXPERTD_UNROLL for (int i = 0; i < Rows * Cols; ++i) sums[i] = Sums<F>{};
       int run = 0;
       do {
         const int64_t offset = (span * kRuns + run) * kRun + 4 * group;
-        EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) __builtin_prefetch(w[c] + offset + ahead);
-        integer_step<F, Rows, 0>(w, offset, x, span, run, 4 * group, sums);
-        integer_step<F, Rows, 1>(w, offset, x, span, run, 4 * group, sums);
+        EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) __builtin_prefetch(w[c] + offset + ahead);
+        integer_step<F, Rows, Cols, 0>(w, offset, x, span, run, 4 * group, sums);
+        integer_step<F, Rows, Cols, 1>(w, offset, x, span, run, 4 * group, sums);
       } while (++run < runs);
-      EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
+      EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
         const char* scales = w[c] + values + 2 * (span * kGroups + group);
         __builtin_prefetch(scales + ahead);
         const Floats scale = widen<Format::bfloat16>(scales);
         EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) {
-          Ints whole = sums[r * kTileCols + c].whole();
-          if constexpr (F == Format::int4) whole -= load<Ints>(x[r][span].offsets + group);
-          Floats& total = acc[r * kTileCols + c];
+          const Ints whole = sums[r * Cols + c].whole() - load<Ints>(x[r][span].offsets + group);
+          Floats& total = acc[r * Cols + c];
           total = fma(__builtin_convertvector(whole, Floats) * load(x[r][span].scales + group), scale, total);
         }
       }

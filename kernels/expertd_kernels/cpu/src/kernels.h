@@ -44,7 +44,7 @@ struct Expert {
 
 // The pairs of one expert: entries [first, first + count) of the job's `rows` and `pairs`.
 struct Group {
-  Expert expert;
+  const Expert* expert;
   int64_t first, count;
 };
 
@@ -178,6 +178,7 @@ struct TotalJob {
 // build.cpp, compiled for one instruction set.
 struct Build {
   void (*widen_row)(const Matrix&, int64_t row, float scale, float* out);
+  bool (*repack)(const Matrix&);
   void (*normalize)(const float* x, int64_t width, Norm, float* out);
   void (*linear)(Team&, const LinearJob&);
   void (*experts)(Team&, const ExpertsJob&);
@@ -187,6 +188,7 @@ struct Build {
   void (*convolve)(Team&, const ConvolutionJob&);
   void (*scan)(Team&, const ScanJob&);
   void (*activate)(Team&, const ActivationJob&);
+  void (*add)(Team&, const float* x, int64_t size, float scale, float* out);
   void (*combine)(Team&, const CombineJob&);
   void (*narrow)(Team&, const float* x, int64_t rows, int64_t width, int16_t* out);
   void (*widen)(const int16_t* x, int64_t rows, int64_t width, float* out);

@@ -108,6 +108,7 @@ EXPERTD_INLINE Reals from_halves(EightHalves halves) {
 // Lane g gets the value at `from + g * stride`.
 template <class Vector, class Value>
 EXPERTD_INLINE Vector gather(const char* from, int64_t stride) {
+  if (stride == sizeof(Value)) return load<Vector>(from);
   const auto at = [&](int g) { return load<Value>(from + g * stride); };
   return Vector{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
 }
@@ -115,17 +116,41 @@ EXPERTD_INLINE Vector gather(const char* from, int64_t stride) {
 EXPERTD_INLINE Reals halves_at(const char* from, int64_t stride) { return from_halves(gather<EightHalves, uint16_t>(from, stride)); }
 EXPERTD_INLINE Reals half_at(const char* from) { return from_halves(EightHalves{} + load<uint16_t>(from)); }
 
-// Lane c gets the sum of the lanes of v[c].
-EXPERTD_INLINE Reals sum_lanes(const Reals (&v)[8]) {
-  const auto add_neighbours = [](Reals a, Reals b) {
-    return (Reals)pick<0, 2, 0, 2>((Lanes)a, (Lanes)b) + (Reals)pick<1, 3, 1, 3>((Lanes)a, (Lanes)b);
+// Lane c gets the lanes of v[c], combined by a fixed tree.
+template <class Vector, class Combine>
+EXPERTD_INLINE Vector reduce_lanes(const Vector (&v)[8], const Combine& combine) {
+  const auto neighbours = [&](Vector a, Vector b) {
+    return combine((Vector)pick<0, 2, 0, 2>((Lanes)a, (Lanes)b), (Vector)pick<1, 3, 1, 3>((Lanes)a, (Lanes)b));
   };
-  const Reals a = add_neighbours(add_neighbours(v[0], v[1]), add_neighbours(v[2], v[3]));
-  const Reals b = add_neighbours(add_neighbours(v[4], v[5]), add_neighbours(v[6], v[7]));
+  const Vector a = neighbours(neighbours(v[0], v[1]), neighbours(v[2], v[3]));
+  const Vector b = neighbours(neighbours(v[4], v[5]), neighbours(v[6], v[7]));
 #ifdef __AVX2__
-  return _mm256_blend_ps(a, b, 0xf0) + _mm256_permute2f128_ps(a, b, 0x21);
+  return combine((Vector)_mm256_blend_ps((__m256)a, (__m256)b, 0xf0), (Vector)_mm256_permute2f128_ps((__m256)a, (__m256)b, 0x21));
 #else
-  return Reals{a[0], a[1], a[2], a[3], b[4], b[5], b[6], b[7]} + Reals{a[4], a[5], a[6], a[7], b[0], b[1], b[2], b[3]};
+  return combine(Vector{a[0], a[1], a[2], a[3], b[4], b[5], b[6], b[7]}, Vector{a[4], a[5], a[6], a[7], b[0], b[1], b[2], b[3]});
+#endif
+}
+
+EXPERTD_INLINE Reals sum_lanes(const Reals (&v)[8]) {
+  return reduce_lanes(v, [](Reals a, Reals b) { return a + b; });
+}
+
+// Sizes are compared as bits, so that a NaN wins.
+EXPERTD_INLINE Whole size_bits(const float* from) { return load<Whole>(from) & 0x7fffffff; }
+EXPERTD_INLINE Whole larger(Whole a, Whole b) { return a > b ? a : b; }
+
+// The nearest integers, which are below 2^22. Ties go to the even one.
+EXPERTD_INLINE Whole rounded(Reals v) { return (Whole)(v + 0x1.8p23f) - 0x4b400000; }
+
+// In order. Each must fit a signed byte.
+EXPERTD_INLINE Lanes to_bytes(const Whole (&v)[4]) {
+#ifdef __AVX2__
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]), _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+  return (Lanes)_mm256_permutevar8x32_epi32(bytes, (__m256i)Lanes{0, 4, 1, 5, 2, 6, 3, 7});
+#else
+  LaneBytes bytes;
+  for (int i = 0; i < 32; ++i) bytes[i] = static_cast<int8_t>(v[i / 8][i % 8]);
+  return (Lanes)bytes;
 #endif
 }
 

@@ -4,7 +4,7 @@
 // a block of the cache at a time, so a query's sums depend on its position alone.
 #pragma once
 
-#include "attention.h"
+#include "kv_cache.h"
 
 namespace expertd {
 namespace {

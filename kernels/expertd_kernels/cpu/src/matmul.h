@@ -12,7 +12,7 @@
 namespace expertd {
 namespace {
 
-constexpr int kRowsPerTask = 16;  // for work that is linear in the row
+constexpr int kRowsPerTask = 8;  // for work that is linear in the row
 
 // Calls body.operator()<F>() for any format of weights.
 template <class Body>
@@ -62,28 +62,29 @@ Packed pack_rows(Team& team, const float* x, int64_t rows, int64_t width, Norm n
 
 const char* end_of(const Matrix& w) { return w.data + w.rows * row_bytes(w); }
 
-// `Rows` rows of x by a chunk. The columns of a tile lie far apart, so that memory is read as kTileCols streams.
+// `Rows` rows of x by a chunk. The columns of a tile lie far apart, so that memory is read as several streams.
 template <Format F, int Rows>
 __attribute__((noinline)) void multiply_tile(const float* const* x, const Matrix& w, const float* const* scales, const char* next,
                                              float (*out)[kChunk]) {
-  const int64_t width = w.cols, count = w.rows, apart = pieces(count, kTileCols), bytes = row_bytes(w);
+  constexpr int Cols = kLanes == 8 && Rows > 1 && in_spans(traits(F).input) ? 2 : kTileCols;  // an integer product needs a spare register
+  const int64_t width = w.cols, count = w.rows, apart = pieces(count, Cols), bytes = row_bytes(w);
   // Short rows make short streams. So they are fetched whole rows ahead, and on into the next chunk.
   const int64_t lead = bytes > 2 * kPrefetchBytes ? 0 : pieces(kPrefetchBytes, bytes);
   const int64_t within = lead ? lead * bytes : kPrefetchBytes, across = next - w.data + (lead - apart) * bytes;
   const float* rows[Rows];
   EXPERTD_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = x[r];
   for (int64_t n = 0; n < apart; ++n) {
-    const char* columns[kTileCols];
-    const float* factors[kTileCols];
-    EXPERTD_UNROLL for (int c = 0; c < kTileCols; ++c) {
+    const char* columns[Cols];
+    const float* factors[Cols];
+    EXPERTD_UNROLL for (int c = 0; c < Cols; ++c) {
       const int64_t row = least(n + c * apart, count - 1);
       columns[c] = w.data + row * bytes, factors[c] = traits(F).scales_apart ? scales[row] : nullptr;
     }
     const int64_t ahead = n + lead < apart ? within : across;
-    float sums[round_up(Rows * kTileCols, kLanes)];
-    if constexpr (in_spans(traits(F).input)) integer_tile<F, Rows>(columns, rows, width, ahead, sums);
-    else float_tile<F, Rows>(columns, factors, rows, width, ahead, sums);
-    EXPERTD_UNROLL for (int i = 0; i < Rows * kTileCols; ++i) out[i / kTileCols][n + i % kTileCols * apart] = sums[i];
+    float sums[round_up(Rows * Cols, kLanes)];
+    if constexpr (in_spans(traits(F).input)) integer_tile<F, Rows, Cols>(columns, rows, width, ahead, sums);
+    else float_tile<F, Rows, Cols>(columns, factors, rows, width, ahead, sums);
+    EXPERTD_UNROLL for (int i = 0; i < Rows * Cols; ++i) out[i / Cols][n + i % Cols * apart] = sums[i];
   }
 }
 
@@ -108,7 +109,7 @@ void multiply_tiles(const Panel& x, const Matrix& w, const char* next, Products&
 // only a hint.
 __attribute__((noinline)) void multiply(const Panel& x, const Matrix& w, const char* next, Products& out) {
   with_weight_format(w.format, [&]<Format F>() {
-    if constexpr (in_superblocks(traits(F).input)) multiply_blocks<F>(x, w, next, out);
+    if constexpr (in_superblocks(traits(F).input)) with_packing<F>(w, [&]<bool Repacked>() { multiply_blocks<F, Repacked>(x, w, next, out); });
     else multiply_tiles<F>(x, w, next, out);
   });
   if (!w.bias) return;
@@ -121,10 +122,11 @@ void linear(Team& team, const LinearJob& job) {
   constexpr int64_t kTaskRows = 3 * kPanelRows;  // of x: they stay in the L2 cache
   const Matrix& w = job.weight;
   const Packed packed = pack_rows(team, job.x, job.rows, w.cols, job.norm, traits(w.format).input);
-  const int64_t chunks = pieces(w.rows, kChunk), bands = pieces(job.rows, kTaskRows);
+  const int64_t bands = pieces(job.rows, kTaskRows);
+  const int64_t size = bands * pieces(w.rows, kChunk) < 4 * team.threads() ? kChunk / 2 : kChunk, chunks = pieces(w.rows, size);
   team.each(bands * chunks, [&](int64_t task) {
     const int64_t band = task / chunks, top = job.rows * band / bands, bottom = job.rows * (band + 1) / bands;
-    const int64_t first = task % chunks * kChunk, count = least(kChunk, w.rows - first);
+    const int64_t first = task % chunks * size, count = least(size, w.rows - first);
     const Matrix chunk = chunk_of(w, first, count);
     const auto row = [&](int64_t i) { return packed[top + i]; };
     each_panel(bottom - top, row, [&](int64_t at, const Panel& x) {
@@ -142,9 +144,20 @@ void linear(Team& team, const LinearJob& job) {
   });
 }
 
+// In place. False if the matrix has no repacked form.
+bool repack(const Matrix& w) {
+  bool done = false;
+  with_weight_format(w.format, [&]<Format F>() {
+    if constexpr (HasCodes<F>) {
+      if ((done = may_be_repacked(w))) repack_rows<F>(w);
+    }
+  });
+  return done;
+}
+
 void widen_row(const Matrix& w, int64_t row, float scale, float* out) {
   with_weight_format(w.format, [&]<Format F>() {
-    if constexpr (in_superblocks(traits(F).input)) widen_blocks<F>(w, row, out);
+    if constexpr (in_superblocks(traits(F).input)) with_packing<F>(w, [&]<bool Repacked>() { widen_blocks<F, Repacked>(w, row, out); });
     else if constexpr (in_spans(traits(F).input)) widen_integers<F>(w, row, out);
     else widen_floats<F>(chunk_of(w, row, 1), out);
   });

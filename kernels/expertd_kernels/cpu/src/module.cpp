@@ -1,6 +1,7 @@
 // The kernels' Python bindings. Each function checks shapes and ids, then releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -17,8 +18,10 @@
 #include "bound.h"
 #include "dispatch.h"
 #include "kernels.h"
+#include "links.h"
 #include "mixers.h"
 #include "routing.h"
+#include "tables.h"
 
 using namespace nanobind::literals;
 
@@ -32,35 +35,6 @@ Norm norm_of(const GivenNorm& norm, int64_t width) {
   require(dim(norm->first, 0) == width, "the norm's width differs from the rows'");
   return {norm->first.data(), norm->second};
 }
-
-auto formats_of(const Expert& expert) { return std::tuple{expert.gate.format, expert.up.format, expert.down.format}; }
-
-// Where each expert of a layer is now. A running call keeps the entries that it uses.
-struct Table {
-  struct Entry {
-    std::optional<Bound> gate;
-    Bound up, down;
-  };
-  std::vector<std::shared_ptr<const Entry>> entries;
-  int64_t width, intermediate, out_width;
-  bool gated;
-  Activation activation;
-  Clamp clamp;
-
-  Table(uint32_t experts, int64_t width, int64_t intermediate, int64_t out_width, bool gated, Activation activation, ClampKind kind,
-        float first, float second)
-      : entries(experts), width(width), intermediate(intermediate), out_width(out_width), gated(gated), activation(activation),
-        clamp{kind, first, second} {}
-
-  void put(size_t expert, std::optional<Bound> gate, const Bound& up, const Bound& down) {
-    require(gate.has_value() == gated, "an expert has gate weights if and only if its layer is gated");
-    if (gate) require_shape(*gate, "gate", intermediate, width);
-    require_shape(up, "up", intermediate, width);
-    require_shape(down, "down", out_width, intermediate);
-    for (const Bound* matrix : {gate ? &*gate : &up, &up, &down}) matrix->alone().complete();
-    entries.at(expert) = std::make_shared<const Entry>(Entry{gate, up, down});
-  }
-};
 
 std::vector<std::pair<std::string, const Build*>> runnable_builds() {
   std::vector<std::pair<std::string, const Build*>> builds;
@@ -86,11 +60,18 @@ const Build& build_named(const std::string& name) {
 struct Processor : Mixers {
   Processor(const std::string& name, int threads, const std::vector<int>& cores) : Mixers(build_named(name), threads, cores) {}
 
+  bool repack(nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> values, uint32_t cols, Format format) {
+    const Bound matrix(Bound::InMemory(values), cols, format, {});
+    nb::gil_scoped_release release;
+    return build.repack(matrix);
+  }
+
   OutRows embed(const Bound& table, const Ids& tokens, float scale) {
     const auto rows = in_range(tokens, "token", 0, table.rows);
     OutRows out = OutRows::empty(dim(tokens, 0), table.cols);
     nb::gil_scoped_release release;
-    for (size_t t = 0; t < rows.size(); ++t) build.widen_row(table.alone().in_memory(), rows[t], scale, out.data() + t * table.cols);
+    const Matrix& stored = table.alone().in_memory();
+    team.each(std::ssize(rows), [&](int64_t t) { build.widen_row(stored, rows[t], scale, out.data() + t * table.cols); });
     return out;
   }
 
@@ -149,7 +130,7 @@ struct Processor : Mixers {
   void add(Rows x, float scale, OutRows out) {
     require_shape(out, "out", dim(x, 0), dim(x, 1));
     nb::gil_scoped_release release;
-    for (size_t i = 0, size = x.size(); i < size; ++i) out.data()[i] += x.data()[i] * scale;
+    build.add(team, x.data(), x.size(), scale, out.data());
   }
 
   std::tuple<OutRows, OutIds, OutRows> gate(const Rows& hidden, const Bound& weight, const GivenNorm& norm, int64_t top_k,
@@ -172,10 +153,9 @@ struct Processor : Mixers {
       else std::copy_n(hidden.data() + t * width, width, x.data() + t * width);
     });
     build.linear(team, {x.data(), tokens, Norm{}, weight.alone().in_memory(), 1.f, false, scores, weight.rows});
-    team.rest();  // the workers need the cores next
-    for (int64_t t = 0; t < tokens; ++t) {
+    team.each(tokens, [&](int64_t t) {
       choose(scores + t * weight.rows, weight.rows, top_k, scoring, ids.data() + t * top_k, weights.data() + t * top_k);
-    }
+    });
     return {std::move(x), std::move(ids), std::move(weights)};
   }
 
@@ -187,30 +167,11 @@ struct Processor : Mixers {
     require_shape(out, "out", count, table.out_width);
     const auto row_of = in_range(std::span(pairs.data(), count), "row", 0, dim(x, 0));
     const auto ids = in_range(std::span(pairs.data() + count, count), "expert", -1, table.entries.size());
-    const Buckets by_expert(ids, table.entries.size());
-
-    std::vector<std::shared_ptr<const Table::Entry>> held;
-    std::vector<Group> groups;
-    for (size_t e = 0; e < table.entries.size(); ++e) {
-      if (by_expert.size(e) == 0) continue;
-      const auto& entry = held.emplace_back(table.entries[e]);
-      if (!entry) throw std::invalid_argument("expert " + std::to_string(e) + " is not in the table");
-      const Expert expert{entry->gate ? Matrix(*entry->gate) : Matrix{}, entry->up, entry->down};
-      groups.push_back({expert, by_expert.starts[e], by_expert.size(e)});
-    }
+    ExpertCall call(table, row_of, ids);
+    std::vector<std::shared_ptr<const Expert>> held;  // another thread may change the table
+    call.each([&](int32_t id, int64_t) { held.push_back(table.entries[id]); });
     nb::gil_scoped_release release;
-    std::vector<int32_t> rows;
-    for (int32_t pair : by_expert.order) rows.push_back(row_of[pair]);
-    for (int64_t p = 0; p < count; ++p) {
-      if (ids[p] < 0) std::fill_n(out.data() + p * table.out_width, table.out_width, 0.f);
-    }
-    int64_t reading = 0;
-    for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {  // a job for each run of one format
-      const int64_t skipped = first->first;
-      for (; end != groups.end() && formats_of(end->expert) == formats_of(first->expert); ++end) end->first -= skipped;
-      build.experts(team, {x.data(), dim(x, 0), &*first, end - first, rows.data() + skipped, by_expert.order.data() + skipped,
-                           table.activation, table.clamp, out.data(), &reading});
-    }
+    const int64_t reading = call.run(build, team, x.data(), dim(x, 0), out.data());
     team.rest();
     return reading * 1e-9 / team.threads();
   }
@@ -260,6 +221,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<const Bound::Part&, uint32_t, Format, const Vector&>(), exact("values"), "cols"_a, "format"_a, "bias"_a.none())
       .def("scale_by", &Bound::scale_by, exact("scales"), "format"_a, "block_rows"_a, "block_cols"_a, "global_scale"_a, exact("zeros").none())
       .def("use_codebook", &Bound::use_codebook, exact("entries"))
+      .def("mark_repacked", &Bound::mark_repacked)
       .def("append", &Bound::append)
       .def_prop_ro("rows", &Bound::stacked_rows)
       .def_prop_ro("cols", [](const Bound& matrix) { return matrix.cols; });
@@ -272,9 +234,23 @@ NB_MODULE(_native, m) {
       .def("widen", &FixedPoint::widen)
       .def("fold", &FixedPoint::fold)
       .def("total", &FixedPoint::total);
+  bind_links(m);
   nb::class_<Processor>(m, "Processor")
       .def(nb::init<const std::string&, int, const std::vector<int>&>())
       .def("fixed_point", [](Processor& own) { return FixedPoint{own.build, own.team}; }, nb::keep_alive<0, 1>())
+      .def(
+          "router_end",
+          [](Processor& own, int socket, uint64_t epoch, const std::vector<int64_t>& widths) {
+            return RouterEnd({own.build, own.team, socket, epoch}, widths);
+          },
+          nb::keep_alive<0, 1>())
+      .def(
+          "worker_end",
+          [](Processor& own, int socket, uint64_t epoch, const BoundResidents& residents) {
+            return BoundWorkerEnd({own.build, own.team, socket, epoch}, residents);
+          },
+          nb::keep_alive<0, 1>(), nb::keep_alive<0, 4>())
+      .def("repack", &Processor::repack, exact("values"), "cols"_a, "format"_a)
       .def("embed", &Processor::embed)
       .def("linear", &Processor::linear)
       .def("add", &Processor::add)

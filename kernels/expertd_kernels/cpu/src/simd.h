@@ -90,6 +90,13 @@ EXPERTD_INLINE void store_some(float* to, Floats v, int64_t count) {
   std::memcpy(to, &v, count * sizeof(float));
 }
 
+template <class Vector>
+EXPERTD_INLINE void keep_in_register([[maybe_unused]] Vector& v) {
+#ifdef __AVX2__
+  asm("" : "+v"(v));  // or the compiler reorders exact sums, and runs out of registers
+#endif
+}
+
 EXPERTD_INLINE Floats splat(float value) { return value - Floats{}; }
 
 EXPERTD_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -116,6 +123,15 @@ template <int N, int Lanes = kLanes>
 EXPERTD_INLINE void sum_each(const Floats (&v)[N], float* sums) {
   if constexpr (Lanes == 1) {
     std::memcpy(sums, v, sizeof v);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  } else if constexpr (Lanes == 8) {  // a shuffle within a vector's halves is far cheaper than one across them
+    const auto at = [&](int i) { return v[least(i, N - 1)]; };
+    const auto neighbours = [](Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd); };
+    EXPERTD_UNROLL for (int i = 0; i < N; i += 4) {
+      const Floats halves = neighbours(neighbours(at(i), at(i + 1)), neighbours(at(i + 2), at(i + 3)));
+      _mm_storeu_ps(sums + i, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+    }
+#endif
   } else {
     Floats halved[(N + 1) / 2];
     EXPERTD_UNROLL for (int i = 0; i < N; i += 2) {
@@ -170,6 +186,16 @@ EXPERTD_INLINE Words widen_bytes(const char* from) {
 #endif
 }
 
+EXPERTD_INLINE Words widen_halves(const char* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+  return __builtin_convertvector(load<Halves>(from), Words);
+#endif
+}
+
 // FP8 becomes a float16 by shifts alone, and is then smaller by this factor.
 constexpr float kFloat8Factor = 256;
 
@@ -188,7 +214,7 @@ EXPERTD_INLINE Floats widen(const char* from) {
   if constexpr (F == Format::float32) return load(from);
   if constexpr (F == Format::float16) return from_float16(load<Halves>(from));
   if constexpr (F == Format::float8_e4m3fn) return from_high_float8(__builtin_convertvector(load<Bytes>(from), Halves) << 8) * kFloat8Factor;
-  return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+  return (Floats)(widen_halves(from) << 16);
 }
 
 // The even or odd ones of 2 * kLanes stored values. For bfloat16 that is one instruction.

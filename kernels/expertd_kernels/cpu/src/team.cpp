@@ -1,10 +1,14 @@
 #include "team.h"
 
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <climits>
 #include <cstdlib>
 #include <memory>
 #include <new>
@@ -36,6 +40,8 @@ void pin(pthread_t thread, int core) {
   pthread_setaffinity_np(thread, sizeof set, &set);  // A refusal costs only speed.
 }
 
+void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) { syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0); }
+
 }  // namespace
 
 Team::Team(int threads, const std::vector<int>& cores)
@@ -47,11 +53,9 @@ Team::Team(int threads, const std::vector<int>& cores)
 }
 
 Team::~Team() {
-  {
-    std::lock_guard lock(mutex_);
-    closing_ = true;
-  }
-  condition_.notify_all();
+  closing_ = true;
+  ++jobs_;
+  futex(jobs_, FUTEX_WAKE_PRIVATE, INT_MAX);
   for (auto& helper : helpers_) helper.join();
 }
 
@@ -68,21 +72,24 @@ void Team::run(int64_t tasks, Call call, const void* body) {
   body_ = body;
   tasks_ = tasks;
   unfinished_ = tasks;
-  for (int part = 0; part < threads_; ++part) parts_[part].unclaimed = start_of(part + 1) - start_of(part);
+  const int active = active_ = std::min<int64_t>(tasks, threads_);
+  for (int part = 0; part < active; ++part) parts_[part].unclaimed.store(start_of(part + 1) - start_of(part), std::memory_order_release);
   ++jobs_;
-  if (sleepers_ > 0) {
-    { std::lock_guard lock(mutex_); }  // A helper on its way to sleep has now got there.
-    condition_.notify_all();
-  }
+  wake_two();
   drain(0);
   spin_until([this] { return unfinished_ == 0; });
   while (unfinished_ > 0) sched_yield();
   if (failed_.exchange(false)) std::rethrow_exception(failure_);
 }
 
+// Each helper that wakes does so in turn, since one thread would take long to wake dozens. A small job wakes only what it can use.
+void Team::wake_two() {
+  if (const int asleep = sleepers_; asleep > 0 && threads_ - asleep < active_) futex(jobs_, FUTEX_WAKE_PRIVATE, 2);
+}
+
 void Team::drain(int thread) {
-  for (int turn = 0; turn < threads_; ++turn) {
-    const int part = (thread + turn) % threads_;
+  for (int turn = 0, active = active_; turn < active && unfinished_.load(std::memory_order_relaxed) > 0; ++turn) {
+    const int part = (thread + turn) % active;
     std::atomic<int64_t>& unclaimed = parts_[part].unclaimed;
     int64_t done = 0;
     for (int64_t left = unclaimed; left > 0;) {
@@ -105,16 +112,17 @@ void Team::help(int thread) {
   const sched_param none{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
   while (!closing_) {
-    const auto wanted = [this, seen = jobs_.load()] { return jobs_ != seen || closing_; };
+    const uint32_t seen = jobs_;
+    const auto wanted = [&] { return jobs_ != seen || closing_; };
     drain(thread);
     spin_until([&] { return wanted() || resting_; });
     const auto spin_deadline = std::chrono::steady_clock::now() + kLinger;
     while (!wanted() && !resting_ && std::chrono::steady_clock::now() < spin_deadline) sched_yield();
     if (wanted()) continue;
-    std::unique_lock lock(mutex_);
     ++sleepers_;
-    if (!wanted()) condition_.wait(lock);
+    if (!wanted()) futex(jobs_, FUTEX_WAIT_PRIVATE, seen);
     --sleepers_;
+    if (unfinished_ > 0) wake_two();
   }
 }
 

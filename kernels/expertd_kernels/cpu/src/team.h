@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <exception>
 #include <mutex>
@@ -37,7 +36,8 @@ class Team {
   void run(int64_t tasks, Call call, const void* body);
   void drain(int thread);
   void help(int thread);
-  int64_t start_of(int part) const { return (tasks_ * part + threads_ - 1) / threads_; }
+  void wake_two();
+  int64_t start_of(int part) const { return (tasks_ * part + active_ - 1) / active_; }
 
   struct alignas(64) Part {
     std::atomic<int64_t> unclaimed{0};
@@ -46,19 +46,19 @@ class Team {
   const int threads_, callers_core_;
   std::vector<Part> parts_;
   std::vector<std::thread> helpers_;
-  std::mutex job_mutex_, mutex_;
-  std::condition_variable condition_;
+  std::mutex job_mutex_;
   Call call_ = nullptr;
   const void* body_ = nullptr;
   int64_t tasks_ = 0;
-  std::atomic<int> sleepers_{0};
+  std::atomic<int> active_{0};  // the parts that this job has
   std::atomic<bool> closing_{false}, resting_{false}, failed_{false};
   std::exception_ptr failure_;  // the first exception that a task of this job threw
-  alignas(64) std::atomic<uint64_t> jobs_{0};
+  alignas(64) std::atomic<uint32_t> jobs_{0};  // helpers sleep on it
+  alignas(64) std::atomic<int> sleepers_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};
 };
 
-enum class Scratch { packed, packed_for_gate, hidden, task, gate, scales, widened, count };
+enum class Scratch { packed, packed_for_gate, hidden, task, gate, scales, widened, call, count };
 
 // This thread's buffer of that name: aligned to 64 bytes, and valid until the next request for it.
 float* scratch(Scratch name, int64_t floats);

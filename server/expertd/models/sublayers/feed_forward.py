@@ -11,6 +11,7 @@ from expertd.models.state import StepInputs
 from expertd.models.sublayers.body import BodySpec, Finish, SublayerBody, SublayerLoader
 from expertd.models.sublayers.expert_layouts import ExpertLayout, find_expert_layer, per_expert, stacked
 from expertd_kernels import Activation, Array, Expert, ExpertShape, Norm, Scoring
+from expertd_kernels.native import repacked_expert
 
 _SIGMOID: Scoring = Scoring(sigmoid=True, normalize=False)
 
@@ -55,7 +56,7 @@ class DenseExpert:
         gate = load.dense.weight(matrices["gate_proj"]) if spec.gated else None
         shape = ExpertShape(1, up.shape[1], spec.intermediate_size, up.shape[1], spec.gated, spec.activation)
         self._table = load.kernels.expert_table(shape, [one.encoding for one in (gate or up, up, down)])
-        self._table.put(0, Expert(gate, up, down))
+        self._table.put(0, repacked_expert(load.kernels, Expert(gate, up, down)))
         self._table.flush()
         self._table.warm_up()
         self._gate = load.optional_matrix("output_gate")

@@ -62,11 +62,16 @@ class ExpertCache(Mapping[ExpertId, int]):
     """
 
     def __init__(
-        self, slots: Slots, mover: Mover, policy: EvictionPolicy, expert_bytes: Sequence[int]
+        self,
+        slots: Slots,
+        mover: Mover,
+        policy: EvictionPolicy,
+        expert_bytes: Sequence[int],
+        lock: WatchedLock | None = None,
     ) -> None:
         """`expert_bytes` has the size of an expert in each layer."""
         self.capacity = slots.capacity
-        self.lock = WatchedLock()
+        self.lock = lock or WatchedLock()
         self.hits = self.misses = self.evictions = self.loaded_bytes = 0
         self.stalled_seconds = 0.0
         self.version = 0  # rises whenever an expert comes or goes
@@ -92,6 +97,11 @@ class ExpertCache(Mapping[ExpertId, int]):
     def resident_bytes(self) -> int:
         return sum(len(slots) * size for slots, size in zip(self._slots, self._expert_bytes, strict=True))
 
+    @property
+    def is_observing(self) -> bool:
+        """Whether the eviction policy wants to hear of every call, as it does for a while after a miss."""
+        return self.hits < self._observing_until
+
     def residents_in(self, layer: int) -> int:
         return len(self._slots[layer])
 
@@ -112,7 +122,7 @@ class ExpertCache(Mapping[ExpertId, int]):
 
         The eviction policy does not hear of such a call. After False, the call must go through `run`.
         """
-        if self.hits < self._observing_until or not experts <= self._slots[layer].keys():
+        if self.is_observing or not experts <= self._slots[layer].keys():
             return False
         self.hits += len(experts)
         return True

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
+
 from expertd.planner.slots import Slots
 from expertd.weights.checkpoint import Checkpoint
 from expertd.weights.experts import ExpertId, ExpertLayer, ExpertRegions
@@ -15,6 +17,7 @@ from expertd.worker.offload.slot_layout import expert_in, read_into
 from expertd.worker.offload.staging import StagedExperts
 from expertd_kernels import AnyShare, Expert, Host, Kernels
 from expertd_kernels.memory import release, reserve
+from expertd_kernels.native import repacked_expert
 
 LOADERS = 2
 _DISK_READERS = 8
@@ -105,20 +108,24 @@ class HostMover(TableMover):
         self._kernels = kernels
         self._in_place = all(layer.readable_in_place for layer in layers)
         self._slab = reserve(slots.nbytes, huge_pages=True)
+        self._loaded: dict[int, Expert] = {}  # by slot, until it is installed
+        self.resident = np.zeros((len(layers), max(len(layer.experts) for layer in layers)), np.bool_)
 
     def install(self, key: ExpertId, slot: int) -> None:
         """A page cache that is short of room keeps no second copy."""
         super().install(key, slot)
+        self.resident[key] = True
         self.page_cache.drop(key)
 
     def remove(self, key: ExpertId) -> None:
         super().remove(key)
+        self.resident[key] = False
         self.cold.forget(key)
 
     def load(self, key: ExpertId, slot: int) -> Future[None]:
         direct = None if key in self.page_cache else self.page_cache.bypass
         threads, source = (self._readers, direct) if direct else (self._loaders, self._checkpoint)
-        return threads.submit(read_into, self._memory(slot), self._regions(key), source)
+        return threads.submit(self._fill, slot, self._regions(key), source)
 
     def release(self, slots: Sequence[int]) -> None:
         """Neighbours go together, since slots do not end where pages do."""
@@ -139,7 +146,8 @@ class HostMover(TableMover):
         return iter(())  # the page cache is that tier
 
     def _expert(self, slot: int, regions: ExpertRegions) -> Expert:
-        return expert_in(self._memory(slot), regions)
+        return self._loaded.pop(slot)
 
-    def _memory(self, slot: int) -> Host:
-        return self._slab[self.slots.span(slot)]
+    def _fill(self, slot: int, regions: ExpertRegions, source: Checkpoint) -> None:
+        read_into(memory := self._slab[self.slots.span(slot)], regions, source)
+        self._loaded[slot] = repacked_expert(self._kernels, expert_in(memory, regions))
