@@ -1,4 +1,4 @@
-"""Where the time of one stream's token goes: in which kernel of which process, or between which two."""
+"""Where the time of one stream's token goes, as the router sees it."""
 
 import argparse
 import asyncio
@@ -18,9 +18,13 @@ import load
 from servers import MODEL, Running, expertd, running
 
 Call = tuple[float, float, str]  # its start, its end and its kernel
+EXPERTS = "Experts, and the way to them and back"
 KERNELS = {
-    "experts": "Experts, from the first worker's start to the last one's end",
+    "submit": EXPERTS,
+    "result": EXPERTS,
+    "dense_expert": "Shared experts",
     "linear": "Attention's projections",
+    "linear_add": "Attention's projections",
     "head": "Output head",
     "attend": "Attention",
 }
@@ -37,19 +41,17 @@ def calls_of(server: Running, folder: Path) -> list[Call]:
 
 def tokens(calls: list[Call]) -> Iterator[Counter[str]]:
     """The seconds of each part. A token runs from one embedding to the next."""
-    parts, (_, now, last) = Counter[str](), calls[0]
+    parts, now = Counter[str](), calls[0][0]
     for (began, ended, name), (*_, following) in itertools.pairwise(calls):
         if name == "embed":
             parts["Sampling and scheduling"] += began - now
             yield parts
             parts = Counter[str]()
-        elif "experts" in (name, last):
-            parts[KERNELS[name] if name == last else "To the workers and back"] += max(began - now, 0)
         else:
             parts["Python between the router's kernels"] += began - now
         part = KERNELS.get("head" if following == "embed" else name, "Gate and other small kernels")
-        parts[part] += max(ended - max(began, now), 0)
-        now, last = max(now, ended), name
+        parts[part] += ended - began
+        now = ended
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""On the path of a server's processes, it times their CPU kernels. SIGUSR1 writes the times to a file."""
+"""On the path of a server's processes, it times the router's calls. SIGUSR1 writes the times to a file."""
 
 import json
 import os
@@ -6,27 +6,24 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from expertd_kernels.cpu import _native
+from expertd.router.dispatch.dispatcher import Dispatcher, PendingCall
+from expertd_kernels.cpu import CpuKernels
 
+KERNELS = "embed linear linear_add linear_heads normalize activate attend convolve scan gate dense_expert"
 calls: list[tuple[float, float, str]] = []
-Processor = _native.Processor
 
 
-def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def time_method(owner: type, name: str) -> None:
+    method: Callable[..., Any] = getattr(owner, name)
+
     def call(*arguments: Any) -> Any:
-        began, result = time.perf_counter(), kernel(*arguments)
+        began, result = time.perf_counter(), method(*arguments)
         calls.append((began, time.perf_counter(), name))
         return result
 
-    return call
-
-
-def timed_processor(*arguments: Any) -> SimpleNamespace:
-    real = Processor(*arguments)
-    return SimpleNamespace(**{name: timed(name, getattr(real, name)) for name in dir(real) if name[0] != "_"})
+    setattr(owner, name, call)
 
 
 def write(*_: object) -> None:
@@ -35,5 +32,8 @@ def write(*_: object) -> None:
     part.rename(part.with_suffix(".json"))
 
 
-_native.Processor = timed_processor
+for kernel in KERNELS.split():
+    time_method(CpuKernels, kernel)
+time_method(Dispatcher, "submit")
+time_method(PendingCall, "result")
 signal.signal(signal.SIGUSR1, write)

@@ -3,7 +3,7 @@ from enum import Enum
 from typing import TypeAlias
 
 from expertd_kernels.fixed_point import FixedPoint
-from expertd_kernels.interface import Array, Batch, Norm, Scan, Scoring, Selection, SlotBatch, WeightedShare
+from expertd_kernels.interface import Array, Batch, HeadNorms, Norm, Scan, Scoring, Selection, SlotBatch, WeightedShare
 from expertd_kernels.weights import Host
 
 # In memory, or a file's descriptor, an offset, and the rows and bytes of each.
@@ -90,6 +90,7 @@ class Processor:
     def fixed_point(self) -> FixedPoint: ...
     def router_end(self, socket: int, epoch: int, output_sizes: Sequence[int], /) -> RouterEnd: ...
     def worker_end(self, socket: int, epoch: int, residents: Residents, /) -> WorkerEnd: ...
+    def keep_cores(self) -> None: ...
     def repack(self, values: Host, cols: int, format: Format) -> bool: ...
     def embed(self, table: Matrix, tokens: Array, scale: float, /) -> Host: ...
     def linear(
@@ -113,6 +114,7 @@ class Processor:
         scale: float,
         sinks: Array | None,
         selection: Selection | None,
+        norms: HeadNorms | None,
         /,
     ) -> Host: ...
     def select(

@@ -149,6 +149,10 @@ class CpuKernels:
         done = self._cpu.repack(values, weight.shape[1], _native.Format[weight.format])
         return replace(weight, repacked=done)
 
+    def keep_cores(self) -> None:
+        """No other process takes turns with this one, so its helper threads stay awake between kernels."""
+        self._cpu.keep_cores()
+
     def router_end(self, socket: int, epoch: int, shapes: Sequence[ExpertShape]) -> _native.RouterEnd:
         return self._cpu.router_end(socket, epoch, [shape.output_size for shape in shapes])
 
@@ -228,11 +232,8 @@ class CpuKernels:
         norms: HeadNorms | None = None,
     ) -> Host:
         shape, blocks = cache
-        if norms:
-            norms.apply(self, qkv, shape)
-        return self._cpu.attend(
-            qkv, batch, blocks, shape.head_dim, shape.latent_dim, shape.window or 0, scale, sinks, selection
-        )
+        sizes = shape.head_dim, shape.latent_dim, shape.window or 0
+        return self._cpu.attend(qkv, batch, blocks, *sizes, scale, sinks, selection, norms)
 
     def gate(
         self, hidden: Array, weight: _native.Matrix, norm: Norm | None, top_k: int, scoring: Scoring = SOFTMAX

@@ -4,6 +4,7 @@ from expertd.links.base import DeviceRows, Executor
 from expertd.links.frames import narrowed, terms_of
 from expertd_kernels import Host, Share, WeightedShare
 from expertd_kernels.fixed_point import fixed_point_for
+from expertd_kernels.native import native
 
 
 class LocalLink:
@@ -13,6 +14,8 @@ class LocalLink:
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
+        if cpu := native(executor.kernels):
+            cpu.keep_cores()
         self._fixed = fixed_point_for(executor.kernels)
         self._posted: list[tuple[int, WeightedShare, bool]] = []
 

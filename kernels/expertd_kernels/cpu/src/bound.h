@@ -1,4 +1,4 @@
-// A matrix as Python hands it over: checked once, and keeping its memory alive.
+// Weights as Python hands them over. A matrix is checked once, and keeps its memory alive.
 #pragma once
 
 #include <nanobind/ndarray.h>
@@ -14,6 +14,14 @@
 namespace expertd {
 
 using Vector = std::optional<Array<const float, 1>>;
+
+using GivenNorm = std::optional<std::pair<Array<const float, 1>, float>>;
+
+inline Norm norm_of(const GivenNorm& norm, int64_t width) {
+  if (!norm) return {};
+  require(dim(norm->first, 0) == width, "the norm's width differs from the rows'");
+  return {norm->first.data(), norm->second};
+}
 
 struct Bound : Matrix {
   using InMemory = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;

@@ -92,6 +92,7 @@ struct AttentionJob : Paging {
   const bool* visible;  // [tokens, groups], or null
   int64_t groups, group_tokens;
   float* out;  // [tokens, heads * the size of a value]
+  Norm norms[3] = {};  // of each head's query, key and value
 };
 
 struct SelectionJob : Paging {

@@ -1,7 +1,7 @@
-// Where keys and values lie in the paged cache, and how they get there: rotated, and rounded to its format.
+// Where keys and values lie in the paged cache, and how they get there: normalised, rotated, and rounded to its format.
 #pragma once
 
-#include "simd.h"
+#include "norm.h"
 
 namespace expertd {
 namespace {
@@ -25,14 +25,19 @@ struct Head {
   }
 };
 
-const float* head_of(const AttentionJob& job, int64_t token, int64_t head) {
+// One of a token's queries, keys and values, counted in that order. If it has a norm, it is put in `room`.
+const float* head_of(const AttentionJob& job, int64_t token, int64_t head, float (&room)[kMaxHeadDim]) {
   const int64_t cached = job.cache.latent_dim ? 1 : 2 * job.cache.kv_heads;
-  return job.qkv + (token * (job.heads + cached) + head) * job.cache.head_dim;
+  const float* given = job.qkv + (token * (job.heads + cached) + head) * job.cache.head_dim;
+  const Norm& norm = job.norms[head < job.heads ? 0 : head < job.heads + job.cache.kv_heads ? 1 : 2];
+  if (norm.weight) normalize(given, job.cache.head_dim, norm, room);
+  return norm.weight ? room : given;
 }
 
 void rotate(const AttentionJob& job, int64_t token, int64_t head, float* __restrict out) {
   const int64_t half = job.rotary_half;
-  const float *x = head_of(job, token, head), *cos = job.cos + token * half, *sin = job.sin + token * half;
+  float room[kMaxHeadDim];
+  const float *x = head_of(job, token, head, room), *cos = job.cos + token * half, *sin = job.sin + token * half;
   for (int64_t d = 0; d < half; ++d) out[d] = x[d] * cos[d] - x[d + half] * sin[d];
   for (int64_t d = 0; d < half; ++d) out[d + half] = x[d + half] * cos[d] + x[d] * sin[d];
   for (int64_t d = 2 * half; d < job.cache.head_dim; ++d) out[d] = x[d];
@@ -57,7 +62,7 @@ void remember(const AttentionJob& job, const Head<F>& head, int64_t token, int64
   narrow<F>(rotated, dim, key);
   char* column = head.key(position);
   for (int64_t d = 0; d < dim; ++d) std::memcpy(column + d * kBlockTokens * head.size, key + d * head.size, head.size);
-  narrow<F>(head_of(job, token, job.heads + job.cache.kv_heads + head.index), dim, head.value(position));
+  narrow<F>(head_of(job, token, job.heads + job.cache.kv_heads + head.index, rotated), dim, head.value(position));
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "block_products.h"
 #include "floating.h"
 #include "integer.h"
+#include "norm.h"
 
 namespace expertd {
 namespace {
@@ -22,16 +23,6 @@ EXPERTD_INLINE void with_weight_format(Format format, const Body& body) {
     if constexpr (traits(Format::name).input != Input::none) body.template operator()<Format::name>(); \
     break;
   switch (format) { EXPERTD_FORMATS(EXPERTD_CASE) }
-}
-
-void normalize(const float* row, int64_t width, Norm norm, float* out) {
-  Floats squares = {};
-  for (int64_t k = 0; k < width; k += kLanes) {
-    const Floats v = load_some(row + k, width - k);
-    squares = fma(v, v, squares);
-  }
-  const float scale = 1.f / sqrtf(sum(squares) / width + norm.eps);
-  for (int64_t k = 0; k < width; ++k) out[k] = row[k] * scale * norm.weight[k];
 }
 
 // Rows of x, as products with matrices of one format read them.

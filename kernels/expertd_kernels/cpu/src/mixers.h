@@ -74,7 +74,8 @@ struct Mixers {
   Mixers(const Build& chosen, int threads, const std::vector<int>& cores) : build(chosen), team(threads, cores) {}
 
   OutRows attend(const Rows& qkv, const GivenBatch& batch, const Array<void, 4>& cache, int64_t head_dim, int64_t latent_dim,
-                 int64_t window, float scale, const Vector& sinks, const std::optional<std::pair<Mask, int64_t>>& selection) {
+                 int64_t window, float scale, const Vector& sinks, const std::optional<std::pair<Mask, int64_t>>& selection,
+                 const std::optional<std::tuple<GivenNorm, GivenNorm, GivenNorm>>& norms) {
     const Rows &cos = std::get<3>(batch), &sin = std::get<4>(batch);
     const int64_t tokens = dim(qkv, 0), kv_heads = dim(cache, 1), halves = latent_dim ? 1 : 2;
     require(head_dim >= 1 && head_dim <= kMaxHeadDim && window >= 0, "the head size or window is out of range");
@@ -84,7 +85,7 @@ struct Mixers {
     require(dim(cache, 2) == halves && dim(cache, 3) == kBlockTokens * padded, "the cache was made for another head size");
     require(2 * dim(cos, 1) <= head_dim, "more dimensions are rotated than a head has");
     require(latent_dim >= 0 && latent_dim <= head_dim, "a latent value must lie within its key");
-    require(!latent_dim || (kv_heads == 1 && !window && !sinks && !selection), "latent attention has one key, and sees all of it");
+    require(!latent_dim || (kv_heads == 1 && !window && !sinks && !selection && !norms), "latent attention has one key, and sees all of it");
     require_shape(qkv, "qkv", tokens, (heads + halves * kv_heads) * head_dim);
     require_shape(cos, "cos", tokens, dim(cos, 1));
     require_shape(sin, "sin", tokens, dim(cos, 1));
@@ -94,6 +95,10 @@ struct Mixers {
     OutRows out = OutRows::empty(tokens, heads * (latent_dim ? latent_dim : head_dim));
     AttentionJob job{checked.paging, qkv.data(), heads, cos.data(), sin.data(), dim(cos, 1), layer, window, scale,
                      one_each(sinks, heads, "there must be one sink for each head"), nullptr, 0, 0, out.data()};
+    if (norms) {
+      const auto& [queries, keys, values] = *norms;
+      job.norms[0] = norm_of(queries, head_dim), job.norms[1] = norm_of(keys, head_dim), job.norms[2] = norm_of(values, head_dim);
+    }
     if (selection) {
       job.visible = checked_mask(selection->first, checked.paging, tokens, selection->second);
       job.groups = dim(selection->first, 1);

@@ -28,14 +28,6 @@ using namespace nanobind::literals;
 namespace expertd {
 namespace {
 
-using GivenNorm = std::optional<std::pair<Array<const float, 1>, float>>;
-
-Norm norm_of(const GivenNorm& norm, int64_t width) {
-  if (!norm) return {};
-  require(dim(norm->first, 0) == width, "the norm's width differs from the rows'");
-  return {norm->first.data(), norm->second};
-}
-
 std::vector<std::pair<std::string, const Build*>> runnable_builds() {
   std::vector<std::pair<std::string, const Build*>> builds;
 #ifdef __x86_64__
@@ -250,6 +242,7 @@ NB_MODULE(_native, m) {
             return BoundWorkerEnd({own.build, own.team, socket, epoch}, residents);
           },
           nb::keep_alive<0, 1>(), nb::keep_alive<0, 4>())
+      .def("keep_cores", [](Processor& own) { own.team.takes_turns = false; })
       .def("repack", &Processor::repack, exact("values"), "cols"_a, "format"_a)
       .def("embed", &Processor::embed)
       .def("linear", &Processor::linear)

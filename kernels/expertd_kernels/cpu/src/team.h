@@ -29,7 +29,9 @@ class Team {
   }
 
   // Sends the helpers to sleep at once, when another process is about to need their cores.
-  void rest() { resting_ = true; }
+  void rest() { resting_ = takes_turns.load(); }
+
+  std::atomic<bool> takes_turns{true};  // with other processes
 
  private:
   using Call = void (*)(const void*, int64_t);
