@@ -3,7 +3,17 @@ from enum import Enum
 from typing import TypeAlias
 
 from expertd_kernels.fixed_point import FixedPoint
-from expertd_kernels.interface import Array, Batch, HeadNorms, Norm, Scan, Scoring, Selection, SlotBatch, WeightedShare
+from expertd_kernels.interface import (
+    Array,
+    Batch,
+    HeadNorms,
+    Norm,
+    Scan,
+    Scoring,
+    Selection,
+    SlotBatch,
+    WeightedShare,
+)
 from expertd_kernels.weights import Host
 
 # In memory, or a file's descriptor, an offset, and the rows and bytes of each.
