@@ -100,9 +100,8 @@ class DecoderSource(ModelSource):
         gates = hidden_size * sum(shape.experts for shape in spec.experts)  # a GPU keeps float32 copies
         block_tables = 2 * max_sequences * spec.context // BLOCK_TOKENS
         router = 4 * (max_batch_tokens * each_token + logits + gates + block_tables)
-        if (
-            self.mtp_tensors
-        ):  # It joins a step's hidden states to embeddings, and some of each sequence's wait.
+        if self.mtp_tensors:
+            # The head joins a step's hidden states to embeddings, and keeps up to a block for each sequence.
             router += 4 * hidden_size * (6 * max_batch_tokens + BLOCK_TOKENS * max_sequences)
         return Scratch(router, worker_scratch(spec.experts, pairs, hidden_size))
 

@@ -134,6 +134,14 @@ def test_a_head_that_gives_nan_or_fails_harms_nothing(built, parts, tmp_path, mo
     assert caplog.text.count("the MTP head failed") == 1
 
 
+@pytest.mark.parametrize("method", ["from_model", "store"])
+def test_a_head_that_cannot_keep_its_cache_fails_no_request(parts, monkeypatch, caplog, method):
+    plain = everything(generate(parts.engine(), GREEDY))
+    monkeypatch.setattr(parts.loaded.mtp, method, lambda *_: 1 / 0)
+    assert everything(generate(drafting(parts)[0], GREEDY)) == plain
+    assert caplog.text.count("the MTP head failed") == 1
+
+
 @pytest.mark.slow
 def test_a_head_in_q8_0_is_accepted(tmp_path):
     built = mtp.build_predictable(hidden_size=96, moe_intermediate_size=32)

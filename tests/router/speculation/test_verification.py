@@ -164,6 +164,14 @@ def test_tokens_before_a_failure_in_mid_draft_are_delivered(tmp_path):
     assert_same(parts.engine(), [plain], [request], errors=0)
 
 
+def test_a_drafter_that_fails_harms_nothing(tiny, caplog):
+    parts, drafter = Parts(tiny), PromptLookup()
+    drafter.propose = lambda *_: 1 / 0
+    answers = generate(speculating(parts.engine(), drafter), REQUESTS[:1])
+    assert everything(answers) == everything(generate(parts.engine(), REQUESTS[:1]))
+    assert caplog.text.count("drafting failed") == 1
+
+
 def test_prompt_lookup_gives_several_tokens_in_one_message(tiny):
     parts, client = Parts(tiny), RequestStream()
     request = EngineRequest([7, 7, 7], 12, logprobs=1, penalties=Penalties(bias={7: 100}))

@@ -1,8 +1,9 @@
 """Drafts from the checkpoint's MTP head, and keeps that head's KV cache in step with the model's."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -58,17 +59,12 @@ class MtpDrafter:
 
     def follow(self, chunks: list[Chunk], outputs: list[ChunkOutput]) -> None:
         """Takes the rows that a step is about to commit. The step may be repeated."""
-        for (sequence, start, end), output in zip(chunks, outputs, strict=True):
-            if not output.finite or (output.sampled and output.sampled.error):
-                continue
-            assert output.hidden is not None
-            count = end - start - len(sequence.draft) + len(output.accepted)
-            sampled = output.sampled.token if output.sampled else 0  # or else a prompt is only being scored
-            with sequence.followed_by([*sequence.draft[: len(output.accepted)], sampled]):
-                following = sequence.tokens[start + 1 : start + count + 1]
-            self._extend(sequence, _HeadRows(start, self._head.from_model(output.hidden[:count]), following))
-            if (start + count) // BLOCK_TOKENS > start // BLOCK_TOKENS:
-                self._store(sequence)
+        if self._has_failed:
+            return
+        with self._stopping_on_failure():
+            for chunk, output in zip(chunks, outputs, strict=True):
+                if output.finite and not (output.sampled and output.sampled.error):
+                    self._follow_chunk(chunk, output)
 
     def reach(self, sequence: Sequence) -> int:
         """The longest draft. A pass takes a position in the sequence's blocks, after a row of the model's."""
@@ -79,15 +75,32 @@ class MtpDrafter:
 
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """Gives nothing if it fails. The step that follows deals with a lack of workers."""
+        with (
+            self._stopping_on_failure(),
+            contextlib.suppress(Unavailable),
+            self._failover.attempt() as experts,
+        ):
+            return self._draft(lengths, experts)
+        return {}
+
+    @contextlib.contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
         try:
-            with self._failover.attempt() as experts:
-                return self._draft(lengths, experts)
-        except Unavailable:
-            return {}
+            yield
         except Exception:
             log.exception("the MTP head failed, and drafts no more")
             self._has_failed = True
-            return {}
+
+    def _follow_chunk(self, chunk: Chunk, output: ChunkOutput) -> None:
+        sequence, start, end = chunk
+        assert output.hidden is not None
+        count = end - start - len(sequence.draft) + len(output.accepted)
+        sampled = output.sampled.token if output.sampled else 0  # or else a prompt is only being scored
+        with sequence.followed_by([*sequence.draft[: len(output.accepted)], sampled]):
+            following = sequence.tokens[start + 1 : start + count + 1]
+        self._extend(sequence, _HeadRows(start, self._head.from_model(output.hidden[:count]), following))
+        if (start + count) // BLOCK_TOKENS > start // BLOCK_TOKENS:
+            self._store(sequence)
 
     def _draft(self, lengths: Mapping[Sequence, int], experts: Experts) -> dict[Sequence, list[int]]:
         """Each pass adds a token to every draft, with the draw that the model will use at that position."""

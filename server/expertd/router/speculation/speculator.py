@@ -1,5 +1,6 @@
 """Gets a draft for each sequence of a decode step, and keeps the parts that the policy finds worth a row."""
 
+import logging
 import time
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,6 +14,7 @@ from expertd.router.speculation.draft_policy import DraftPolicy
 from expertd.router.speculation.drafter import Draft, Drafter
 from expertd.router.speculation.mtp_drafter import CONFIDENCES, MtpDrafter
 
+log = logging.getLogger("expertd.router")
 MAX_DRAFT = 15
 
 
@@ -47,11 +49,27 @@ class Speculator(Speculation):
     ) -> None:
         self._drafter, self._policy, self._state, self._mtp = drafter, policy, state, mtp
         self._record, self._mtp_record = _TrackRecord(), _TrackRecord()
+        self._has_failed = False
 
     def drafts(self, sequences: list[Sequence], rows: int) -> dict[Sequence, list[int]]:
         rows = min(rows, MAX_RUNNING - len(sequences))  # the planner leaves memory for so many rows' logits
-        if rows <= 0 or not self._policy.wants_drafts(len(sequences)):
+        if self._has_failed or rows <= 0 or not self._policy.wants_drafts(len(sequences)):
             return {}
+        try:
+            return self._choose(sequences, rows)
+        except Exception:
+            log.exception("drafting failed, and the router speculates no more")
+            self._has_failed = True
+            return {}
+
+    def follow(self, chunks: list[Chunk], outputs: list[ChunkOutput]) -> None:
+        if self._mtp and not self._has_failed:
+            self._mtp.follow(chunks, outputs)
+
+    def note_step(self, sequences: int, drafted: int, seconds: float) -> None:
+        self._policy.note_step(sequences, drafted, seconds)
+
+    def _choose(self, sequences: list[Sequence], rows: int) -> dict[Sequence, list[int]]:
         began = time.perf_counter()
         candidates = {sequence: self._propose(sequence) for sequence in sequences}
         wanted = self._plan_mtp(self._mtp, candidates, rows) if self._mtp else {}
@@ -62,13 +80,6 @@ class Speculator(Speculation):
             self._policy.note_unused_drafts(len(sequences), time.perf_counter() - began)
         chosen = zip(candidates.items(), lengths, strict=True)
         return {sequence: one.tokens[:length] for (sequence, one), length in chosen if length}
-
-    def follow(self, chunks: list[Chunk], outputs: list[ChunkOutput]) -> None:
-        if self._mtp:
-            self._mtp.follow(chunks, outputs)
-
-    def note_step(self, sequences: int, drafted: int, seconds: float) -> None:
-        self._policy.note_step(sequences, drafted, seconds)
 
     def _longest(self, sequence: Sequence) -> int:
         """A sequence's last token needs no row, so a draft stops short of it."""
