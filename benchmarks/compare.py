@@ -69,16 +69,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-server", help="the program, built for this processor")
     parser.add_argument("--gguf", help="the same weights, converted for it")
+    parser.add_argument(
+        "--peer", action="append", default=[], help="a further server that takes llama-server's options"
+    )
     parser.add_argument("--model", default=MODEL)
     parser.add_argument(
         "--args", action="append", help="options for expertd serve; repeat to compare several"
     )
     parser.add_argument("--context", type=int, help="measure one stream with a prompt this long instead")
+    parser.add_argument("--one-stream", action="store_true", help="measure nothing but its decode")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--apart", action="store_true", help="one server at a time, if two do not fit")
     options = parser.parse_args()
-    if bool(options.llama_server) != bool(options.gguf):
-        parser.error("--llama-server and --gguf go together")
+    if bool(options.llama_server) != bool(options.gguf) or (options.peer and not options.gguf):
+        parser.error("--llama-server and --gguf go together, and --peer needs them")
 
     commands = {
         f"expertd {a}": expertd(options.model, *shlex.split(a)) for a in options.args or ["--workers 2"]
@@ -86,10 +90,11 @@ def main() -> None:
     if options.llama_server:
         settings = ["-m", options.gguf, "-t", str(usable_cores()), "-np", "16", "-c", "16384"]
         settings += ["-np", "1"] if options.context else []  # its slots share the context
-        commands = {"llama-server": [options.llama_server, *settings]} | commands
+        peers = {peer: [*shlex.split(peer), *settings] for peer in options.peer}
+        commands = {"llama-server": [options.llama_server, *settings]} | peers | commands
     print(f"{processor()}, {usable_cores()} cores; medians of {options.rounds} rounds, in tokens/s")
 
-    works = workloads(options.context)
+    works = dict(list(workloads(options.context).items())[: 1 if options.one_stream else None])
     columns = [column for some in works for column in some]
     results: dict[str, Result] = {}
     for group in [{name: command} for name, command in commands.items()] if options.apart else [commands]:
