@@ -19,5 +19,8 @@ def repacked(kernels: object, weight: Weight) -> Weight:
 
 
 def repacked_expert(kernels: object, expert: Expert) -> Expert:
+    """Matrices that share their values stay as they are, since each would reorder them again."""
     gate, up, down = expert
+    if len({id(one.values) for one in expert if one}) < 2 + bool(gate):
+        return expert
     return Expert(gate and repacked(kernels, gate), repacked(kernels, up), repacked(kernels, down))

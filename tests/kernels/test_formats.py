@@ -7,6 +7,7 @@ import pytest
 
 from expertd_kernels import WHOLE, Activation, Encoding, Expert, ExpertShape, Format, InFile, Norm, Scaling
 from expertd_kernels.cpu import CpuKernels, builds
+from expertd_kernels.native import repacked_expert
 from tests.support.encodings import ENCODINGS, name_of, random_weight
 from tests.support.kernels import REFERENCE, ROUNDING, floats, run_experts, weight
 
@@ -70,6 +71,14 @@ def test_repacking_changes_no_bit(kernels, encoding):
         np.testing.assert_array_equal(kernels.embed(matrix, np.arange(19), 1.0), w.widened())
         for count in (1, 2, 3, 4, 7, 9, 15):
             np.testing.assert_array_equal(kernels.linear(x[:count], matrix), expected[:count])
+
+
+def test_an_expert_whose_gate_is_its_up_matrix_survives_repacking(kernels):
+    rng, shape = np.random.default_rng(0), ExpertShape(1, 256, 256, 256, True, Activation.SILU)
+    up, down = (random_weight(rng, 256, 256, Q4_K) for _ in range(2))
+    expert, work = Expert(replace(up), up, down), (floats(rng, 1, 256), [[0], [0]])
+    expected = run_experts(kernels, shape, [expert], *work)
+    assert (run_experts(kernels, shape, [repacked_expert(kernels, expert)], *work) == expected).all()
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4_GGUF"])
