@@ -109,6 +109,7 @@ def test_an_expert_has_the_same_bits_in_memory_and_in_a_file(build, dtype, tmp_p
             kernels.linear(work[0], kernels.matrix(moved[0].up))
 
 
+@pytest.mark.slow
 def test_offsets_beyond_two_billion_elements():
     rows, width, kernels = 2**21 + 2, 1024, CpuKernels(2)
     values = reserve(rows * width * 2, huge_pages=False).view(np.float16).reshape(rows, width)

@@ -53,6 +53,7 @@ def test_cors_is_only_for_the_origins_named(agent, scripted):
     assert allowed(agent, "https://other.example") is allowed(scripted, ORIGIN) is None
 
 
+@pytest.mark.slow
 def test_a_burst_of_500_gets_whole_answers_or_429(agent):
     async def ask(client, number):
         body = {"prompt": f"hello {number}", "max_tokens": 20, "ignore_eos": True, "stream": number % 2 == 0}

@@ -31,6 +31,7 @@ def test_every_choice_of_a_batch_that_is_started_in_parts_is_answered(scripted):
     assert tokens == tokens[:50] * 30 and answer["usage"]["completion_tokens"] == 3000
 
 
+@pytest.mark.slow
 def test_an_unread_stream_pauses_and_then_goes_on_unchanged(scripted):
     body = {"prompt": "hi", "n": 48, "max_tokens": 480, "logprobs": 20, "ignore_eos": True, "seed": 1}
     narrow = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)])

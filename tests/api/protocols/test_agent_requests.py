@@ -81,6 +81,7 @@ def test_an_unknown_field_is_logged_once(agent):
     assert agent.output.count("max_tokenz") == 1
 
 
+@pytest.mark.slow
 def test_strict_requests_any_name_and_the_tokenizers_own_end_token(tmp_path):
     models.save_scripted(tmp_path, agents.SCRIPTS)
     models.edit_json(tmp_path / "tokenizer_config.json", eos_token="</think>")
@@ -225,6 +226,7 @@ def test_a_namespaces_tools_are_offered_and_called_apart_from_it(agent):
     assert input_tokens(agent, [ASK, call.to_dict(), TURN]) == input_tokens(agent, [ASK, flat, TURN])
 
 
+@pytest.mark.slow
 def test_a_custom_tool_takes_plain_text(tmp_path):
     call = ["<tool_call>", '\n{"name": "patch", ', '"arguments": {"input"', ': "a\\nb"}}\n', "</tool_call>"]
     with agents.server(tmp_path, [*models.SCRIPTS, (["<ask>", *call], models.END)]) as agent:
