@@ -1,4 +1,4 @@
-"""Draws the first table of docs/performance.md."""
+"""Draws the table under "Speed" in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def main() -> None:
-    table = re.search(r"(?m)^(\|.*\n)+", (DOCS / "performance.md").read_text())
+    table = re.search(r"(?m)^(\|.*\n)+", (DOCS / "performance.md").read_text().partition("## Speed")[2])
     assert table
     titles, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table[0].splitlines())
     rows = [row for row in rows if row[0].startswith(("llama", "expertd"))]

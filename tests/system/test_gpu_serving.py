@@ -28,6 +28,7 @@ def faulty(call):
 
 for name in ("experts", "attend", "zeros"):
     setattr(CpuKernels, name, faulty(getattr(CpuKernels, name)))
+del CpuKernels.repack  # so that, as on a GPU, no native loop takes calls past these methods
 """
 OPTIONS = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
