@@ -44,6 +44,7 @@ if computes and "--kernels=triton" in sys.orig_argv:
 elif computes:
     from expertd_kernels.cpu import CpuKernels
     CpuKernels.experts = ailing(CpuKernels.experts)
+    del CpuKernels.repack  # so that no native loop takes calls past that method
 """
 CUT, EXIT = "a call to it made no progress for 1 s", "has made no progress for 1 s (--stall-timeout)"
 
