@@ -63,7 +63,9 @@ def _read_nodes(allowed: Collection[int], root: Path) -> dict[int, int]:
         return dict.fromkeys(allowed, 0)
     homes = {cpu: node for node in with_memory for cpu in cpus.get(node, ())}
     for node in sorted(set(online) - with_memory):
-        distances = dict(zip(online, map(int, _read(folder / f"node{node}/distance").split()), strict=False))
+        distances = dict(
+            zip(online, map(int, read_or_empty(folder / f"node{node}/distance").split()), strict=False)
+        )
         sizes = Counter(homes.values())
         *_, nearest = min((distances.get(other, 0), sizes[other], other) for other in with_memory)
         homes |= dict.fromkeys(cpus[node], nearest)
@@ -72,15 +74,15 @@ def _read_nodes(allowed: Collection[int], root: Path) -> dict[int, int]:
 
 def _allowed_nodes(root: Path) -> list[int]:
     """A cpuset limits memory nodes as well as CPUs."""
-    _, _, rest = _read(root / "proc/self/status").partition("Mems_allowed_list:")
+    _, _, rest = read_or_empty(root / "proc/self/status").partition("Mems_allowed_list:")
     return parse_cpu_list(rest.partition("\n")[0])
 
 
 def _read_list(path: Path) -> list[int]:
-    return parse_cpu_list(_read(path))
+    return parse_cpu_list(read_or_empty(path))
 
 
-def _read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:

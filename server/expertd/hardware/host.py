@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from expertd.hardware.cpu_affinity import CpuTopology
-from expertd.hardware.cpus import read_cores
+from expertd.hardware.cpus import read_cores, read_or_empty
 
 ROOT = Path("/")
 
@@ -48,7 +48,7 @@ def locality() -> str:
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's group and its ancestors, in version 1 or 2. Some may not be mounted."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -56,18 +56,11 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             yield from (mount / ancestor for ancestor in (group, *group.parents))
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
-
-
 def _numbers(*paths: Path) -> list[int]:
     """Returns nothing where there is no limit, which the kernel writes as `max` or -1."""
-    words = [word for path in paths for word in _read(path).split()]
+    words = [word for path in paths for word in read_or_empty(path).split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
 def _fields(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
+    return {name: int(value) for name, value, *_ in map(str.split, read_or_empty(path).splitlines())}

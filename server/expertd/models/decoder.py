@@ -14,22 +14,22 @@ from expertd.models.tensor_map import ModelTensors
 from expertd_kernels import Activation, Array, Norm
 
 
+def sublayer_loader(
+    spec: ModelSpec, dense: DenseLoader, found: FoundTensors, expert_layer: int = 0
+) -> SublayerLoader:
+    return SublayerLoader(dense, found, spec.norm_eps, spec.norm_offset, spec.scales.residual, expert_layer)
+
+
 class Decoder:
     def __init__(self, spec: ModelSpec, tensors: ModelTensors, dense: DenseLoader) -> None:
         self.spec, self.kernels, self.format = spec, dense.kernels, tensors.format
-
-        def loader(found: FoundTensors, expert_layer: int = 0) -> SublayerLoader:
-            return SublayerLoader(
-                dense, found, spec.norm_eps, spec.norm_offset, spec.scales.residual, expert_layer
-            )
-
-        outer = loader(tensors.outer)
+        outer = sublayer_loader(spec, dense, tensors.outer)
         self._embedding = outer.matrix("embedding")
         self.bodies: list[SublayerBody] = []
         self._residuals: list[Residual] = []
         expert_layers = 0
         for (_, sublayer), found in zip(spec.sublayers, tensors.sublayers, strict=True):
-            load = loader(found, expert_layers)
+            load = sublayer_loader(spec, dense, found, expert_layers)
             self.bodies.append(sublayer.body.load(load))
             self._residuals.append(sublayer.residual.load(load))
             if found.experts:

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from expertd.models.decoder import Decoder
+from expertd.models.decoder import Decoder, sublayer_loader
 from expertd.models.dense import DenseLoader
 from expertd.models.families.family import MtpLayer, pre_norm_layer
-from expertd.models.finder import Finder, FoundTensors
+from expertd.models.finder import Finder
 from expertd.models.mixers.attention import GroupedAttention
 from expertd.models.moe import Experts
 from expertd.models.spec import ModelSpec
 from expertd.models.state import PoolSizes, StepInputs
-from expertd.models.sublayers.body import SublayerLoader
 from expertd.models.sublayers.feed_forward import SparseBlock
 from expertd.models.tensor_map import ModelTensors, find_sublayer
 from expertd.runtime.errors import ExpertdError
@@ -57,13 +56,10 @@ class MtpHead:
     def __init__(self, decoder: Decoder, tensors: ModelTensors, dense: DenseLoader) -> None:
         self.decoder, self._kernels, spec = decoder, decoder.kernels, decoder.spec
         assert spec.mtp
-
-        def loader(found: FoundTensors) -> SublayerLoader:
-            return SublayerLoader(
-                dense, found, spec.norm_eps, spec.norm_offset, spec.scales.residual, len(spec.experts)
-            )
-
-        outer, attention, moe = map(loader, (tensors.outer, *tensors.sublayers))
+        outer, attention, moe = (
+            sublayer_loader(spec, dense, found, len(spec.experts))
+            for found in (tensors.outer, *tensors.sublayers)
+        )
         self._fc = outer.matrix("fc")
         self._embedding_norm, self._hidden_norm, self._norm = map(outer.norm, _NORMS)
         self._attention = GroupedAttention(spec.mtp.attention, attention)
