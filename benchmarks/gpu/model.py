@@ -2,7 +2,11 @@
 
 import argparse
 import gc
+import json
 import math
+import tempfile
+from collections import defaultdict
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -60,15 +64,22 @@ def tokens_per_second(engine: Engine, workload: Workload, vocabulary: int) -> fl
         return workload.streams * workload.steps / wall_seconds(lambda: streams.advance(workload.steps))
 
 
-def one_token(engine: Engine, vocabulary: int) -> str:
-    with Streams(engine, WORKLOADS[0], vocabulary) as streams:
-        streams.advance(SETTLING)
+def one_step(engine: Engine, workload: Workload, vocabulary: int) -> str:
+    """Prints the time that the card spends on each kernel, by the size of its grid, and gives the total."""
+    with Streams(engine, workload, vocabulary) as streams:
+        streams.advance(SETTLING if workload.steps else 0)
         with profile(activities=[ProfilerActivity.CPU if REHEARSAL else ProfilerActivity.CUDA]) as trace:
             engine.step()
-    on_device = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    print(trace.key_averages().table(sort_by="self_device_time_total", row_limit=20))
-    busy = sum(event.time_range.elapsed_us() for event in on_device)
-    return f"{len(on_device):,} kernels and copies, {busy:,.0f} µs"
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        trace.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    times = defaultdict(list)
+    for event in events:
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+            times[f"{event['name'][:60]} {event['args'].get('grid', '')}"].append(event["dur"])
+    for name, each in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
+        print(f"{sum(each):9,.0f} µs = {len(each):3} x {sum(each) / len(each):7.1f}  {name}")
+    return f"{sum(map(len, times.values())):,} kernels and copies, {sum(map(sum, times.values())):,.0f} µs"
 
 
 def limit(header: GgufHeader, workload: Workload, card: CardLimits) -> float:
@@ -107,8 +118,10 @@ def measure(generated: Generated, layers: int) -> None:
             report(row, "The card's limit", f"{limit(header, workload, card):,.0f}")
         del engine
     # The profiler comes last, since launches stay slower once it has run.
-    work = one_token(new_engine(graphs=False), vocabulary)
-    report(generated.row(layers, "the GPU's work for one token"), "Graphs off", work)
+    engine = new_engine(graphs=False)
+    for workload in WORKLOADS:
+        work = one_step(engine, workload, vocabulary)
+        report(generated.row(layers, f"the GPU's work for a step of {workload.name}"), "Graphs off", work)
 
 
 if __name__ == "__main__":
