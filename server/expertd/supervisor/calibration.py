@@ -23,6 +23,7 @@ from expertd.worker.offload.direct import reopen_direct
 from expertd.worker.offload.slot_layout import read_into
 from expertd_kernels import Host, Kernels, Share
 from expertd_kernels.memory import reserve
+from expertd_kernels.native import repacked, repacked_expert
 
 _KERNEL_SECONDS, _DISK_SECONDS = 0.25, 0.5  # for each rate
 _SAMPLE_BYTES = 256 << 20  # of weights, so that the processor's cache does not flatter
@@ -71,7 +72,7 @@ def _dense_rates(kernels: Kernels, work: ModelWorkload, projections: Sequence[St
     size = bytes_of([typical])
     count = _sample_count(size, work.projection_bytes // size)
     take = _filled_memory(typical.regions, count)
-    matrices = [kernels.matrix(typical.bind(take, take)) for _ in range(count)]
+    matrices = [kernels.matrix(repacked(kernels, typical.bind(take, take))) for _ in range(count)]
 
     def seconds(rows: int) -> float:
         x = kernels.zeros(rows, typical.shape[1])
@@ -90,7 +91,7 @@ def _expert_rates(kernels: Kernels, work: ModelWorkload, layers: Sequence[Expert
     take = _filled_memory(typical.regions, count)
     table = kernels.expert_table(replace(layer.shape, experts=count), layer.encodings)
     for index in range(count):
-        table.put(index, typical.bind(take, take))
+        table.put(index, repacked_expert(kernels, typical.bind(take, take)))
     called = min(work.top_k, count)
 
     def seconds(rows: int) -> float:

@@ -117,6 +117,7 @@ struct FixedPoint {
   }
 
   OutRows total(const std::vector<IdRows>& parts, int64_t tokens, int64_t width) {
+    team.rouse();
     OutRows out = OutRows::empty(tokens, width);
     std::vector<int32_t> owners;
     std::vector<Term> given, sorted;

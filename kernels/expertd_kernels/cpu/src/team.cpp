@@ -82,6 +82,12 @@ void Team::run(int64_t tasks, Call call, const void* body) {
   if (failed_.exchange(false)) std::rethrow_exception(failure_);
 }
 
+void Team::rouse() {
+  resting_ = false;
+  ++jobs_;
+  wake_two();
+}
+
 // Each helper that wakes does so in turn, since one thread would take long to wake dozens. A small job wakes only what it can use.
 void Team::wake_two() {
   if (const int asleep = sleepers_; asleep > 0 && threads_ - asleep < active_) futex(jobs_, FUTEX_WAKE_PRIVATE, 2);

@@ -31,6 +31,9 @@ class Team {
   // Sends the helpers to sleep at once, when another process is about to need their cores.
   void rest() { resting_ = takes_turns.load(); }
 
+  // Wakes a helper ahead of the next job, when the other processes have given the cores back.
+  void rouse();
+
   std::atomic<bool> takes_turns{true};  // with other processes
 
  private:
