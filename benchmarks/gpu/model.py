@@ -76,9 +76,11 @@ def one_step(engine: Engine, workload: Workload, vocabulary: int) -> str:
     times = defaultdict(list)
     for event in events:
         if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
-            times[f"{event['name'][:60]} {event['args'].get('grid', '')}"].append(event["dur"])
+            name = event["name"].removeprefix("void ").replace("at::native::", "")
+            times[f"{event['args'].get('grid', '')} {name}"].append(event["dur"])
+    assert times or REHEARSAL, "the profiler saw no work on the card"
     for name, each in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
-        print(f"{sum(each):9,.0f} µs = {len(each):3} x {sum(each) / len(each):7.1f}  {name}")
+        print(f"{sum(each):9,.0f} µs = {len(each):3} x {sum(each) / len(each):7.1f}  {name:.120}")
     return f"{sum(map(len, times.values())):,} kernels and copies, {sum(map(sum, times.values())):,.0f} µs"
 
 

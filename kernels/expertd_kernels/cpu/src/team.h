@@ -31,7 +31,7 @@ class Team {
   // Sends the helpers to sleep at once, when another process is about to need their cores.
   void rest() { resting_ = takes_turns.load(); }
 
-  // Wakes a helper ahead of the next job, when the other processes have given the cores back.
+  // Wakes up to two helpers ahead of the next job, since waking takes about as long as a small one.
   void rouse();
 
   std::atomic<bool> takes_turns{true};  // with other processes
