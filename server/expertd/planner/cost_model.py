@@ -14,14 +14,14 @@ from expertd_kernels import Host
 
 # Every assumed constant is here. The sections named are those of docs/performance.md.
 # The software's seconds in a round trip, from "What separate processes cost".
-SHM_ROUND_TRIP, GLOO_ROUND_TRIP = 0.2e-3, 0.6e-3
+SHM_ROUND_TRIP, GLOO_ROUND_TRIP = 0.1e-3, 0.6e-3
 # Bytes a second, for a checkpoint that cannot be read directly: a slow NVMe drive, or a cloud's disk.
 NOMINAL_DISK = 1e9
 # TCP's payload is 1,448 of the 1,538 bytes that a full Ethernet frame takes.
 LINK_PAYLOAD = 0.94
 # The part of the processes' planned overhead that one short request touches, measured on Granite.
 USED_OVERHEAD = 0.55
-# Decode's seconds for small kernels, Python and sampling: "Where a token's time goes" has 4.3 ms for 48.
+# Decode's seconds for small kernels, Python and sampling: "Where a token's time goes" has 4 to 5 ms for 48.
 _SUBLAYER_SECONDS = 90e-6
 # The router's time in a prefill over that of its projections, for attention, gates and sums. It is fitted
 # to Granite's prefill on one thread of an AMD EPYC.
